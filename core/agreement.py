@@ -1,0 +1,55 @@
+"""What a federation has agreed to. The contract holds this document's hash."""
+
+from typing import Literal
+
+from fedledger.accounting import Mechanism
+from fedledger.code import code_hash
+from fedledger.config import Config, Terms
+from fedledger.document import Document, Hash
+from fedledger.errors import BadInput
+from fedledger.layout import Layout
+from fedledger.record import Offence
+
+
+class Policy(Document):
+    """When a measurement is a strike, and how many strikes make a penalty. `docs/detection.md` has the why."""
+
+    effort_below: int = 6_000
+    clone_likeness_from: int = 820
+    likeness_from: int = 640
+    distinctness_to: int = 60
+    trigger_from: int = 4_000
+    free_riding_strikes: int = 4
+    sybil_strikes: int = 3
+    backdoor_strikes: int = 3
+
+    def strikes(self, offence: Offence) -> int:
+        needed = {Offence.FREE_RIDING: self.free_riding_strikes, Offence.SYBIL: self.sybil_strikes}
+        return needed.get(offence, self.backdoor_strikes)
+
+
+class Agreement(Document):
+    format: Literal[1] = 1
+    terms: Terms
+    code: Hash
+    validation: Hash
+    layout: Layout
+    first_model_file: Hash
+    frozen_file: Hash | None
+    policy: Policy
+    mechanism: Mechanism | None
+
+    def require(self, config: Config) -> None:
+        """Refuses a party's own config or code where it is not what was agreed."""
+        # Both pass through JSON, where a TOML date in `params` becomes text.
+        agreed, own = (Terms.decode(terms.encode()) for terms in (self.terms, config.terms))
+        if differing := [key for key in Terms.model_fields if getattr(agreed, key) != getattr(own, key)]:
+            raise BadInput(
+                f"{config.path} differs from this federation's agreement in: {', '.join(differing)}; "
+                "restore the agreed config, or start a new federation"
+            )
+        if code_hash(config.code_files) != self.code:
+            raise BadInput(
+                f"{config.task}, or a file that it imports, is not the code this federation agreed on; "
+                "restore it, or start a new federation"
+            )

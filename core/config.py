@@ -1,0 +1,171 @@
+"""`federation.toml`. A field's description is the remedy that a user sees when its value is refused."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, model_validator
+
+from fedledger.document import Document, sha256
+from fedledger.settings import read_settings
+
+MAX_NODES = 100_000
+MAX_NODES_PER_ROUND = 1_000
+MAX_ROUNDS = 65_535
+
+
+class Section(Document):
+    model_config = ConfigDict(strict=True, allow_inf_nan=False)
+
+
+class Method(Section):
+    """A rule or a screen: its name, or `file.py:function`, and its settings."""
+
+    model_config = ConfigDict(extra="allow")
+
+    use: str = Field(description='name the method, as in { use = "multi-krum", hostile = 4 }')
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return dict(self.model_extra or {})
+
+    @property
+    def file(self) -> str | None:
+        return self.use.rpartition(":")[0] or None
+
+
+NamedMethod = Annotated[Method, BeforeValidator(lambda value: {"use": value} if isinstance(value, str) else value)]
+
+
+class Training(Section):
+    epochs: int = Field(default=1, ge=1, description="use a whole number of local passes, 1 or more")
+    batch_size: int = Field(default=32, ge=1, description="use a whole number of examples, 1 or more")
+    learning_rate: float = Field(default=0.03, gt=0, description="use a positive number, such as 0.03")
+    momentum: float = Field(default=0.0, ge=0, lt=1, description="use a number from 0 to under 1")
+
+
+class Aggregation(Section):
+    rule: NamedMethod | None = Field(default=None, description='name a rule, as in rule = "median"')
+    screens: list[NamedMethod] | None = Field(
+        default=None, description='list screens by name, as in screens = ["sybil"]'
+    )
+
+
+class Privacy(Section):
+    mode: Literal["central"] = Field(description='use mode = "central", the only mode there is')
+    epsilon: float = Field(ge=0.01, le=1000, description="use a number from 0.01 to 1000, such as 8.0")
+    delta: float = Field(default=1e-5, gt=0, lt=1, description="use a number well under 1/nodes, as 1e-5")
+    clip_norm: float = Field(
+        default=0.5, ge=1e-9, le=1e9, description="use the L2 norm of a typical update, such as 0.5"
+    )
+    penalties: bool = Field(default=True, description="use true or false")
+
+
+class Money(Section):
+    stake: float = Field(default=1.0, ge=0, le=1e6, description="use each node's stake in ether, up to 1e6")
+    rewards: float = Field(default=1.0, ge=0, le=1e6, description="use the whole pool in ether, up to 1e6")
+    wait_seconds: int = Field(
+        default=7 * 24 * 3600, ge=1, lt=2**32, description="use the whole seconds that money may wait"
+    )
+
+
+class Site(Section):
+    name: str = Field(min_length=1, max_length=200, description="give each site a name of its own")
+    data: str | None = Field(default=None, description="use the path of the site's data, in quotes")
+
+
+def _distinct(sites: list[Site]) -> list[Site]:
+    seen = set()
+    for site in sites:
+        if site.name in seen:
+            raise ValueError(f"two sites are named {site.name!r}")
+        seen.add(site.name)
+    return sites
+
+
+class Terms(Section):
+    """What all parties must agree on: the config without any one machine's paths."""
+
+    nodes: int = Field(
+        ge=1, le=MAX_NODES, description=f"set nodes to a whole number up to {MAX_NODES}, or list [[sites]]"
+    )
+    sites: Annotated[list[Site], AfterValidator(_distinct)] = Field(
+        default=[], description="give each [[sites]] table a name of its own"
+    )
+    rounds: int = Field(ge=1, le=MAX_ROUNDS, description=f"use a whole number from 1 to {MAX_ROUNDS}")
+    nodes_per_round: int | None = Field(default=None, ge=1, description="use a whole number up to nodes")
+    quorum: int | None = Field(default=None, ge=1, description="use a whole number up to nodes_per_round")
+    deadline_seconds: int = Field(default=3600, ge=1, lt=2**31, description="use whole seconds, 1 or more")
+    open_registration: bool = Field(default=False, description="use true or false")
+    seed: int = Field(default=0, description="use a whole number")
+    training: Training = Field(default=Training(), description="make it a [training] table")
+    aggregation: Aggregation = Field(default=Aggregation(), description="make it an [aggregation] table")
+    privacy: Privacy | None = Field(default=None, description="make it a [privacy] table")
+    money: Money = Field(default=Money(), description="make it a [money] table")
+    params: dict[str, Any] = Field(default={}, description="make it a [params] table")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _count_sites(cls, data: Any) -> Any:
+        if isinstance(data, dict) and isinstance(data.get("sites"), list) and data["sites"]:
+            return {"nodes": len(data["sites"])} | data
+        return data
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.sites and len(self.sites) != self.nodes:
+            raise ValueError(f"nodes: {self.nodes}, but {len(self.sites)} [[sites]] follow; remove nodes")
+        most = min(self.nodes, MAX_NODES_PER_ROUND)
+        if self.round_size > most:
+            raise ValueError(f"nodes_per_round: {self.round_size} is too many; set it to {most} or fewer")
+        if (self.quorum or 0) > self.round_size:
+            raise ValueError(f"quorum: more than a round's nodes; set it to {self.round_size} or fewer")
+        return self
+
+    @property
+    def round_size(self) -> int:
+        return self.nodes_per_round or self.nodes
+
+    @property
+    def hash(self) -> str:
+        """The same for two files that differ only in order, spacing or in spelling out a default."""
+        return sha256(json.dumps(self.model_dump(mode="json", exclude_defaults=True), sort_keys=True).encode())
+
+    def quorum_of(self, selected: int) -> int:
+        """The answers that a round needs; an abstention is an answer."""
+        return self.quorum or max(1, (selected + 1) // 2)
+
+    def site_name(self, index: int) -> str | None:
+        return self.sites[index].name if self.sites else None
+
+
+class _File(Terms):
+    task: str = Field(description='name the task file, as in task = "task.py"')
+
+
+class Config(Document):
+    """One party's copy of the config."""
+
+    path: Path
+    task: Path
+    terms: Terms
+    data: list[Path | None]
+
+    @classmethod
+    def load(cls, path: Path | str) -> Self:
+        path = Path(path).resolve()
+        file = read_settings(path, _File)
+        shared = {key: getattr(file, key) for key in Terms.model_fields}
+        return cls(
+            path=path,
+            task=path.parent / file.task,
+            terms=Terms(**shared | {"sites": [Site(name=site.name) for site in file.sites]}),
+            data=[path.parent / Path(site.data).expanduser() if site.data else None for site in file.sites],
+        )
+
+    @property
+    def code_files(self) -> list[Path]:
+        """The task, then the files of the user's own rule and screens."""
+        aggregation = self.terms.aggregation
+        methods = [aggregation.rule, *(aggregation.screens or [])]
+        return [self.task, *(self.path.parent / method.file for method in methods if method and method.file)]

@@ -1,0 +1,21 @@
+"""The ways a command can fail. Each message names the cause and, where there is one, the remedy."""
+
+
+class Failure(Exception):
+    """A check failed or the work could not finish."""
+
+    exit_status = 1
+
+
+class BadInput(Failure):
+    """The user's config, arguments or files cannot be used as they are."""
+
+    exit_status = 2
+
+
+class Malformed(Failure):
+    """Bytes from another party, or from the store, are not in the agreed format."""
+
+
+class TaskFault(Failure):
+    """The user's own code raised. The only failure that is shown with its traceback."""

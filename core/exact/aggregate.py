@@ -1,0 +1,108 @@
+"""From updates and a recipe to the aggregate."""
+
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+
+from fedledger import merkle
+from fedledger.accounting import Mechanism
+from fedledger.document import to_hex
+from fedledger.exact.clipping import UNCLIPPED, clip_factor, squared_norms
+from fedledger.exact.noise import discrete_gaussian
+from fedledger.exact.trimmed_sum import trimmed_sum
+from fedledger.exact.weighted_sum import GUARD_BITS, weighted_sum
+from fedledger.layout import Array, Layout
+from fedledger.record import Kernel, Recipe
+from fedledger.update import MIN_EXPONENT, Update, Updates
+
+_NOISY_GUARD_BITS = 3
+
+
+@dataclass(frozen=True)
+class Aggregate:
+    """Coordinate `i` of chunk `c` is `values[i] * 2 ** exponents[c]`, with int32 values and int8 exponents."""
+
+    layout: Layout
+    values: Array
+    exponents: Array
+
+    @property
+    def leaves(self) -> list[bytes]:
+        exponents = self.exponents.tobytes()
+        return [
+            merkle.leaf(index, exponents[index : index + 1], self.values[start:stop].data)
+            for index, (start, stop) in enumerate(pairwise(self.layout.starts.tolist()))
+        ]
+
+    @property
+    def root(self) -> str:
+        return to_hex(merkle.root(self.leaves))
+
+
+def combine(updates: Updates, recipe: Recipe, custom: Update | None = None) -> Aggregate:
+    """Parameters follow the recipe, or are `custom`. Buffers take the median of the updates that count."""
+    layout = updates.layout
+    if recipe.kernel is Kernel.SKIPPED:
+        return _aggregate(layout, [(np.zeros(layout.size), np.zeros(layout.chunks))])
+    parameters = range(layout.parameter_chunks)
+    counted = [row for row, weight in enumerate(recipe.weights) if weight]
+    if custom is not None:
+        parts = [(custom.values[: layout.parameter_size], custom.exponents[: len(parameters)])]
+    elif recipe.kernel is Kernel.TRIMMED_SUM:
+        clips = [recipe.clips[row] for row in counted]
+        parts = [_trimmed_mean(updates.rows(counted), recipe.trim, clips, parameters)]
+    else:
+        sums, exponents = weighted_sum(updates, recipe.weights, recipe.clips, parameters)
+        parts = [(_divide(sums, sum(recipe.weights)), exponents)]
+    if buffers := range(layout.parameter_chunks, layout.chunks):
+        unclipped = [UNCLIPPED] * len(counted)
+        parts.append(_trimmed_mean(updates.rows(counted), (len(counted) - 1) // 2, unclipped, buffers))
+    return _aggregate(layout, parts)
+
+
+def private_clips(updates: Updates, mechanism: Mechanism) -> list[int]:
+    limit = mechanism.clip**2 << 2 * (mechanism.exponent - MIN_EXPONENT)
+    return [clip_factor(norm, limit) for norm in squared_norms(updates, _continuous(updates.layout))]
+
+
+def noisy_mean(updates: Updates, clips: list[int], mechanism: Mechanism, seed: bytes) -> Aggregate:
+    """Parameters and float buffers are clipped together, summed on the mechanism's grid, and noised.
+
+    Truncation only shrinks an update, so none exceeds the clip norm on the grid. Integer and boolean
+    buffers cannot carry noise, and stay as they are.
+    """
+    layout = updates.layout
+    sums, exponents = weighted_sum(updates, [1] * len(updates), clips, range(layout.chunks), mechanism.exponent)
+    noised = (sums + discrete_gaussian(seed, mechanism.sigma, layout.size)) * layout.spread(_continuous(layout))
+    mean = np.clip(_divide(noised << _NOISY_GUARD_BITS, mechanism.divisor), 1 - 2**31, 2**31 - 1)
+    return _aggregate(layout, [(mean, exponents - _NOISY_GUARD_BITS)])
+
+
+def _trimmed_mean(updates: Updates, trim: int, clips: list[int], chunks: range) -> tuple[Array, Array]:
+    sums, exponents = trimmed_sum(updates, trim, clips, chunks)
+    sums <<= GUARD_BITS
+    return _divide(sums, len(updates) - 2 * trim), exponents - GUARD_BITS
+
+
+def _continuous(layout: Layout) -> Array:
+    marks = np.ones(layout.chunks, bool)
+    for tensor, _, chunks in layout.spans():
+        marks[chunks] = not tensor.discrete
+    return marks
+
+
+def _divide(sums: Array, divisor: int) -> Array:
+    """In place, truncating."""
+    sums += (sums >> 63) & (divisor - 1)
+    sums //= divisor
+    return sums
+
+
+def _aggregate(layout: Layout, parts: list[tuple[Array, Array]]) -> Aggregate:
+    values, exponents = zip(*parts, strict=True)
+    return Aggregate(
+        layout,
+        np.concatenate(values, dtype=np.int32, casting="unsafe"),
+        np.concatenate(exponents, dtype=np.int8, casting="unsafe"),
+    )

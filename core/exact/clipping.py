@@ -1,0 +1,57 @@
+"""Exact norms, and clip factors that never leave an update over its limit.
+
+A clip factor is one integer, `shift << 16 | mantissa`, and stands for `mantissa / 2 ** (15 + shift)`.
+"""
+
+from collections.abc import Sequence
+from math import isqrt
+
+import numpy as np
+from numba import njit
+
+from fedledger.exact.threads import over_chunks
+from fedledger.layout import Array
+from fedledger.update import MAX_EXPONENT, MIN_EXPONENT, Updates
+
+UNCLIPPED = 1 << 15
+
+
+def squared_norms(updates: Updates, counted: Array | None = None) -> list[int]:
+    """In units of `4 ** MIN_EXPONENT`, over the chunks that `counted` marks: by default the parameters'."""
+    layout = updates.layout
+    if counted is None:
+        counted = np.arange(layout.chunks) < layout.parameter_chunks
+
+    def work(first: int, stop: int) -> Array:
+        sums = np.zeros((len(updates), MAX_EXPONENT - MIN_EXPONENT + 1), np.int64)
+        _squares_by_exponent(updates.values, updates.exponents, layout.starts, counted, first, stop, sums)
+        return sums
+
+    sums = np.sum(over_chunks(work, range(layout.chunks), updates.values.size), axis=0)
+    return [sum(int(row[place]) << 2 * int(place) for place in np.flatnonzero(row)) for row in sums]
+
+
+def clip_factor(squared_norm: int, squared_limit: int) -> int:
+    if squared_norm <= squared_limit:
+        return UNCLIPPED
+    shift = ((squared_norm // squared_limit).bit_length() - 1) // 2
+    return shift << 16 | isqrt((squared_limit << 2 * (15 + shift)) // squared_norm)
+
+
+def clipped_scales(updates: Updates, clips: Sequence[int]) -> tuple[Array, Array]:
+    """Each row's mantissa, and its chunks' exponents once the clip factor's shift is taken off."""
+    factors = np.array(clips, np.int32).reshape(-1)
+    return factors & 0xFFFF, updates.exponents - (factors >> 16)[:, None]
+
+
+@njit(cache=True, nogil=True)
+def _squares_by_exponent(
+    values: Array, exponents: Array, starts: Array, counted: Array, first: int, stop: int, sums: Array
+) -> None:
+    for row in range(len(values)):
+        for chunk in range(first, stop):
+            if counted[chunk]:
+                total = 0
+                for value in values[row, starts[chunk] : starts[chunk + 1]]:
+                    total += value * value
+                sums[row, exponents[row, chunk] - MIN_EXPONENT] += total

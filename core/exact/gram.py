@@ -1,0 +1,60 @@
+"""Inner products of updates, and the distances that follow from them."""
+
+from functools import cache
+
+import numpy as np
+from numba import njit
+from threadpoolctl import ThreadpoolController
+
+from fedledger.exact.threads import over_chunks
+from fedledger.exact.weighted_sum import scaled
+from fedledger.layout import CHUNK, Array
+from fedledger.update import Updates
+
+# Products of two 17-bit values sum exactly, in any order, over a block in float64 and over 5e8 in int64.
+_EXTRA_BITS = 2
+_CHUNKS_PER_BLOCK = 4
+
+
+def squared_distances(updates: Updates) -> Array:
+    """Between the parameters of every two updates, as Python integers in one common unit.
+
+    Each update is first truncated to 17 bits below its own largest value.
+    """
+    layout = updates.layout
+    exponents = updates.exponents[:, : layout.parameter_chunks].astype(np.int32)
+    tops = exponents.max(axis=1)
+    shifts = np.minimum(tops[:, None] - exponents, 31).astype(np.int32)
+
+    def work(first: int, stop: int) -> Array:
+        products = np.zeros((len(updates), len(updates)), np.int64)
+        buffer = np.empty((len(updates), _CHUNKS_PER_BLOCK * CHUNK))
+        for start in range(first, stop, _CHUNKS_PER_BLOCK):
+            width = _align(updates.values, layout.starts, shifts, start, min(start + _CHUNKS_PER_BLOCK, stop), buffer)
+            block = buffer[:, :width]
+            products += (block @ block.T).astype(np.int64)
+        return products
+
+    with _pools().limit(limits=1, user_api="blas"):
+        parts = over_chunks(work, range(layout.parameter_chunks), updates.values.size)
+    places = (tops - tops.min()).astype(object)
+    gram = np.sum(parts, axis=0).astype(object) << (places[:, None] + places)
+    distances: Array = gram.diagonal()[:, None] + gram.diagonal() - 2 * gram
+    return distances
+
+
+@cache
+def _pools() -> ThreadpoolController:
+    return ThreadpoolController()
+
+
+@njit(cache=True, nogil=True)
+def _align(values: Array, starts: Array, shifts: Array, first: int, stop: int, block: Array) -> int:
+    origin = starts[first]
+    for row in range(len(values)):
+        for chunk in range(first, stop):
+            source = values[row, starts[chunk] : starts[chunk + 1]]
+            target, shift = block[row, starts[chunk] - origin :], shifts[row, chunk]
+            for i in range(len(source)):
+                target[i] = scaled(source[i], np.int32(1 << _EXTRA_BITS), shift)
+    return int(starts[stop] - origin)

@@ -1,0 +1,97 @@
+"""The coordinate-wise sum of clipped updates without the extremes: trimmed mean and median (Yin 2018)."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+
+import numpy as np
+from numba import njit
+
+from fedledger.exact.clipping import clipped_scales
+from fedledger.exact.threads import over_chunks
+from fedledger.exact.weighted_sum import scaled
+from fedledger.layout import CHUNK, Array
+from fedledger.update import MAX_VALUE, MIN_EXPONENT, Updates
+
+
+def trimmed_sum(updates: Updates, trim: int, clips: Sequence[int], chunks: range) -> tuple[Array, Array]:
+    """The int64 sums over `chunks` without the `trim` lowest and highest values, and each chunk's exponent.
+
+    A chunk is sorted as 16-bit integers at the largest scale left after trimming `trim` scales. Only the
+    trimmed scales can saturate, and a saturated value is itself trimmed, so a huge update changes nothing.
+    """
+    rows, starts = len(updates), updates.layout.starts
+    mantissas, exponents = clipped_scales(updates, clips)
+    by_chunk = np.ascontiguousarray(exponents.T, np.int32)
+    common = np.maximum(np.sort(by_chunk, axis=1)[:, rows - 1 - trim], MIN_EXPONENT)
+    shifts = common[:, None] + 15 - by_chunk
+    network = _network(rows, trim)
+    sums = np.zeros(updates.layout.size, np.int64)
+    over_chunks(
+        lambda first, stop: _sort(updates.values, starts, mantissas, shifts, network, trim, first, stop, sums),
+        chunks,
+        updates.values.size,
+    )
+    return sums[starts[chunks.start] : starts[chunks.stop]], common[chunks.start : chunks.stop]
+
+
+@lru_cache(maxsize=16)
+def _network(rows: int, trim: int) -> Array:
+    """Batcher's merge exchange, less the comparisons that cannot change which rows are trimmed."""
+    pairs: list[tuple[int, int]] = []
+    top = 1 << max(0, (rows - 1).bit_length() - 1)
+    stride = top
+    while stride:
+        limit, side, distance = top, 0, stride
+        while distance:
+            pairs += [(i, i + distance) for i in range(rows - distance) if i & stride == side]
+            distance, limit, side = limit - stride, limit // 2, stride
+        stride //= 2
+    # Walking backwards, `fate` is where a wire's value ends up, or None once that is still undecided.
+    fate: list[int | None] = [(row >= trim) + (row >= rows - trim) for row in range(rows)]
+    needed = []
+    for low, high in reversed(pairs):
+        if fate[low] is None or fate[low] != fate[high]:
+            needed.append((low, high))
+            fate[low] = fate[high] = None
+    return np.array(needed[::-1], np.uint32).reshape(-1, 2)
+
+
+@njit(cache=True, nogil=True)
+def _sort(
+    values: Array,
+    starts: Array,
+    mantissas: Array,
+    shifts: Array,
+    network: Array,
+    trim: int,
+    first: int,
+    stop: int,
+    out: Array,
+) -> None:
+    rows = len(values)
+    # Tiles start on a cache line: a vector that straddles two takes twice as long to store.
+    spare = np.zeros(rows * CHUNK + 32, np.int16)
+    offset = (-np.int64(spare.ctypes.data) % 64) // 2
+    tile = spare[offset : offset + rows * CHUNK].reshape(rows, CHUNK)
+    most = np.int32(MAX_VALUE)
+    for chunk in range(first, stop):
+        sums = out[starts[chunk] : starts[chunk + 1]]
+        for row in range(rows):
+            source, target = values[row, starts[chunk] : starts[chunk + 1]], tile[row]
+            mantissa, shift = mantissas[row], np.int32(min(shifts[chunk, row], 31))
+            if shift >= 0:
+                for i in range(len(source)):
+                    target[i] = min(max(scaled(source[i], mantissa, shift), np.int32(-most)), most)
+            else:
+                # A mantissa is at least 2 ** 14, so any value but zero saturates.
+                for i in range(len(source)):
+                    target[i] = np.sign(source[i]) * most
+        for pair in range(len(network)):
+            low, high = tile[network[pair, 0]], tile[network[pair, 1]]
+            for i in range(CHUNK):
+                a, b = low[i], high[i]
+                low[i], high[i] = min(a, b), max(a, b)
+        for row in range(trim, rows - trim):
+            kept = tile[row]
+            for i in range(len(sums)):
+                sums[i] += kept[i]

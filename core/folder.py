@@ -1,0 +1,92 @@
+"""The folder that `run` and `deploy` write, and that the aggregator works in."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Literal
+
+from filelock import FileLock, Timeout
+
+from fedledger.disk import write_durably
+from fedledger.document import Document, Hash
+from fedledger.errors import BadInput
+from fedledger.seeds import Secrets
+from fedledger.store import MODEL, Store
+
+
+class Deployment(Document):
+    """Where the federation lives, and the last block that this folder's writer saw."""
+
+    format: Literal[1] = 1
+    address: str
+    head: Hash
+
+
+class Folder:
+    def __init__(self, path: Path | str) -> None:
+        self.path = Path(path).resolve()
+        self.chain = self.path / "chain"
+        self.model = self.path / MODEL
+        self.private = self.path / "private"
+        self.staging = self.private / "staging"
+        self.store = Store(self.path / "store", self.staging)
+        self._deployment = self.path / "deployment.json"
+        self._secrets = self.private / "secrets.json"
+        self._config = self.private / "config-path"
+
+    @property
+    def deployed(self) -> bool:
+        return self._deployment.is_file()
+
+    @contextmanager
+    def claim(self) -> Iterator[None]:
+        """Makes the folder if it is new, and keeps every other writer out."""
+        if self.path.exists() and not self.staging.is_dir() and (self.path.is_file() or any(self.path.iterdir())):
+            raise BadInput(f"{self.path} already holds something else; name a new or empty folder")
+        self.private.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self.staging.mkdir(exist_ok=True)
+        with exclusive(self.private):
+            for leftover in self.staging.iterdir():
+                leftover.unlink()
+            yield
+
+    def deployment(self) -> Deployment:
+        if not self.deployed:
+            raise BadInput(f"{self.path} holds no federation; name the folder that was given to --out")
+        return Deployment.decode(self._deployment.read_bytes())
+
+    def remember(self, deployment: Deployment) -> None:
+        self.write(self._deployment, deployment.encode())
+
+    def secrets(self) -> Secrets | None:
+        return Secrets.decode(self._secrets.read_bytes()) if self._secrets.is_file() else None
+
+    def keep_secrets(self, secrets: Secrets) -> None:
+        self.write(self._secrets, secrets.encode())
+
+    def config_path(self) -> Path | None:
+        return self.path / self._config.read_text("utf-8") if self._config.is_file() else None
+
+    def keep_config_path(self, path: Path) -> None:
+        # Relative where the config is inside the folder, so that the folder can move.
+        kept = path.relative_to(self.path) if path.is_relative_to(self.path) else path
+        self.write(self._config, str(kept).encode())
+
+    def screen_state(self, round: int) -> Path:
+        return self.private / f"screens-after-{round}.safetensors"
+
+    def write(self, path: Path, data: bytes) -> None:
+        write_durably(path, data, self.staging)
+
+
+@contextmanager
+def exclusive(folder: Path) -> Iterator[None]:
+    lock = FileLock(folder / "lock")
+    try:
+        lock.acquire(timeout=0)
+    except Timeout:
+        raise BadInput(f"another fedledger process is using {folder}; stop it first") from None
+    try:
+        yield
+    finally:
+        lock.release()

@@ -1,0 +1,1 @@
+"""Everything that needs torch. Nothing else in the core imports it."""

@@ -1,0 +1,58 @@
+"""Metrics on the task's test set. They are reported, and never decide anything."""
+
+import math
+from typing import Any
+
+import torch
+from torch import nn
+
+from fedledger.layout import Weights
+from fedledger.learning.state import on_model
+from fedledger.learning.task import Task
+
+_BATCH = 256
+
+
+class Evaluator:
+    def __init__(self, task: Task, frozen: Weights) -> None:
+        self._task = task
+        self._frozen = frozen
+        self._dataset = task.shared_dataset("test_dataset")
+
+    def metrics(self, weights: Weights) -> dict[str, float | None]:
+        """A value that is not finite becomes None, which JSON can hold."""
+        if self._dataset is None:
+            return {}
+        custom = self._task.has("evaluate")
+        with self._task.blamed("evaluation"):
+            measure = self._custom if custom else self._default
+            metrics = on_model(self._task, weights | self._frozen, measure, reorder=not custom)
+            return {str(name): float(value) if math.isfinite(value) else None for name, value in metrics.items()}
+
+    def _custom(self, model: nn.Module) -> dict[str, float]:
+        return dict(self._task.call("evaluate", model.eval(), self._dataset))
+
+    @torch.no_grad()
+    def _default(self, model: nn.Module) -> dict[str, float]:
+        loss = examples = right = labelled = 0.0
+        model.eval()
+        for batch in self._task.batches(self._dataset, max(_BATCH, self._task.terms.training.batch_size)):
+            outputs, targets = self._task.forward(model, batch)
+            size = len(targets) if isinstance(targets, torch.Tensor) and targets.ndim else 1
+            loss += float(self._task.loss(outputs, targets)) * size
+            examples += size
+            if (predicted := _predictions(outputs, targets)) is not None:
+                right += int((predicted == targets).sum())
+                labelled += int((targets >= 0).sum())
+        metrics = {"loss": loss / examples} if examples else {}
+        return metrics | ({"accuracy": right / labelled} if labelled else {})
+
+
+def _predictions(outputs: Any, targets: Any) -> torch.Tensor | None:
+    """The predicted classes, if these are class scores and labels."""
+    if not (isinstance(outputs, torch.Tensor) and isinstance(targets, torch.Tensor)) or targets.is_floating_point():
+        return None
+    for axis in (outputs.ndim - 1, 1):
+        if outputs.shape[:axis] + outputs.shape[axis + 1 :] == targets.shape and outputs.ndim > targets.ndim:
+            return outputs.argmax(axis) if outputs.shape[axis] > 1 else None
+    return None

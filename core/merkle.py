@@ -1,0 +1,33 @@
+"""SHA-256 Merkle trees in the form that OpenZeppelin's MerkleProof checks.
+
+Pairs are hashed in sorted order, so a leaf must carry its own index. The first byte tells a leaf from a pair.
+"""
+
+from collections.abc import Sequence
+from hashlib import sha256
+
+
+def leaf(index: int, *parts: bytes | memoryview) -> bytes:
+    return sha256(b"".join((b"\x00", index.to_bytes(4), *parts))).digest()
+
+
+def root(leaves: Sequence[bytes]) -> bytes:
+    level = leaves or [bytes(32)]
+    while len(level) > 1:
+        level = _parents(level)
+    return level[0]
+
+
+def proof(leaves: Sequence[bytes], index: int) -> list[bytes]:
+    path = []
+    while len(leaves) > 1:
+        if index ^ 1 < len(leaves):
+            path.append(leaves[index ^ 1])
+        leaves, index = _parents(leaves), index // 2
+    return path
+
+
+def _parents(level: Sequence[bytes]) -> list[bytes]:
+    pairs = zip(level[::2], level[1::2], strict=False)
+    parents = [sha256(b"\x01" + (a + b if a < b else b + a)).digest() for a, b in pairs]
+    return [*parents, level[-1]] if len(level) % 2 else parents

@@ -1,0 +1,58 @@
+"""Weights as files and as a Merkle root over the same chunks as an update."""
+
+from pathlib import Path
+
+import numpy as np
+import safetensors.numpy
+from safetensors import SafetensorError
+
+from fedledger import merkle
+from fedledger.document import to_hex
+from fedledger.errors import Malformed
+from fedledger.layout import CHUNK, Layout, Tensor, Weights, flat
+
+
+def model_hash(layout: Layout, weights: Weights) -> str:
+    return to_hex(merkle.root(model_leaves(layout, weights)))
+
+
+def model_leaves(layout: Layout, weights: Weights) -> list[bytes]:
+    leaves: list[bytes] = []
+    for tensor in layout.tensors:
+        array = weights.get(tensor.name)
+        if array is None or array.shape != tensor.shape or array.dtype != tensor.dtype:
+            raise Malformed(f"it has no {tensor.dtype} tensor {tensor.name} of shape {list(tensor.shape)}")
+        values, kind = flat(array), chunk_kind(tensor)
+        for start in range(0, len(values), CHUNK):
+            leaves.append(merkle.leaf(len(leaves), kind, values[start : start + CHUNK].data))
+    return leaves
+
+
+def chunk_kind(tensor: Tensor) -> bytes:
+    """Role, number kind and width. An opened chunk thus tells a contract how it must be combined."""
+    dtype = np.empty(0, tensor.dtype).real.dtype
+    return f"{tensor.role[0]}{dtype.kind}".encode() + bytes([dtype.itemsize])
+
+
+def encode_weights(weights: Weights) -> bytes:
+    return safetensors.numpy.save(weights)
+
+
+def decode_weights(data: bytes) -> Weights:
+    try:
+        return safetensors.numpy.load(data)
+    except (SafetensorError, KeyError, TypeError) as error:
+        raise Malformed(f"not a safetensors file of master weights ({error})") from None
+
+
+def read_weights(path: Path) -> Weights:
+    return decode_weights(path.read_bytes())
+
+
+def same_bits(first: Weights, second: Weights) -> bool:
+    def described(weights: Weights) -> dict[str, object]:
+        return {name: (array.dtype, array.shape) for name, array in weights.items()}
+
+    return described(first) == described(second) and all(
+        array.tobytes() == second[name].tobytes() for name, array in first.items()
+    )

@@ -1,0 +1,144 @@
+"""What the aggregator writes down about a round. The chain holds the record's hash."""
+
+from collections.abc import Iterable
+from enum import IntEnum, StrEnum
+from statistics import median
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from fedledger.document import Document, Hash
+
+# Scores and weights are fixed-point numbers with this unit.
+ONE = 1000
+MAX_SCORE = 2**31 - 1
+SKETCH_BITS = 1024
+MAX_PAIRS = 16
+
+Sketch = Annotated[str, Field(pattern=rf"^0x[0-9a-f]{{{SKETCH_BITS // 4}}}$")]
+
+
+def fixed(value: float) -> int:
+    return round(max(-MAX_SCORE, min(MAX_SCORE, float(value) * ONE)))
+
+
+class Offence(StrEnum):
+    """In the contract's order."""
+
+    FREE_RIDING = "free-riding"
+    SYBIL = "sybil"
+    BACKDOOR = "backdoor"
+    PROTOCOL = "protocol"
+
+
+class Test(StrEnum):
+    """What a piece of evidence measures, in the contract's order."""
+
+    EFFORT = "effort"
+    COPY = "copy"
+    SHARED_DATA = "shared-data"
+    TRIGGER = "trigger"
+
+    @property
+    def offence(self) -> Offence:
+        return {Test.EFFORT: Offence.FREE_RIDING, Test.TRIGGER: Offence.BACKDOOR}.get(self, Offence.SYBIL)
+
+
+class Kernel(IntEnum):
+    SKIPPED = 0
+    WEIGHTED_SUM = 1
+    TRIMMED_SUM = 2
+    NOISY_SUM = 3
+    CUSTOM = 4
+
+
+class Part(IntEnum):
+    """The part that a commitment played in its round."""
+
+    MISSING = 0
+    ABSTAINED = 1
+    UNUSED = 2
+    EXCLUDED = 3
+    INCLUDED = 4
+
+
+class Recipe(Document):
+    """How a rule combines a round's updates: a weight and a clip factor for each, in order of node index."""
+
+    kernel: Kernel
+    weights: list[Annotated[int, Field(ge=0, lt=2**16)]]
+    clips: list[int]
+    trim: int = 0
+
+    def parts(self) -> list[Part]:
+        """An update is left out when it gets no weight, or under a tenth of the median weight."""
+        if self.kernel is Kernel.SKIPPED:
+            return [Part.UNUSED] * len(self.weights)
+        typical = median(self.weights or [0])
+        return [Part.INCLUDED if weight and 10 * weight >= typical else Part.EXCLUDED for weight in self.weights]
+
+
+class Entry(Document):
+    node: int
+    part: Part
+    weight: int = 0
+    clip: int = 0
+
+
+class Pair(Document):
+    """Two nodes that may be one. The contract scores their likeness from the sketches."""
+
+    test: Test
+    nodes: tuple[int, int]
+    sketches: tuple[Sketch, Sketch]
+    difference: int
+
+    @property
+    def likeness(self) -> int:
+        """The share of sketch bits that agree: half for unrelated nodes, all for copies."""
+        first, second = (int(sketch, 16) for sketch in self.sketches)
+        return ONE - (first ^ second).bit_count() * ONE // SKETCH_BITS
+
+
+class Measurement(Document):
+    """One screen's work on one round. `abstained` says why it drew no conclusion."""
+
+    scores: dict[int, int] = {}
+    pairs: list[Pair] = []
+    abstained: str | None = None
+
+
+class Evidence(Document):
+    """One measurement against one node, or against a pair, as the contract takes it."""
+
+    test: Test
+    node: int
+    other: int = 0
+    score: int
+    sketches: str = "0x"
+
+    @property
+    def accused(self) -> Iterable[int]:
+        return (self.node, self.other) if self.test.offence is Offence.SYBIL else (self.node,)
+
+
+class Workings(Document):
+    """Everything that depends on single updates, for the aggregator and auditors alone.
+
+    The salt keeps the file's hash from confirming a guess at its contents.
+    """
+
+    salt: Hash
+    measurements: dict[str, Measurement]
+    recipe: Recipe
+    findings_file: Hash | None
+
+
+class RoundRecord(Document):
+    """What any member may read. The `*_file` fields are SHA-256 hashes of the round's other files."""
+
+    format: Literal[1] = 1
+    round: int
+    model_file: Hash
+    workings_file: Hash
+    metrics: dict[str, float | None]

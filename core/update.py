@@ -1,0 +1,91 @@
+"""An update: a node's change to the model, as 16-bit integers with one power-of-two scale a chunk."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+
+from fedledger.errors import Failure, Malformed
+from fedledger.layout import Array, Layout
+
+# With these bounds no aggregate is a subnormal float32, and no run of aggregates overflows one.
+MIN_EXPONENT = -100
+MAX_EXPONENT = 64
+MAX_VALUE = 2**15 - 1
+
+
+class Diverged(Failure):
+    """A change is not finite, or is too large to encode."""
+
+
+@dataclass(frozen=True)
+class Update:
+    """Coordinate `i` of chunk `c` is `values[i] * 2 ** exponents[c]`."""
+
+    values: Array
+    exponents: Array
+
+    @classmethod
+    def quantise(cls, layout: Layout, change: Array) -> Self:
+        peaks = np.maximum.reduceat(np.abs(change), layout.starts[:-1])
+        if not (peaks < 2.0 ** (MAX_EXPONENT + 15)).all():
+            raise Diverged("the update is not finite, or is too large to encode; lower the learning rate")
+        exponents = np.where(peaks > 0, np.maximum(np.frexp(peaks)[1] - 15, MIN_EXPONENT), MIN_EXPONENT)
+        scaled = change * layout.spread(np.ldexp(np.ones(1, change.dtype), -exponents))
+        values = np.clip(np.rint(scaled, out=scaled), -MAX_VALUE, MAX_VALUE, out=scaled).astype(np.int16)
+        return cls(values, exponents.astype(np.int8))
+
+    def check(self, layout: Layout) -> None:
+        """Scales must be tight: a loose one would cost the other updates their precision."""
+        starts = layout.starts[:-1]
+        lowest = np.minimum.reduceat(self.values, starts).astype(np.int32)
+        peaks = np.maximum(np.maximum.reduceat(self.values, starts), -lowest)
+        tight = (peaks >= 2**14) | (self.exponents == MIN_EXPONENT)
+        in_range = (self.exponents >= MIN_EXPONENT) & (self.exponents <= MAX_EXPONENT) & (peaks <= MAX_VALUE)
+        if (bad := np.flatnonzero(~(tight & in_range))).size:
+            raise Malformed(f"chunk {bad[0]} has a scale or a value that the format does not allow")
+
+    def parameters(self, layout: Layout) -> Array:
+        """The change to the parameters as float32, which holds it exactly."""
+        scales = np.ldexp(np.float32(1), self.exponents[: layout.parameter_chunks])
+        return np.multiply(self.values[: layout.parameter_size], layout.spread(scales), dtype=np.float32)
+
+
+@dataclass(frozen=True)
+class Updates:
+    """A round's updates, one row a node, in order of node index."""
+
+    layout: Layout
+    nodes: tuple[int, ...]
+    values: Array
+    exponents: Array
+
+    @classmethod
+    def stack(cls, layout: Layout, by_node: dict[int, Update]) -> Self:
+        nodes = tuple(sorted(by_node))
+        values = np.empty((len(nodes), layout.size), np.int16)
+        exponents = np.empty((len(nodes), layout.chunks), np.int8)
+        for row, node in enumerate(nodes):
+            values[row], exponents[row] = by_node[node].values, by_node[node].exponents
+        return cls(layout, nodes, values, exponents)
+
+    def __len__(self) -> int:
+        return len(self.nodes)
+
+    def __getitem__(self, row: int) -> Update:
+        return Update(self.values[row], self.exponents[row])
+
+    def rows(self, rows: Sequence[int]) -> "Updates":
+        if len(rows) == len(self):
+            return self
+        return Updates.stack(self.layout, {self.nodes[row]: self[row] for row in rows})
+
+    @cached_property
+    def floats(self) -> Array:
+        """The changes to the parameters as a float32 matrix."""
+        matrix = np.empty((len(self), self.layout.parameter_size), np.float32)
+        for row in range(len(self)):
+            matrix[row] = self[row].parameters(self.layout)
+        return matrix

@@ -1,0 +1,1 @@
+"""Keys, signed messages and HTTP."""

@@ -1,0 +1,26 @@
+"""Plain HTTP is for loopback alone."""
+
+import ipaddress
+from urllib.parse import urlsplit
+
+from fedledger.errors import BadInput
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def require_safe(url: str) -> str:
+    try:
+        parts = urlsplit(url)
+        host, _ = parts.hostname, parts.port
+    except ValueError as error:
+        raise BadInput(f"{url} is not a URL: {error}") from None
+    if parts.scheme not in ("http", "https") or not host:
+        raise BadInput(f"{url} is not a URL; write it as http://127.0.0.1:8545 or https://host")
+    if parts.scheme == "http" and not is_loopback(host):
+        raise BadInput(f"{url} is not on this machine, so it needs TLS; use https://")
+    return url
