@@ -1,0 +1,1 @@
+"""The Solidity contracts, their client, and the embedded chain."""

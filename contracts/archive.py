@@ -1,0 +1,79 @@
+"""The store, read through the chain: every file is checked against the hash or commitment that binds it."""
+
+from functools import cached_property, lru_cache
+
+from fedledger import store
+from fedledger.answer import Answer, Slot
+from fedledger.contracts.trail import Trail
+from fedledger.errors import Malformed
+from fedledger.layout import Weights
+from fedledger.model import decode_weights, encode_weights, model_hash
+from fedledger.record import Part, RoundRecord, Workings
+from fedledger.store import Source, read_hashed, round_file, update_file
+from fedledger.update import Update, Updates
+
+
+class Archive:
+    def __init__(self, trail: Trail, source: Source) -> None:
+        self.trail = trail
+        self.source = source
+        self.agreement = trail.agreement(source)
+        # Screens look a few rounds back.
+        self.model = lru_cache(maxsize=5)(self._model)
+
+    @cached_property
+    def frozen(self) -> Weights:
+        expected = self.agreement.frozen_file
+        return decode_weights(read_hashed(self.source, store.FROZEN, expected)) if expected else {}
+
+    def record(self, round: int) -> RoundRecord:
+        outcome = self.trail.rounds[round - 1].outcome
+        assert outcome
+        return RoundRecord.decode(read_hashed(self.source, round_file(round, store.RECORD), outcome.record_hash))
+
+    def workings(self, round: int) -> Workings:
+        expected = self.record(round).workings_file
+        return Workings.decode(read_hashed(self.source, round_file(round, store.WORKINGS), expected))
+
+    def findings(self, round: int) -> Weights:
+        expected = self.workings(round).findings_file
+        return decode_weights(read_hashed(self.source, round_file(round, store.FINDINGS), expected)) if expected else {}
+
+    def model_file(self, round: int) -> bytes:
+        """The whole model after a round, frozen tensors too, as `safetensors.torch.load_model` takes it."""
+        return encode_weights(self.model(round) | self.frozen)
+
+    def signed_answer(self, round: int, node: int) -> Answer:
+        name, slot = update_file(round, node), Slot(self.trail.federation.domain, round, node)
+        try:
+            return Answer.decode(self.agreement.layout, slot, self.source.read(name), self.trail.nodes[node].address)
+        except Malformed as error:
+            raise Malformed(f"{name}: {error}") from None
+
+    def answer(self, round: int, node: int) -> Answer:
+        answer = self.signed_answer(round, node)
+        if answer.root != self.trail.rounds[round - 1].commitments[node]:
+            raise Malformed(f"{update_file(round, node)} is not the update that node {node} committed to")
+        return answer
+
+    def answers(self, round: int) -> dict[int, Answer]:
+        entries = self.trail.rounds[round - 1].entries
+        return {entry.node: self.answer(round, entry.node) for entry in entries if entry.part is not Part.MISSING}
+
+    def updates(self, answers: dict[int, Answer]) -> Updates:
+        return Updates.stack(self.agreement.layout, {node: it.update for node, it in answers.items() if it.update})
+
+    def turns(self, node: int) -> list[int]:
+        return self.trail.nodes[node].turns
+
+    def update(self, round: int, node: int) -> Update | None:
+        return self.answer(round, node).update
+
+    def _model(self, round: int) -> Weights:
+        """The weights that change, after a round. Round 0 is the starting model."""
+        name = round_file(round, store.MODEL)
+        expected = self.record(round).model_file if round else self.agreement.first_model_file
+        weights, layout = decode_weights(read_hashed(self.source, name, expected)), self.agreement.layout
+        if len(weights) != len(layout.tensors) or model_hash(layout, weights) != self.trail.model_hash(round):
+            raise Malformed(f"{name} is not the model whose hash is on chain")
+        return weights

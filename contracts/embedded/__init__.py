@@ -1,0 +1,1 @@
+"""eth-tester as a durable chain behind JSON-RPC."""

@@ -1,0 +1,201 @@
+"""Mines each signed transaction into a block of its own, and journals it before anyone hears of it."""
+
+import secrets
+import sqlite3
+import threading
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Self
+
+import rlp
+from eth.abc import BlockAPI, BlockHeaderAPI, ComputationAPI, SignedTransactionAPI
+from eth.chains.base import MiningChain
+from eth.db.atomic import AtomicDB
+from eth.exceptions import PyEVMError
+from eth.vm.forks import PragueVM
+from eth.vm.spoof import SpoofTransaction
+from eth_keys.exceptions import BadSignature
+from eth_tester import PyEVMBackend
+from eth_typing import Address
+from eth_utils.exceptions import ValidationError
+
+from fedledger.contracts.embedded.journal import Block, BrokenJournal, Genesis, Journal
+from fedledger.contracts.embedded.shapes import receipt_json
+from fedledger.contracts.embedded.snapshot import Snapshot
+from fedledger.document import from_hex, to_hex
+from fedledger.errors import BadInput, Failure
+from fedledger.folder import exclusive
+
+GAS_LIMIT = 60_000_000
+GENESIS_BALANCE = 10**30
+
+
+class Refused(Failure):
+    """A transaction that no chain would mine."""
+
+
+class _SameSecondVM(PragueVM):
+    """Lets blocks share a second, as rollups do. Otherwise a burst of them would run deadlines out."""
+
+    @classmethod
+    def validate_header(cls, header: BlockHeaderAPI, parent_header: BlockHeaderAPI) -> None:
+        super().validate_header(header, parent_header.copy(timestamp=parent_header.timestamp - 1))
+
+
+class _Backend(PyEVMBackend):  # type: ignore[misc]
+    """eth-tester on our own database and chain id, with none of its well-known keys."""
+
+    def __init__(self, genesis: Genesis, snapshot: Snapshot) -> None:
+        kind: Any = MiningChain.configure(chain_id=genesis.chain_id, vm_configuration=((0, _SameSecondVM),))
+        self.account_keys = ()
+        if snapshot.empty:
+            # The chain id is in the first block, so that every later hash depends on it.
+            header = {"timestamp": genesis.time, "gas_limit": GAS_LIMIT, "extra_data": genesis.chain_id.to_bytes(8)}
+            state = {
+                from_hex(address): {"balance": balance, "nonce": 0, "code": b"", "storage": {}}
+                for address, balance in genesis.balances.items()
+            }
+            kind.from_genesis(AtomicDB(snapshot), self.generate_genesis_params(header), state)
+            snapshot.commit()
+        self.chain = kind(AtomicDB(snapshot))
+
+
+class EmbeddedChain:
+    """Callers hold `lock`."""
+
+    def __init__(self, journal: Journal, snapshot: Snapshot, writable: bool, before: int | None = None) -> None:
+        genesis = journal.genesis()
+        self.lock = threading.Lock()
+        self.chain_id = genesis.chain_id
+        self.snapshot = snapshot
+        self.backend = _Backend(genesis, snapshot)
+        self._journal = journal if writable else None
+        self._catch_up(journal, before)
+        self._clock_offset = self.head.timestamp - time.monotonic()
+
+    @staticmethod
+    def create(folder: Path, funded: Iterable[str]) -> None:
+        """Does nothing where there is a chain already."""
+        if not (journal := _journal(folder)).exists:
+            balances = {address.lower(): GENESIS_BALANCE for address in funded}
+            if not balances:
+                raise BadInput(f"{folder} holds no chain yet; name the account to fund with --owner")
+            chain_id = 2**32 + secrets.randbelow(2**48)
+            journal.start(Genesis(chain_id=chain_id, time=int(time.time()), balances=balances))
+
+    @classmethod
+    @contextmanager
+    def open(cls, folder: Path) -> Iterator[Self]:
+        with exclusive(folder), _snapshot_errors(folder):
+            journal, snapshot = _journal(folder), Snapshot(folder / "snapshot.sqlite")
+            try:
+                chain = cls(journal, snapshot, writable=True)
+                journal.drop_torn_line()
+                yield chain
+            finally:
+                snapshot.close()
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        """A copy of the chain as it stands, even while another process mines it."""
+        with _snapshot_errors(folder):
+            return cls(_journal(folder), Snapshot.copy_of(folder / "snapshot.sqlite"), writable=False)
+
+    @classmethod
+    def replay(cls, folder: Path, before: int | None = None) -> Self:
+        """Runs every transaction in the journal again, and trusts neither snapshot nor event index."""
+        return cls(_journal(folder), Snapshot(), writable=False, before=before)
+
+    @property
+    def head(self) -> BlockHeaderAPI:
+        header: BlockHeaderAPI = self.backend.chain.get_canonical_head()
+        return header
+
+    def pending(self, now: int | None = None) -> BlockHeaderAPI:
+        """The clock counts running time: it stands still while the chain is stopped."""
+        now = int(time.monotonic() + self._clock_offset) if now is None else now
+        header: BlockHeaderAPI = self.backend.chain.create_header_from_parent(self.head, gas_limit=GAS_LIMIT)
+        return header.copy(timestamp=now)
+
+    def submit(self, raw: bytes) -> bytes:
+        if self._journal is None:
+            raise Refused("this copy of the chain is read-only")
+        try:
+            block = self._mine([raw], self.pending())
+            self._journal.append(
+                Block(time=block.header.timestamp, transactions=[to_hex(raw)], hash=to_hex(block.hash))
+            )
+        except BaseException:
+            self.snapshot.rollback()
+            self.backend.chain.header = self.pending()
+            raise
+        self.snapshot.commit()
+        return block.transactions[0].hash
+
+    def simulate(
+        self, header: BlockHeaderAPI, sender: bytes, to: bytes, value: int, data: bytes
+    ) -> tuple[ComputationAPI, int]:
+        """Runs a call free of charge, and keeps nothing. Gives the gas that it used before any refund."""
+        vm = self.backend.chain.get_vm(header.copy(base_fee_per_gas=0))
+        nonce = vm.state.get_nonce(sender)
+        unsigned = vm.create_unsigned_transaction(
+            nonce=nonce, gas_price=0, gas=GAS_LIMIT, to=to, value=value, data=data
+        )
+        try:
+            computation = vm.state.apply_transaction(SpoofTransaction(unsigned, from_=Address(sender)))
+        except ValidationError as error:
+            raise Refused(str(error)) from None
+        return computation, GAS_LIMIT - computation.get_gas_remaining()
+
+    def _catch_up(self, journal: Journal, before: int | None) -> None:
+        known = self.head
+        reached = 0
+        for reached, line in journal.blocks(known.block_number, before):
+            try:
+                mined = known if reached == known.block_number else self._replay(line)
+            except Refused as error:
+                raise BrokenJournal(reached, str(error)) from None
+            if to_hex(mined.hash) != line.hash:
+                raise BrokenJournal(reached, "its transactions do not give the block hash that it records")
+            self.snapshot.commit()
+        if reached < known.block_number:
+            raise BrokenJournal(known.block_number, "it ends before the snapshot does")
+
+    def _replay(self, line: Block) -> BlockHeaderAPI:
+        return self._mine([from_hex(raw) for raw in line.transactions], self.pending(line.time)).header
+
+    def _mine(self, raws: list[bytes], header: BlockHeaderAPI) -> BlockAPI:
+        chain = self.backend.chain
+        chain.header = header
+        try:
+            result, receipts, _ = chain.mine_all([self._decode(raw) for raw in raws])
+        except (ValidationError, PyEVMError, BadSignature, rlp.RLPException, NotImplementedError) as error:
+            raise Refused(f"invalid transaction: {error}") from None
+        block: BlockAPI = result.imported_block
+        for index in range(len(raws)):
+            self.snapshot.index(receipt_json(block, receipts, index))
+        return block
+
+    def _decode(self, raw: bytes) -> SignedTransactionAPI:
+        if not raw or 2 < raw[0] < 0xC0:
+            raise Refused("invalid transaction: only types 0, 1 and 2 are served")
+        transaction: SignedTransactionAPI = _SameSecondVM.get_transaction_builder().decode(raw)
+        if transaction.chain_id != self.chain_id:
+            raise Refused(f"invalid transaction: it must be signed for chain id {self.chain_id}")
+        return transaction
+
+
+def _journal(folder: Path) -> Journal:
+    return Journal(folder / "journal.jsonl")
+
+
+@contextmanager
+def _snapshot_errors(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except sqlite3.DatabaseError as error:
+        raise Failure(
+            f"cannot use {folder / 'snapshot.sqlite'}: {error}; once it is deleted, the journal rebuilds it"
+        ) from None

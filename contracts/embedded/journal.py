@@ -1,0 +1,86 @@
+"""The journal: one JSON line a block. It is the chain; everything else on disk can be rebuilt from it."""
+
+import os
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Annotated, Literal, TypeVar
+
+from pydantic import Field
+
+from fedledger.disk import write_durably
+from fedledger.document import Document, Hash
+from fedledger.errors import Failure, Malformed
+
+Hex = Annotated[str, Field(pattern=r"^0x([0-9a-f]{2})*$")]
+
+
+class Genesis(Document):
+    format: Literal[1] = 1
+    chain_id: int = Field(gt=0, lt=2**53)
+    time: int = Field(gt=0)
+    balances: dict[Annotated[str, Field(pattern=r"^0x[0-9a-f]{40}$")], Annotated[int, Field(ge=0)]]
+
+
+class Block(Document):
+    time: int
+    transactions: list[Hex]
+    hash: Hash
+
+
+Line = TypeVar("Line", Genesis, Block)
+
+
+class BrokenJournal(Failure):
+    def __init__(self, block: int, cause: str) -> None:
+        super().__init__(f"the chain's journal is damaged or edited at block {block}: {cause}")
+        self.block = block
+
+
+class Journal:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+
+    @property
+    def exists(self) -> bool:
+        return self._path.is_file()
+
+    def start(self, genesis: Genesis) -> None:
+        write_durably(self._path, genesis.encode() + b"\n")
+
+    def genesis(self) -> Genesis:
+        if not self.exists:
+            raise BrokenJournal(0, f"{self._path} is missing")
+        with self._path.open("rb") as file:
+            return _parse(Genesis, file.readline(), 0)
+
+    def blocks(self, first: int, stop: int | None) -> Iterator[tuple[int, Block]]:
+        """Passes over a last line that has no end: a crash cut it short before anyone heard of the block."""
+        with self._path.open("rb") as file:
+            for number, line in islice(enumerate(file), max(first, 1), stop):
+                if line.endswith(b"\n"):
+                    yield number, _parse(Block, line, number)
+
+    def drop_torn_line(self) -> None:
+        with self._path.open("r+b") as file:
+            file.truncate(sum(len(line) for line in file if line.endswith(b"\n")))
+
+    def append(self, block: Block) -> None:
+        try:
+            with self._path.open("ab") as file:
+                file.write(block.encode() + b"\n")
+                file.flush()
+                os.fsync(file.fileno())
+        except OSError:
+            self.drop_torn_line()
+            raise
+
+
+def _parse(kind: type[Line], line: bytes, number: int) -> Line:
+    try:
+        parsed = kind.decode(line)
+    except Malformed as error:
+        raise BrokenJournal(number, str(error)) from None
+    if parsed.encode() + b"\n" != line:
+        raise BrokenJournal(number, "the line is not as the chain writes it")
+    return parsed

@@ -1,0 +1,156 @@
+"""JSON-RPC for the embedded chain: reads and signed transactions, and nothing that bends its rules."""
+
+import json
+from collections.abc import Callable
+from typing import Any
+
+from eth.abc import BlockAPI, BlockHeaderAPI, ComputationAPI
+from eth.exceptions import HeaderNotFound
+from eth_utils.exceptions import ValidationError
+from starlette.applications import Starlette
+from starlette.concurrency import run_in_threadpool
+from starlette.requests import Request
+from starlette.responses import JSONResponse
+from starlette.routing import Route
+from web3.providers import BaseProvider
+from web3.types import RPCEndpoint, RPCResponse
+
+from fedledger.contracts.connection import EMBEDDED_CLIENT
+from fedledger.contracts.embedded.chain import EmbeddedChain, Refused
+from fedledger.contracts.embedded.shapes import block_json, to_json, transaction_json
+from fedledger.document import from_hex, to_hex
+from fedledger.wire.server import read_body
+
+MAX_REQUEST_BYTES = 2**22
+MAX_BATCH = 1000
+
+
+class _Reverted(Exception):
+    pass
+
+
+class Rpc(BaseProvider):
+    """Also a web3 provider, for callers in the chain's own process."""
+
+    def __init__(self, chain: EmbeddedChain) -> None:
+        super().__init__()
+        self._chain = chain
+        backend = chain.backend
+
+        def state(tag: str) -> Any:
+            return backend.chain.get_vm(self._header(tag)).state
+
+        self._methods: dict[str, Callable[..., Any]] = {
+            "web3_clientVersion": lambda: EMBEDDED_CLIENT,
+            "net_version": lambda: str(chain.chain_id),
+            "eth_chainId": lambda: hex(chain.chain_id),
+            "eth_accounts": list,
+            "eth_syncing": lambda: False,
+            "eth_blockNumber": lambda: hex(chain.head.block_number),
+            "eth_gasPrice": lambda: hex(chain.pending().base_fee_per_gas or 0),
+            "eth_maxPriorityFeePerGas": lambda: "0x0",
+            "eth_getBalance": lambda who, tag="latest": hex(state(tag).get_balance(from_hex(who))),
+            "eth_getTransactionCount": lambda who, tag="latest": hex(state(tag).get_nonce(from_hex(who))),
+            "eth_getCode": lambda who, tag="latest": to_hex(state(tag).get_code(from_hex(who))),
+            "eth_getStorageAt": lambda who, slot, tag="latest": to_hex(
+                state(tag).get_storage(from_hex(who), int(slot, 16)).to_bytes(32)
+            ),
+            "eth_getBlockByNumber": self._block,
+            "eth_getBlockByHash": self._block,
+            "eth_getTransactionByHash": self._transaction,
+            "eth_getTransactionReceipt": chain.snapshot.receipt,
+            "eth_getLogs": self._logs,
+            "eth_call": lambda call, tag="latest": to_hex(self._simulate(call, tag)[0].output),
+            "eth_estimateGas": self._estimate,
+            "eth_sendRawTransaction": lambda raw: to_hex(chain.submit(from_hex(raw))),
+        }
+
+    def make_request(self, method: RPCEndpoint, params: Any) -> RPCResponse:
+        params = json.loads(json.dumps(params, default=to_json))
+        response: RPCResponse = self.answer({"id": 0, "method": method, "params": params})
+        return response
+
+    def answer(self, request: Any) -> Any:
+        if not isinstance(request, dict) or not isinstance(request.get("method"), str):
+            return _error(None, -32600, "invalid request")
+        if (method := self._methods.get(request["method"])) is None:
+            return _error(request.get("id"), -32601, "this chain serves only reads and signed transactions")
+        try:
+            with self._chain.lock:
+                return {"jsonrpc": "2.0", "id": request.get("id"), "result": method(*request.get("params") or [])}
+        except _Reverted as revert:
+            return _error(request.get("id"), 3, "execution reverted", data=to_hex(revert.args[0]))
+        except (Refused, HeaderNotFound) as error:
+            return _error(request.get("id"), -32000, str(error))
+        except (TypeError, ValueError, AttributeError, OverflowError, ValidationError) as error:
+            return _error(request.get("id"), -32602, f"invalid parameters: {error}")
+
+    def app(self) -> Starlette:
+        async def endpoint(request: Request) -> JSONResponse:
+            try:
+                body = json.loads(await read_body(request, MAX_REQUEST_BYTES))
+            except (ValueError, RecursionError):
+                return JSONResponse(_error(None, -32700, "parse error"))
+            if isinstance(body, list) and 0 < len(body) <= MAX_BATCH:
+                return JSONResponse(await run_in_threadpool(lambda: [self.answer(item) for item in body]))
+            return JSONResponse(await run_in_threadpool(self.answer, body))
+
+        return Starlette(routes=[Route("/", endpoint, methods=["POST"])])
+
+    def _header(self, tag: str) -> BlockHeaderAPI:
+        """Takes a tag, a number or a hash."""
+        chain = self._chain.backend.chain
+        if tag in ("latest", "safe", "finalized"):
+            return self._chain.head
+        if tag == "pending":
+            return self._chain.pending()
+        header: BlockHeaderAPI = (
+            chain.get_block_header_by_hash(from_hex(tag))
+            if len(tag) == 66
+            else chain.get_canonical_block_header_by_number(0 if tag == "earliest" else int(tag, 16))
+        )
+        return header
+
+    def _body(self, tag: str) -> BlockAPI:
+        block: BlockAPI = self._chain.backend.chain.get_block_by_header(self._header(tag))
+        return block
+
+    def _block(self, tag: str, full: bool = False) -> Any:
+        try:
+            return block_json(self._body(tag), full, tag == "pending")
+        except HeaderNotFound:
+            return None
+
+    def _transaction(self, transaction: str) -> Any:
+        receipt = self._chain.snapshot.receipt(transaction)
+        return receipt and transaction_json(self._body(receipt["blockHash"]), int(receipt["transactionIndex"], 16))
+
+    def _logs(self, query: dict[str, Any]) -> list[Any]:
+        def number(end: str) -> int:
+            tag = query.get("blockHash") or query.get(end) or "latest"
+            return int(tag, 16) if tag.startswith("0x") and len(tag) < 66 else self._header(tag).block_number
+
+        wanted = [query.get("address"), *(query.get("topics") or [])]
+        return self._chain.snapshot.logs(number("fromBlock"), number("toBlock"), wanted)
+
+    def _simulate(self, call: dict[str, str], tag: str) -> tuple[ComputationAPI, int]:
+        computation, gas = self._chain.simulate(
+            self._header(tag),
+            from_hex(call.get("from") or "00" * 20),
+            from_hex(call.get("to") or ""),
+            int(call.get("value") or "0", 16),
+            from_hex(call.get("input") or call.get("data") or ""),
+        )
+        if computation.is_error:
+            raise _Reverted(computation.output)
+        return computation, gas
+
+    def _estimate(self, call: dict[str, str], tag: str = "pending") -> str:
+        """One run and a margin for the gas that calls hold back; eth-tester's binary search takes twenty."""
+        gas = self._simulate(call, "pending" if tag == "latest" else tag)[1]
+        calldata_floor = 21_000 + 20 * len(call.get("input") or call.get("data") or "")
+        return hex(max(gas + gas // 16 + 10_000, calldata_floor))
+
+
+def _error(identifier: Any, code: int, message: str, **more: str) -> dict[str, Any]:
+    return {"jsonrpc": "2.0", "id": identifier, "error": {"code": code, "message": message, **more}}

@@ -1,0 +1,82 @@
+"""The chain's state and event index in SQLite, so that a restart replays only the journal's tail."""
+
+import json
+import sqlite3
+from collections.abc import Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import Any, Self
+
+from eth.db.backends.base import BaseDB
+
+_SCHEMA = """
+CREATE TABLE IF NOT EXISTS state (key BLOB PRIMARY KEY, value BLOB);
+CREATE TABLE IF NOT EXISTS receipts (hash TEXT PRIMARY KEY, receipt TEXT);
+CREATE TABLE IF NOT EXISTS logs (block INTEGER, address TEXT, t0 TEXT, t1 TEXT, t2 TEXT, t3 TEXT, log TEXT);
+CREATE INDEX IF NOT EXISTS logs_by_block ON logs (block);
+CREATE INDEX IF NOT EXISTS logs_by_event ON logs (t0, block);
+"""
+
+
+class Snapshot(BaseDB):
+    def __init__(self, path: Path | None = None) -> None:
+        """Without a path it lives in memory."""
+        self._sql = sqlite3.connect(path or ":memory:", check_same_thread=False)
+        # A power cut may lose the last commits, which the journal then supplies.
+        self._sql.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;" + _SCHEMA)
+
+    @classmethod
+    def copy_of(cls, path: Path) -> Self:
+        copy = cls()
+        if path.is_file():
+            with closing(sqlite3.connect(path)) as source:
+                source.backup(copy._sql)
+        return copy
+
+    @property
+    def empty(self) -> bool:
+        return self._sql.execute("SELECT 1 FROM state LIMIT 1").fetchone() is None
+
+    def __getitem__(self, key: bytes) -> bytes:
+        row = self._sql.execute("SELECT value FROM state WHERE key = ?", (key,)).fetchone()
+        if row is None:
+            raise KeyError(key)
+        value: bytes = row[0]
+        return value
+
+    def __setitem__(self, key: bytes, value: bytes) -> None:
+        self._sql.execute("REPLACE INTO state VALUES (?, ?)", (key, value))
+
+    def __delitem__(self, key: bytes) -> None:
+        self._sql.execute("DELETE FROM state WHERE key = ?", (key,))
+
+    def index(self, receipt: dict[str, Any]) -> None:
+        self._sql.execute("INSERT INTO receipts VALUES (?, ?)", (receipt["transactionHash"], json.dumps(receipt)))
+        block = int(receipt["blockNumber"], 16)
+        self._sql.executemany(
+            "INSERT INTO logs VALUES (?, ?, ?, ?, ?, ?, ?)",
+            [(block, log["address"], *(log["topics"] + [None] * 4)[:4], json.dumps(log)) for log in receipt["logs"]],
+        )
+
+    def receipt(self, transaction: str) -> Any:
+        row = self._sql.execute("SELECT receipt FROM receipts WHERE hash = ?", (transaction.lower(),)).fetchone()
+        return row and json.loads(row[0])
+
+    def logs(self, first: int, last: int, wanted: Sequence[list[str] | str | None]) -> list[Any]:
+        """`wanted` holds the address and then each topic: one value, any of a list, or None for any."""
+        query, values = "SELECT log FROM logs WHERE block BETWEEN ? AND ?", list[object]((first, last))
+        for column, choices in zip(("address", "t0", "t1", "t2", "t3"), wanted, strict=False):
+            if choices:
+                listed = [choices] if isinstance(choices, str) else choices
+                query += f" AND {column} IN ({', '.join('?' * len(listed))})"
+                values += [choice.lower() for choice in listed]
+        return [json.loads(log) for (log,) in self._sql.execute(query + " ORDER BY rowid", values)]
+
+    def commit(self) -> None:
+        self._sql.commit()
+
+    def rollback(self) -> None:
+        self._sql.rollback()
+
+    def close(self) -> None:
+        self._sql.close()

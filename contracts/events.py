@@ -1,0 +1,54 @@
+"""Reads a federation's events from the chain, in order."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from eth_abi import decode
+from eth_utils.abi import collapse_if_tuple, event_abi_to_log_topic
+from web3.types import RPCEndpoint
+
+from fedledger.contracts.federation import Federation, abi
+from fedledger.document import from_hex, to_hex
+
+_BLOCKS_PER_QUERY = 2_000
+
+
+@dataclass(frozen=True)
+class Event:
+    name: str
+    fields: dict[str, Any]
+    block: int
+    transaction: str
+
+
+def read_events(federation: Federation, first: int, last: int) -> Iterator[Event]:
+    for start in range(first, last + 1, _BLOCKS_PER_QUERY):
+        end = min(last, start + _BLOCKS_PER_QUERY - 1)
+        query = {"address": federation.address, "fromBlock": hex(start), "toBlock": hex(end)}
+        for log in federation.connection.web3.manager.request_blocking(RPCEndpoint("eth_getLogs"), [query]):
+            if log["topics"] and log["topics"][0] in _declared():
+                name, inputs, types = _declared()[log["topics"][0]]
+                # Indexed fields come first and are static, so topics and data decode as two plain tuples.
+                topics = b"".join(map(from_hex, log["topics"][1:]))
+                indexed = len(log["topics"]) - 1
+                decoded = (*decode(types[:indexed], topics), *decode(types[indexed:], from_hex(log["data"])))
+                yield Event(name, _by_name(inputs, decoded), int(log["blockNumber"], 16), log["transactionHash"])
+
+
+@cache
+def _declared() -> dict[str, tuple[str, list[Any], list[str]]]:
+    return {
+        to_hex(event_abi_to_log_topic(event)): (name, event["inputs"], list(map(collapse_if_tuple, event["inputs"])))
+        for name, event in abi("event").items()
+    }
+
+
+def _by_name(inputs: list[Any], decoded: tuple[Any, ...]) -> dict[str, Any]:
+    def field(described: Any, value: Any) -> Any:
+        if described["type"] == "tuple[]":
+            return [_by_name(described["components"], item) for item in value]
+        return _by_name(described["components"], value) if described["type"] == "tuple" else value
+
+    return {described["name"]: field(described, value) for described, value in zip(inputs, decoded, strict=True)}

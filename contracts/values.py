@@ -1,0 +1,175 @@
+"""The contract's enums and structs, and how the agreement and a round's record become them."""
+
+from decimal import Decimal
+from enum import StrEnum
+from typing import Any, NamedTuple, Self, TypeVar
+
+from eth_abi import encode
+from eth_utils.crypto import keccak
+
+from fedledger import merkle
+from fedledger.agreement import Agreement, Policy
+from fedledger.answer import Answer
+from fedledger.document import Document, Hash, from_hex, to_hex
+from fedledger.record import Entry, Evidence, Kernel, Test
+from fedledger.seeds import derive
+
+FULL_REPUTATION = 10_000
+
+Named = TypeVar("Named", bound=StrEnum)
+
+
+class Status(StrEnum):
+    UNKNOWN = "unknown"
+    ADMITTED = "admitted"
+    ACTIVE = "active"
+    SUSPENDED = "suspended"
+    BANNED = "banned"
+    LEFT = "left"
+
+
+class Place(StrEnum):
+    OUTSIDE = "outside"
+    STAKED = "staked"
+    ESCROW = "escrow"
+    POOL = "pool"
+
+
+class Stage(StrEnum):
+    NONE = "none"
+    OPEN = "open"
+    UPHELD = "upheld"
+    FORFEITED = "forfeited"
+    REJECTED = "rejected"
+    EXPIRED = "expired"
+    READMITTED = "readmitted"
+
+
+class Ballot(StrEnum):
+    REJECT = "reject"
+    CONFIRM = "confirm"
+    FORFEIT = "forfeit"
+
+
+def ordinal(member: StrEnum) -> int:
+    return list(type(member)).index(member)
+
+
+def named(kind: type[Named], number: int) -> Named:
+    return list(kind)[number]
+
+
+def wei(ether: float) -> int:
+    return int(Decimal(str(ether)) * 10**18)
+
+
+class Hashes(Document):
+    agreement: Hash
+    config: Hash
+    code: Hash
+    validation: Hash
+    first_model: Hash
+
+
+class ChainTerms(NamedTuple):
+    stake: int
+    wait_seconds: int
+    round_seconds: int
+    nodes: int
+    rounds: int
+    turns: int
+    epsilon: int
+    open_registration: bool
+    penalties: bool
+
+    @classmethod
+    def of(cls, agreement: Agreement) -> Self:
+        terms, mechanism = agreement.terms, agreement.mechanism
+        return cls(
+            stake=wei(terms.money.stake),
+            wait_seconds=terms.money.wait_seconds,
+            round_seconds=terms.deadline_seconds,
+            nodes=terms.nodes,
+            rounds=terms.rounds,
+            turns=mechanism.turns if mechanism else terms.rounds,
+            epsilon=mechanism.spent(mechanism.turns) if mechanism else 0,
+            open_registration=terms.open_registration,
+            penalties=terms.privacy.penalties if terms.privacy else True,
+        )
+
+
+class Member(NamedTuple):
+    address: str
+    status: int
+    reputation: int
+    last_round: int
+    turns: int
+    points: int
+
+
+class Outcome(Document):
+    round: int
+    kernel: Kernel
+    trim: int
+    epsilon: int
+    aggregate_root: Hash
+    model_hash: Hash
+    record_hash: Hash
+    evidence_root: Hash
+
+
+def as_struct(document: Hashes | Policy | Outcome | Entry) -> tuple[Any, ...]:
+    return tuple(from_hex(value) if isinstance(value, str) else int(value) for _, value in document)
+
+
+def from_struct(kind: type[Document], struct: dict[str, Any]) -> Any:
+    values = (to_hex(value) if isinstance(value, bytes) else value for value in struct.values())
+    return kind(**dict(zip(kind.model_fields, values, strict=True)))
+
+
+def evidence_struct(evidence: Evidence) -> tuple[Any, ...]:
+    return ordinal(evidence.test), evidence.node, evidence.other, evidence.score, from_hex(evidence.sketches)
+
+
+def evidence_from(struct: dict[str, Any]) -> Evidence:
+    evidence: Evidence = from_struct(Evidence, struct | {"test": named(Test, struct["test"])})
+    return evidence
+
+
+def signed_commitment(answer: Answer) -> tuple[int, bytes, bytes, bytes]:
+    """The signature is in ERC-2098's compact form."""
+    r, s, v = answer.signature[:32], int.from_bytes(answer.signature[32:64]), answer.signature[64]
+    return answer.slot.node, answer.root, r, (s | (v - 27) << 255).to_bytes(32)
+
+
+def round_digest(previous_model: str, commitments: dict[int, bytes], outcome: Outcome, entries: list[Entry]) -> bytes:
+    running = outcome.round.to_bytes(32)
+    for node, root in commitments.items():
+        running = keccak(running + node.to_bytes(32) + root)
+    types = [
+        "bytes32",
+        "bytes32",
+        "(uint16,uint8,uint16,uint32,bytes32,bytes32,bytes32,bytes32)",
+        "(uint32,uint8,uint16,uint32)[]",
+    ]
+    return keccak(encode(types, [from_hex(previous_model), running, as_struct(outcome), list(map(as_struct, entries))]))
+
+
+class SealedEvidence:
+    """A private round's evidence behind one salted root."""
+
+    def __init__(self, round: int, salt: str, items: list[Evidence]) -> None:
+        self.items = items
+        self._round = round
+        self._salts = [derive(from_hex(salt), index) for index in range(len(items) + 1)]
+        encoded = [encode(["(uint8,uint32,uint32,int32,bytes)"], [evidence_struct(item)]) for item in items]
+        # The last leaf is salt alone, so that the root does not show whether there is any evidence.
+        self._leaves = [merkle.leaf(i, self._salts[i], item) for i, item in enumerate([*encoded, b""])]
+
+    @property
+    def root(self) -> str:
+        return to_hex(merkle.root(self._leaves))
+
+    def opening(self, index: int) -> tuple[Any, ...]:
+        item = evidence_struct(self.items[index])
+        return self._round, index, self._salts[index], item, merkle.proof(self._leaves, index)
