@@ -1,0 +1,92 @@
+"""The rule and the screens that a config names."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+from fedledger.aggregator.rules import DEFAULT_RULE, RULES
+from fedledger.aggregator.rules.custom import CustomRule
+from fedledger.aggregator.rules.rule import Rule
+from fedledger.aggregator.screens import DEFAULT_SCREENS, SCREENS
+from fedledger.aggregator.screens.custom import CustomScreen
+from fedledger.aggregator.screens.screen import Screen
+from fedledger.code import load_module
+from fedledger.config import Method, Section, Terms
+from fedledger.errors import BadInput
+from fedledger.settings import check_settings, suggestion
+
+Kind = TypeVar("Kind", bound=Section)
+
+
+@dataclass(frozen=True)
+class Defence:
+    rule: Rule
+    screens: dict[str, Screen]
+
+    @classmethod
+    def of(cls, terms: Terms, folder: Path | None) -> Self:
+        """`folder` holds the caller's copy of the user's own methods. Without it they cannot be run."""
+        named = terms.aggregation
+        method = named.rule or Method(use=DEFAULT_RULE)
+        if terms.privacy and named.rule and method.use != "mean":
+            raise BadInput(
+                f'aggregation.rule: central privacy is not proven for {method.use}; use "mean" or leave it out'
+            )
+        rule = _build(method, "aggregation.rule", RULES, CustomRule, folder, arguments=2)
+        if terms.round_size < rule.fewest_nodes():
+            raise BadInput(
+                f"aggregation.rule: {method.use} needs {rule.fewest_nodes()} nodes a round with these settings, and "
+                f"there are {terms.round_size}; lower hostile, add nodes or choose another rule"
+            )
+        default = [] if named.rule else [Method(use=name) for name in DEFAULT_SCREENS]
+        methods = default if named.screens is None else named.screens
+        screens = {
+            it.use: _build(it, "aggregation.screens", SCREENS, CustomScreen, folder, arguments=1) for it in methods
+        }
+        if len(screens) < len(methods):
+            raise BadInput("aggregation.screens: a screen is named twice; name each one once")
+        return cls(rule, screens)
+
+    @property
+    def runs_users_code(self) -> bool:
+        return any(isinstance(method, CustomRule | CustomScreen) for method in (self.rule, *self.screens.values()))
+
+    @property
+    def uses_validation(self) -> bool:
+        return self.runs_users_code or any(screen.needs_validation for screen in self.screens.values())
+
+
+def _build(
+    method: Method,
+    key: str,
+    built_in: Mapping[str, type[Kind]],
+    custom: Callable[..., Kind],
+    folder: Path | None,
+    arguments: int,
+) -> Kind:
+    if method.file:
+        function = _users_function(method, key, folder, arguments) if folder else _unavailable
+        return custom(name=method.use, function=function)
+    if method.use not in built_in:
+        raise BadInput(f"{key}: there is no method {method.use!r}; {suggestion(method.use, built_in)}")
+    return check_settings(method.settings, built_in[method.use], f"{key}: {method.use}")
+
+
+def _users_function(method: Method, key: str, folder: Path, arguments: int) -> Callable[..., Any]:
+    path, name = folder / str(method.file), method.use.rpartition(":")[2]
+    function = getattr(load_module(path, key), name, None)
+    if not callable(function):
+        raise BadInput(f"{key}: {path} has no function {name}; write it as file.py:function")
+    try:
+        inspect.signature(function).bind(*[None] * arguments, **method.settings)
+    except TypeError as error:
+        expected = ", ".join([*("view", "weights")[:arguments], *method.settings])
+        raise BadInput(f"{key}: {method.use}: {error}; it must take ({expected})") from None
+    return partial(function, **method.settings)
+
+
+def _unavailable(*_: object) -> None:
+    raise BadInput("this federation uses a method from a file; give your own copy of the config with --config")

@@ -1,0 +1,72 @@
+"""Founds a federation: the agreement, the starting model, the aggregator's folder and the contract."""
+
+from collections.abc import Sequence
+
+from eth_account.signers.local import LocalAccount
+
+from fedledger import store
+from fedledger.accounting import Mechanism
+from fedledger.aggregator.defence import Defence
+from fedledger.agreement import Agreement, Policy
+from fedledger.code import code_hash
+from fedledger.contracts.connection import Connection
+from fedledger.contracts.federation import Federation
+from fedledger.contracts.values import Hashes
+from fedledger.document import sha256
+from fedledger.errors import BadInput
+from fedledger.folder import Deployment, Folder
+from fedledger.learning import state
+from fedledger.learning.task import Task
+from fedledger.learning.validation import validation_hash
+from fedledger.model import encode_weights, model_hash
+from fedledger.seeds import Secrets
+
+
+class Founding:
+    """Making one checks the config and the task, and writes nothing."""
+
+    def __init__(self, task: Task) -> None:
+        config = self._config = task.config
+        Defence.of(config.terms, config.path.parent)
+        layout, weights, frozen = state.split(task.model())
+        self._files = {store.round_file(0, store.MODEL): (first := encode_weights(weights))}
+        if frozen:
+            self._files[store.FROZEN] = encode_weights(frozen)
+        self.agreement = Agreement(
+            terms=config.terms,
+            code=code_hash(config.code_files),
+            validation=validation_hash(task),
+            layout=layout,
+            first_model_file=sha256(first),
+            frozen_file=sha256(self._files[store.FROZEN]) if frozen else None,
+            policy=Policy(),
+            mechanism=Mechanism.for_terms(config.terms),
+        )
+        self._files[store.AGREEMENT] = self.agreement.encode()
+        self._hashes = Hashes(
+            agreement=sha256(self._files[store.AGREEMENT]),
+            config=config.terms.hash,
+            code=self.agreement.code,
+            validation=self.agreement.validation,
+            first_model=model_hash(layout, weights),
+        )
+
+    def deploy(
+        self,
+        connection: Connection,
+        folder: Folder,
+        owner: LocalAccount,
+        aggregator: str,
+        auditors: Sequence[str],
+        secrets: Secrets | None = None,
+    ) -> Federation:
+        """Without `secrets` the aggregator draws its own, which the owner then never sees."""
+        if folder.deployed or folder.store.holds(store.round_file(1, store.RECORD)):
+            raise BadInput(f"{folder.path} already holds a federation; name a new folder")
+        for name, data in self._files.items():
+            folder.store.write(name, data)
+        if secrets:
+            folder.keep_secrets(secrets)
+        federation = Federation.deploy(connection, owner, self.agreement, self._hashes, aggregator, auditors)
+        folder.remember(Deployment(address=federation.address, head=connection.head()))
+        return federation

@@ -1,0 +1,77 @@
+"""The answers to the open round. A receipt is signed only once its answer is on disk."""
+
+import threading
+
+from eth_account.signers.local import LocalAccount
+
+from fedledger.answer import Answer, Slot
+from fedledger.contracts.archive import Archive
+from fedledger.contracts.trail import NodeTrail, RoundTrail
+from fedledger.contracts.values import Status
+from fedledger.errors import Failure
+from fedledger.store import Store, update_file
+
+
+class NotWanted(Failure):
+    """A well-formed answer that this round cannot take."""
+
+
+class Inbox:
+    def __init__(self, archive: Archive, store: Store, key: LocalAccount) -> None:
+        self._archive = archive
+        self._trail = archive.trail
+        self._store = store
+        self._key = key
+        self._lock = threading.Lock()
+        self._round = 0
+        self._closed = 0
+        self._answers: dict[int, Answer] = {}
+        self.conflicts: dict[int, tuple[Answer, Answer]] = {}
+
+    def answers(self, round: RoundTrail) -> dict[int, Answer]:
+        with self._lock:
+            return dict(self._load(round))
+
+    def wanted(self, number: int, node: NodeTrail) -> RoundTrail:
+        round = self._trail.open_round
+        if round is None or round.number != number or round.sealed or number <= self._closed:
+            raise NotWanted(f"round {number} is not open")
+        if node.index not in round.selected or node.status is not Status.ACTIVE:
+            raise NotWanted(f"node {node.index} has no turn in round {number}")
+        return round
+
+    def accept(self, number: int, node: NodeTrail, data: bytes) -> bytes:
+        """Gives the receipt. Sending the same answer again gives it again."""
+        domain = self._trail.federation.domain
+        answer = Answer.decode(self._archive.agreement.layout, Slot(domain, number, node.index), data, node.address)
+        with self._lock:
+            round = self.wanted(number, node)
+            earlier = self._load(round).get(node.index)
+            if earlier and earlier.root != answer.root:
+                self.conflicts[node.index] = earlier, answer
+            if answer.root != round.commitments.get(node.index, (earlier or answer).root):
+                raise NotWanted(f"node {node.index} has committed to another update in round {number}")
+            if earlier is None or earlier.root != answer.root:
+                self._store.write(update_file(number, node.index), data)
+                self._answers[node.index] = answer
+        return domain.receipt(number, node.index, answer.root).sign(self._key)
+
+    def close(self, round: RoundTrail) -> dict[int, Answer]:
+        with self._lock:
+            self._closed = round.number
+            return dict(self._load(round))
+
+    def committed(self, round: RoundTrail) -> dict[int, Answer]:
+        """A sealed round's answers. One that the chain has no commitment for is no part of it, and is dropped."""
+        answers = self.close(round)
+        for node in [node for node, answer in answers.items() if answer.root != round.commitments.get(node)]:
+            self._store.remove(update_file(round.number, node))
+            del answers[node]
+        return answers
+
+    def _load(self, round: RoundTrail) -> dict[int, Answer]:
+        if round.number != self._round:
+            stored = [node for node in round.selected if self._store.holds(update_file(round.number, node))]
+            self._answers = {node: self._archive.signed_answer(round.number, node) for node in stored}
+            self._round = round.number
+        return self._answers

@@ -1,0 +1,16 @@
+"""Rules turn updates and weights into a recipe for the exact kernels."""
+
+from fedledger.aggregator.rules.krum import Krum, MultiKrum
+from fedledger.aggregator.rules.mean import ClippedMean, Mean
+from fedledger.aggregator.rules.rule import Rule
+from fedledger.aggregator.rules.trimmed import Median, TrimmedMean
+
+RULES: dict[str, type[Rule]] = {
+    "mean": Mean,
+    "clipped-mean": ClippedMean,
+    "median": Median,
+    "trimmed-mean": TrimmedMean,
+    "krum": Krum,
+    "multi-krum": MultiKrum,
+}
+DEFAULT_RULE = "clipped-mean"

@@ -1,0 +1,33 @@
+"""Krum and Multi-Krum (Blanchard 2017), scored over the n - f - 2 nearest others. Ties go to the lower index."""
+
+from pydantic import Field
+
+from fedledger.aggregator.rules.rule import Tolerant
+from fedledger.exact.clipping import UNCLIPPED
+from fedledger.exact.gram import squared_distances
+from fedledger.record import Kernel, Recipe
+from fedledger.update import Updates
+
+
+class Krum(Tolerant):
+    def recipe(self, updates: Updates, weights: list[int]) -> Recipe:
+        count = len(updates)
+        hostile = self.tolerated(count, (count - 3) // 2)
+        # The nearest is always the update itself, at distance zero.
+        scores = [sum(sorted(row)[: count - hostile - 1]) for row in squared_distances(updates).tolist()]
+        chosen = set(sorted(range(count), key=scores.__getitem__)[: self._kept(count, hostile)])
+        kept = [weight * (row in chosen) for row, weight in enumerate(weights)]
+        return Recipe(kernel=Kernel.WEIGHTED_SUM, weights=kept, clips=[UNCLIPPED] * count)
+
+    def fewest_nodes(self) -> int:
+        return 2 * (self.hostile or 0) + 3
+
+    def _kept(self, count: int, hostile: int) -> int:
+        return 1
+
+
+class MultiKrum(Krum):
+    keep: int | None = Field(default=None, ge=1, description="use a whole number of updates, 1 or more")
+
+    def _kept(self, count: int, hostile: int) -> int:
+        return min(self.keep or count, count - hostile)

@@ -1,0 +1,29 @@
+"""What a rule must do."""
+
+from pydantic import Field
+
+from fedledger.config import Section
+from fedledger.record import Recipe
+from fedledger.update import Updates
+
+
+class Rule(Section):
+    """Its fields are its settings in the config."""
+
+    def recipe(self, updates: Updates, weights: list[int]) -> Recipe:
+        """Exact integer arithmetic on the updates that the screens left a weight, and on those weights."""
+        raise NotImplementedError
+
+    def fewest_nodes(self) -> int:
+        """The nodes a round that its settings need."""
+        return 1
+
+
+class Tolerant(Rule):
+    """A rule that withstands a stated number of hostile nodes."""
+
+    hostile: int | None = Field(default=None, ge=0, description="use a whole number of nodes, 0 or more")
+
+    def tolerated(self, updates: int, most: int) -> int:
+        """A fifth by default. A round that some nodes missed withstands as many as it can."""
+        return max(0, min(most, max(1, updates // 5) if self.hostile is None else self.hostile))

@@ -1,0 +1,25 @@
+"""The coordinate-wise trimmed mean and median (Yin 2018). Every update that has any weight counts alike."""
+
+from fedledger.aggregator.rules.rule import Rule, Tolerant
+from fedledger.exact.clipping import UNCLIPPED
+from fedledger.record import Kernel, Recipe
+from fedledger.update import Updates
+
+
+class TrimmedMean(Tolerant):
+    def recipe(self, updates: Updates, weights: list[int]) -> Recipe:
+        return _trimmed(len(updates), self.tolerated(len(updates), (len(updates) - 1) // 2))
+
+    def fewest_nodes(self) -> int:
+        return 2 * (self.hostile or 0) + 1
+
+
+class Median(Rule):
+    """Of an even number, the mean of the middle two."""
+
+    def recipe(self, updates: Updates, weights: list[int]) -> Recipe:
+        return _trimmed(len(updates), (len(updates) - 1) // 2)
+
+
+def _trimmed(count: int, trim: int) -> Recipe:
+    return Recipe(kernel=Kernel.TRIMMED_SUM, weights=[1] * count, clips=[UNCLIPPED] * count, trim=trim)

@@ -1,0 +1,70 @@
+"""Samples of the weight matrices, so that a screen's cost does not grow with the model."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from fedledger.aggregator.screens.screen import shuffled
+from fedledger.layout import CHUNK, Array, Layout, Weights, flat
+from fedledger.update import Update
+
+_SHORT_SIDE = 128
+_LONG_SIDE = 512
+
+
+@dataclass(frozen=True)
+class Block:
+    """Some rows and columns of one matrix, turned so that it is no taller than wide."""
+
+    name: str
+    offsets: Array
+    first_value: int
+    first_chunk: int
+
+    def of_update(self, update: Update) -> Array:
+        scales = np.ldexp(1.0, update.exponents[self.first_chunk : self.first_chunk + self.offsets.max() // CHUNK + 1])
+        block: Array = update.values[self.first_value :][self.offsets] * scales[self.offsets // CHUNK]
+        return block
+
+    def of_model(self, weights: Weights) -> Array:
+        block: Array = np.nan_to_num(flat(weights[self.name])[self.offsets].astype(np.float64), posinf=0, neginf=0)
+        return block
+
+
+def blocks(layout: Layout, key: bytes, count: int) -> list[Block]:
+    """From the `count` largest matrices, largest first. The key keeps members from knowing which parts count."""
+    matrices = [
+        (tensor, values, chunks)
+        for tensor, values, chunks in layout.spans()
+        if tensor.role == "parameter" and len(tensor.shape) > 1 and 1 < tensor.shape[0] < tensor.size
+    ]
+    found = []
+    for tensor, values, chunks in sorted(matrices, key=lambda matrix: -matrix[0].size)[:count]:
+        height, width = tensor.shape[0], tensor.size // tensor.shape[0]
+        rows, columns = (
+            shuffled(key, f"rows/{tensor.name}", height) * width,
+            shuffled(key, f"columns/{tensor.name}", width),
+        )
+        short, long = sorted((rows, columns), key=len)
+        offsets = np.sort(short[:_SHORT_SIDE])[:, None] + np.sort(long[:_LONG_SIDE])
+        found.append(Block(tensor.name, offsets, values.start, chunks.start))
+    return found
+
+
+def unit(array: Array) -> Array:
+    norm = np.linalg.norm(array)
+    return array / norm if norm else array
+
+
+def span_of(blocks: list[Array]) -> Array:
+    """Orthonormal rows that span these blocks."""
+    vectors = np.array([unit(block).ravel() for block in blocks])
+    sizes, mixes = np.linalg.eigh(vectors @ vectors.T)
+    real = sizes > 1e-12
+    basis: Array = (mixes[:, real] / np.sqrt(sizes[real])).T @ vectors
+    return basis
+
+
+def without(block: Array, basis: Array) -> Array:
+    rest: Array = block - ((basis @ block.ravel()) @ basis).reshape(block.shape)
+    return rest

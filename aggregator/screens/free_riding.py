@@ -1,0 +1,87 @@
+"""Free-riders: updates that hold no gradient, once what everyone knows is taken out."""
+
+from statistics import median
+
+import numpy as np
+
+from fedledger.aggregator.screens.blocks import blocks, span_of, unit, without
+from fedledger.aggregator.screens.screen import RoundView, Screen
+from fedledger.agreement import Policy
+from fedledger.layout import Array
+from fedledger.record import ONE, Evidence, Measurement, Test, fixed
+
+MIN_NODES = 3
+# The typical node must pass the limit this many times over, or the test has no power on this task.
+POWER = 6
+_MATRICES = 3
+_PAST_MODELS = 5
+_MIN_NONZERO = 256
+
+
+def structure(parts: list[Array]) -> float:
+    """How far the rows of these matrices are from independent, in standard deviations.
+
+    Each training example adds an outer product, so the rows of a real update are strongly correlated, whatever
+    the data. For two rows `z = sum(a * b) / sqrt(sum(a² * b²))`, and for noise of any sizes `z²` averages 1.
+    """
+    excess = pairs = 0.0
+    for part in parts:
+        rows = unit(part).astype(np.float32)
+        squares = rows * rows
+        variances = np.triu(squares @ squares.T, 1)
+        overlap = variances > 1e-30
+        excess += float(((rows @ rows.T)[overlap] ** 2 / variances[overlap] - 1).sum())
+        pairs += int(overlap.sum())
+    return excess / np.sqrt(2 * pairs) if pairs else 0.0
+
+
+class Effort:
+    """Takes the last few global models out of an update, and with them every global change and weight decay."""
+
+    def __init__(self, view: RoundView) -> None:
+        self.blocks = blocks(view.updates.layout, view.seed, _MATRICES)
+        models = [view.history.model(round) for round in range(max(0, view.round - _PAST_MODELS), view.round)]
+        samples = [[block.of_model(model) for model in models] for block in self.blocks]
+        self._known = [span_of([sample[-1], *np.diff(sample, axis=0)]) for sample in samples]
+
+    @property
+    def measurable(self) -> bool:
+        """Without a hidden layer, an honest update can be as shapeless as noise."""
+        return len(self.blocks) > 1
+
+    def rest(self, parts: list[Array]) -> list[Array]:
+        return [without(part, basis) for part, basis in zip(parts, self._known, strict=True)]
+
+
+class FreeRiding(Screen):
+    """An empty update scores 0 on any model. Any other is scored by its `structure`, and never exactly 0."""
+
+    def measure(self, view: RoundView) -> Measurement:
+        updates = view.updates
+        if len(updates) < MIN_NODES:
+            return Measurement(abstained=f"fewer than {MIN_NODES} updates")
+        effort, scores = Effort(view), {}
+        for row, node in enumerate(updates.nodes):
+            parts = [block.of_update(updates[row]) for block in effort.blocks]
+            if not updates.values[row, : updates.layout.parameter_size].any():
+                scores[node] = 0
+            elif effort.measurable and sum(map(np.count_nonzero, parts)) >= _MIN_NONZERO:
+                scores[node] = max(ONE, fixed(structure(effort.rest(parts))))
+        if 2 * sum(score == 0 for score in scores.values()) > len(updates):
+            return Measurement(abstained="most updates are empty")
+        return Measurement(scores=scores)
+
+    def evidence(self, measurement: Measurement, policy: Policy) -> list[Evidence]:
+        scores = measurement.scores
+        limit = policy.effort_below if _has_power(measurement, policy) else 1
+        return [Evidence(test=Test.EFFORT, node=node, score=score) for node, score in scores.items() if score < limit]
+
+    def caveat(self, measurement: Measurement, policy: Policy) -> str | None:
+        if measurement.abstained or _has_power(measurement, policy):
+            return measurement.abstained
+        return "the model is too small, or the updates too noisy, to judge any but empty updates"
+
+
+def _has_power(measurement: Measurement, policy: Policy) -> bool:
+    measured = [score for score in measurement.scores.values() if score]
+    return len(measured) >= MIN_NODES and median(measured) >= POWER * policy.effort_below

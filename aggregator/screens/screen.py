@@ -1,0 +1,99 @@
+"""What a screen is given, and what it must do. Screens judge; rules combine."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, ClassVar, Protocol
+
+import numpy as np
+
+from fedledger.agreement import Policy
+from fedledger.config import Section
+from fedledger.layout import Array, Weights, flat
+from fedledger.record import Evidence, Measurement
+from fedledger.seeds import derive
+from fedledger.update import Update, Updates
+
+if TYPE_CHECKING:
+    from fedledger.learning.validation import Validation
+
+
+class History(Protocol):
+    """Earlier rounds."""
+
+    @property
+    def model(self) -> Callable[[int], Weights]:
+        """The weights after a round; round 0 gives the starting model."""
+
+    def turns(self, node: int) -> list[int]:
+        """The rounds that a node took part in."""
+
+    def update(self, round: int, node: int) -> Update | None: ...
+
+
+@dataclass(frozen=True)
+class RoundView:
+    """All that a screen or a rule may know. Who is hostile is not in it.
+
+    `state` is the screen's own, and survives restarts. It writes to `findings` whatever it found by
+    optimisation. An auditor passes the aggregator's `findings` and `claimed`, and the screen then re-evaluates
+    those and searches for nothing.
+    """
+
+    round: int
+    updates: Updates
+    history: History
+    validation: "Validation | None"
+    policy: Policy
+    seed: bytes
+    sketch_key: bytes
+    state: dict[str, Array] = field(default_factory=dict)
+    findings: dict[str, Array] = field(default_factory=dict)
+    claimed: Measurement | None = None
+
+    @property
+    def model(self) -> Weights:
+        """The weights that this round's nodes started from."""
+        return self.history.model(self.round - 1)
+
+    def moved(self, change: Array) -> Weights:
+        """The model with a vector added to its parameters."""
+        weights = dict(self.model)
+        for tensor, values, _ in self.updates.layout.spans():
+            if tensor.role == "parameter":
+                old = flat(weights[tensor.name])
+                weights[tensor.name] = (old + change[values]).astype(old.dtype).view(tensor.dtype).reshape(tensor.shape)
+        return weights
+
+    def earlier_turns(self, node: int) -> list[int]:
+        return [turn for turn in self.history.turns(node) if turn < self.round]
+
+
+class Screen(Section):
+    """Its fields are its settings in the config."""
+
+    needs_validation: ClassVar[bool] = False
+
+    def measure(self, view: RoundView) -> Measurement:
+        """May use floats and run models."""
+        raise NotImplementedError
+
+    def weights(self, measurement: Measurement, policy: Policy) -> dict[int, int]:
+        """In thousandths, for the nodes that lose weight. An exact function of the measurement."""
+        return {node: 0 for evidence in self.evidence(measurement, policy) for node in evidence.accused}
+
+    def evidence(self, measurement: Measurement, policy: Policy) -> list[Evidence]:
+        """What goes to the contract. An exact function of the measurement."""
+        return []
+
+    def caveat(self, measurement: Measurement, policy: Policy) -> str | None:
+        """Why the screen could not judge this round, or not in full."""
+        return measurement.abstained
+
+
+def shuffled(key: bytes, label: object, count: int) -> Array:
+    """A permutation by numpy's legacy generator, the one whose stream never changes between releases."""
+    return generator(key, label).permutation(count)
+
+
+def generator(key: bytes, label: object) -> np.random.RandomState:
+    return np.random.RandomState(np.frombuffer(derive(key, label), np.uint32))

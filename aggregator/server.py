@@ -1,0 +1,116 @@
+"""The aggregator's HTTP server. Every request is signed, works once, and gets only what its role may read."""
+
+import re
+import threading
+import time
+from collections import OrderedDict
+
+from starlette.applications import Starlette
+from starlette.concurrency import run_in_threadpool
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import JSONResponse, PlainTextResponse, Response
+from starlette.routing import Route
+
+from fedledger import store
+from fedledger.aggregator.inbox import NotWanted
+from fedledger.aggregator.loop import Aggregator
+from fedledger.answer import answer_size
+from fedledger.contracts.trail import NodeTrail
+from fedledger.document import from_hex, to_hex
+from fedledger.errors import Malformed
+from fedledger.wire.client import Unreachable
+from fedledger.wire.server import read_body
+
+CLOCK_SKEW_SECONDS = 300
+_AUTHORIZATION = re.compile(r"Fedledger ([0-9]{1,12}) (0x[0-9a-f]{64}) (0x[0-9a-f]{130})")
+_ROUND_FILE = re.compile(r"rounds/([0-9]{5})/([a-z]+\.[a-z]+|updates/[0-9]{1,6}\.update)")
+_STATUS = {store.NotStored: 404, NotWanted: 409, Malformed: 400, Unreachable: 503}
+
+
+class Server:
+    def __init__(self, aggregator: Aggregator) -> None:
+        self._aggregator = aggregator
+        self._trail = aggregator.trail
+        self._nonces: OrderedDict[str, float] = OrderedDict()
+        self._lock = threading.Lock()
+        # Nonces are forgotten at a restart, so nothing signed before it is taken.
+        self._started = int(time.time())
+
+    def app(self) -> Starlette:
+        routes = [
+            Route("/store/{name:path}", self._file),
+            Route("/names", self._names),
+            Route("/secrets", self._secrets),
+            Route("/rounds/{round:int}/answer", self._has_answer),
+            Route("/rounds/{round:int}/answer", self._upload, methods=["PUT"]),
+        ]
+        return Starlette(routes=routes, exception_handlers=dict.fromkeys(_STATUS, _refusal))
+
+    def _file(self, request: Request) -> Response:
+        caller, name = self._caller(request), request.path_params["name"]
+        if name not in (store.AGREEMENT, store.FROZEN):
+            match = _ROUND_FILE.fullmatch(name)
+            if not match or int(match[1]) > self._trail.finalised:
+                raise store.NotStored(name)
+            if match[2] not in (store.MODEL, store.RECORD):
+                self._require_insider(caller)
+        return Response(self._aggregator.archive.source.read(name), media_type="application/octet-stream")
+
+    def _names(self, request: Request) -> Response:
+        self._require_insider(self._caller(request))
+        return JSONResponse(list(self._aggregator.archive.source.names()))
+
+    def _secrets(self, request: Request) -> Response:
+        self._require_insider(self._caller(request))
+        return Response(self._aggregator.secrets.encode(), media_type="application/json")
+
+    def _has_answer(self, request: Request) -> Response:
+        node, round = self._node(request), self._trail.open_round
+        if round is None or round.number != request.path_params["round"]:
+            return JSONResponse(True)
+        return JSONResponse(node.index in self._aggregator.inbox.answers(round))
+
+    async def _upload(self, request: Request) -> Response:
+        inbox, round = self._aggregator.inbox, request.path_params["round"]
+        node = await run_in_threadpool(self._node, request)
+        inbox.wanted(round, node)
+        data = await read_body(request, answer_size(self._aggregator.archive.agreement.layout))
+        return PlainTextResponse(to_hex(await run_in_threadpool(inbox.accept, round, node, data)))
+
+    def _node(self, request: Request) -> NodeTrail:
+        if node := self._trail.node_at.get(self._caller(request)):
+            return node
+        raise HTTPException(403, "only a node answers a round")
+
+    def _require_insider(self, caller: str) -> None:
+        if not self._trail.is_insider(caller):
+            raise HTTPException(403, "only the aggregator and the auditors may read this")
+
+    def _caller(self, request: Request) -> str:
+        trail = self._trail
+        if not (match := _AUTHORIZATION.fullmatch(request.headers.get("authorization", ""))):
+            raise HTTPException(401, "the request is not signed")
+        signed, now = int(match[1]), time.time()
+        if abs(signed - now) > CLOCK_SKEW_SECONDS:
+            raise HTTPException(401, f"the request's time is over {CLOCK_SKEW_SECONDS} s off; set the clock")
+        if signed < self._started:
+            raise HTTPException(503, "the request was signed before this server started; send a new one")
+        line = f"{request.method} {request.url.path}"
+        caller = trail.federation.domain.request(line, signed, from_hex(match[2])).signer(from_hex(match[3])) or ""
+        trail.refresh()
+        node = trail.node_at.get(caller)
+        member = node is not None and trail.may_read_models(node)
+        if not (member or trail.is_insider(caller) or caller == trail.federation.owner):
+            raise HTTPException(403, "the signer is no member of this federation")
+        with self._lock:
+            while self._nonces and next(iter(self._nonces.values())) < now - 2 * CLOCK_SKEW_SECONDS:
+                self._nonces.popitem(last=False)
+            if match[2] in self._nonces:
+                raise HTTPException(401, "this request has been used before")
+            self._nonces[match[2]] = now
+        return caller
+
+
+def _refusal(request: Request, error: Exception) -> Response:
+    return PlainTextResponse(str(error), next(status for kind, status in _STATUS.items() if isinstance(error, kind)))

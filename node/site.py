@@ -1,0 +1,116 @@
+"""`fedledger node`: one node in its own process. It only dials out."""
+
+import logging
+import time
+from pathlib import Path
+
+from eth_account.signers.local import LocalAccount
+
+from fedledger.config import Config
+from fedledger.contracts.archive import Archive
+from fedledger.contracts.federation import Reverted
+from fedledger.contracts.trail import NodeTrail, RoundTrail, Trail
+from fedledger.contracts.values import Place, Status
+from fedledger.disk import write_durably
+from fedledger.errors import BadInput, Failure, TaskFault
+from fedledger.folder import exclusive
+from fedledger.learning.task import Task
+from fedledger.node.outbox import Outbox
+from fedledger.node.participant import Participant
+from fedledger.wire.client import AggregatorClient, Denied, Unreachable
+
+log = logging.getLogger(__name__)
+
+POLL_SECONDS = 0.25
+
+
+class Site:
+    """With `relay`, the aggregator posts the node's commitments, and the node spends no gas on a round."""
+
+    def __init__(
+        self, config: Config, trail: Trail, key: LocalAccount, folder: Path, data: Path | None, relay: bool
+    ) -> None:
+        self._task = Task(config)
+        self._trail = trail
+        self._key = key
+        self._folder = folder
+        self._data = data
+        self._relay = relay
+        self._url: str | None = None
+        self._answered = 0
+
+    def run(self) -> None:
+        """Takes part until the federation has finished."""
+        self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        waiting_for = None
+        with exclusive(self._folder):
+            while not self._trail.finished:
+                try:
+                    self._step()
+                    waiting_for = None
+                except Unreachable as error:
+                    if str(error) != waiting_for:
+                        log.info("waiting: %s", waiting_for := str(error))
+                time.sleep(POLL_SECONDS)
+        log.info("the federation has finished")
+
+    def _step(self) -> None:
+        trail = self._trail
+        trail.refresh()
+        if trail.finished:
+            return
+        node = trail.node_at.get(self._key.address)
+        if node is None and not trail.federation.terms.open_registration:
+            raise BadInput(f"{self._key.address} is no node here; ask the owner to run `fedledger admit` for it")
+        if node and node.status not in (Status.ADMITTED, Status.ACTIVE):
+            raise Failure(f"node {node.index} is {node.status}; `fedledger audit node` shows why")
+        if node is None or node.status is Status.ADMITTED:
+            self._join(node)
+            return
+        if trail.url is None:
+            raise Unreachable("the aggregator has not announced its address yet")
+        if trail.url != self._url:
+            self._connect(trail.url)
+        round = trail.open_round
+        if round and not round.sealed and round.number > self._answered and node.index in round.selected:
+            self._take_turn(node.index, round)
+            self._answered = round.number
+
+    def _connect(self, url: str) -> None:
+        domain = self._trail.federation.domain
+        self._client = AggregatorClient(url, domain, self._key)
+        archive = Archive(self._trail, self._client)
+        self._outbox = Outbox(self._folder / "outbox", domain, archive.agreement.layout)
+        self._participant = Participant(self._task, archive, self._outbox)
+        self._url = url
+
+    def _join(self, node: NodeTrail | None) -> None:
+        trail, config = self._trail, self._task.config
+        trail.require(config)
+        stake = 0 if node and node.place is Place.STAKED else trail.federation.terms.stake
+        trail.federation.send(self._key, "join", value=stake)
+        log.info("joined, with a stake of %s ether", config.terms.money.stake)
+
+    def _take_turn(self, index: int, round: RoundTrail) -> None:
+        number, federation = round.number, self._trail.federation
+        kept = self._outbox.kept(self._key, index, number)
+        if not kept and (index in round.commitments or self._client.has_answer(number)):
+            log.warning("round %d: already answered, from another folder; not answering twice", number)
+            return
+        listed = self._task.config.data
+        turn = self._participant.answer(self._key, index, self._data or (listed[index] if listed else None), number)
+        if excuse := turn.excuse:
+            trace = excuse.__cause__ if isinstance(excuse, TaskFault) else None
+            log.warning("round %d: abstaining: %s", number, excuse, exc_info=trace)
+        try:
+            if not self._relay and index not in round.commitments:
+                federation.send(self._key, "commit", number, turn.answer.root)
+            receipt = self._client.upload(number, turn.answer.encode())
+        except (Reverted, Denied) as error:
+            log.warning("round %d: the answer was not taken, which costs no stake: %s", number, error)
+            return
+        if federation.domain.receipt(number, index, turn.answer.root).signer(receipt) != self._trail.aggregator:
+            raise Failure(f"the receipt for round {number} is not signed by the aggregator")
+        kept_receipts = self._folder / "receipts" / federation.address
+        write_durably(kept_receipts / f"{number}.receipt", turn.answer.root + receipt)
+        log.info("round %d: answered", number)
