@@ -1,0 +1,133 @@
+"""What the checks work on. Asking for something that the caller does not hold skips the check."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from fedledger.aggregator.defence import Defence
+from fedledger.aggregator.screens.screen import RoundView
+from fedledger.aggregator.step import Attendance, Step
+from fedledger.answer import Answer
+from fedledger.auditor.target import Target
+from fedledger.config import Config
+from fedledger.contracts.archive import Archive
+from fedledger.contracts.trail import RoundTrail, Trail
+from fedledger.contracts.values import Outcome
+from fedledger.document import NO_HASH
+from fedledger.errors import Failure
+from fedledger.exact.aggregate import Aggregate
+from fedledger.layout import Weights
+from fedledger.record import Evidence, Kernel, Workings
+from fedledger.seeds import Secrets
+from fedledger.update import Updates
+
+if TYPE_CHECKING:
+    from fedledger.learning.validation import Validation
+
+
+class Skipped(Exception):
+    pass
+
+
+def require(condition: object, fault: str) -> None:
+    if not condition:
+        raise Failure(fault)
+
+
+class Audit:
+    """`names` and `latest_model` are read before the chain is, so that a live run cannot get ahead of them."""
+
+    def __init__(
+        self, target: Target, trail: Trail, config: Config | None, names: set[str] | None, latest_model: bytes | None
+    ) -> None:
+        self.target = target
+        self.trail = trail
+        self.names = names
+        self.latest_model = latest_model
+        self.screen_state: Weights = {}
+        self._config = config
+
+    @cached_property
+    def archive(self) -> Archive:
+        if archive := self.target.archive(self.trail):
+            return archive
+        raise Skipped("needs a member's key")
+
+    @property
+    def inner_archive(self) -> Archive:
+        """For the files that only the aggregator and auditors may read."""
+        if not self.target.reads_updates(self.trail):
+            raise Skipped("needs an auditor's key")
+        return self.archive
+
+    @cached_property
+    def secrets(self) -> Secrets:
+        if secrets := self.target.secrets(self.trail):
+            return secrets
+        raise Skipped("needs an auditor's secrets")
+
+    @property
+    def config(self) -> Config:
+        if self._config is None:
+            raise Skipped("needs the auditor's own copy of the config and task; give --config")
+        return self._config
+
+    @cached_property
+    def step(self) -> Step:
+        agreement = self.archive.agreement
+        return Step(agreement, Defence.of(agreement.terms, self._config and self._config.path.parent))
+
+    @cached_property
+    def validation(self) -> "Validation | None":
+        """torch is loaded here or not at all."""
+        archive, defence = self.archive, self.step.defence
+        if not defence.uses_validation:
+            return None
+        config = self.config if defence.runs_users_code or archive.agreement.validation != NO_HASH else None
+        if config is None or archive.agreement.validation == NO_HASH:
+            return None
+        from fedledger.learning.task import Task
+        from fedledger.learning.validation import Validation, validation_hash
+
+        task = Task(config)
+        require(validation_hash(task) == archive.agreement.validation, "the validation set is not the agreed one")
+        return Validation(task, archive.model(0) | archive.frozen)
+
+    def evidence(self, round: int) -> list[Evidence]:
+        return self.step.evidence(self.inner_archive.workings(round).measurements)
+
+
+@dataclass
+class Replay:
+    """One finalised round."""
+
+    audit: Audit
+    round: RoundTrail
+    outcome: Outcome
+
+    @cached_property
+    def workings(self) -> Workings:
+        return self.audit.inner_archive.workings(self.round.number)
+
+    @cached_property
+    def answers(self) -> dict[int, Answer]:
+        return self.audit.inner_archive.answers(self.round.number)
+
+    @cached_property
+    def updates(self) -> Updates:
+        return self.audit.inner_archive.updates(self.answers)
+
+    @property
+    def attendance(self) -> Attendance:
+        return Attendance(len(self.round.selected), self.round.commitments, frozenset(self.answers))
+
+    def view(self, screening: bool) -> RoundView:
+        audit, updates = self.audit, self.updates
+        secrets, validation = (audit.secrets, audit.validation) if screening else (None, None)
+        return audit.step.view(self.round.number, updates, audit.archive, validation, secrets)
+
+    @cached_property
+    def aggregate(self) -> Aggregate:
+        recipe = self.workings.recipe
+        noise = self.audit.secrets.seed("noise", self.round.number) if recipe.kernel is Kernel.NOISY_SUM else b""
+        return self.audit.step.aggregate(self.view(recipe.kernel is Kernel.CUSTOM), self.attendance, recipe, noise)

@@ -1,0 +1,169 @@
+"""Answers about rounds, nodes and models, as plain rows. They read the trail, and verify nothing."""
+
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from web3.types import RPCEndpoint
+
+from fedledger.accounting import MICRO
+from fedledger.aggregator.defence import Defence
+from fedledger.auditor.target import Target
+from fedledger.contracts.archive import Archive
+from fedledger.contracts.trail import NodeTrail, RoundTrail, Trail
+from fedledger.contracts.values import FULL_REPUTATION, Member, Place
+from fedledger.document import to_hex
+from fedledger.errors import BadInput, Failure, Malformed
+from fedledger.model import model_hash, read_weights, same_bits
+from fedledger.record import ONE, Kernel, Part
+
+Row = dict[str, Any]
+
+
+class Queries:
+    """Metrics and site names come from the store, and are left out where the caller cannot read it."""
+
+    def __init__(self, target: Target, trail: Trail | None = None) -> None:
+        self._target = target
+        self._trail = trail or target.trail()
+
+    def rounds(self) -> list[Row]:
+        return [self._round(round) for round in self._trail.rounds[: self._trail.finalised]]
+
+    def round(self, number: int) -> Row:
+        trail = self._trail
+        if not 1 <= number <= trail.finalised:
+            raise BadInput(f"there is no round {number}; {trail.finalised} rounds are finalised, counted from 1")
+        round = trail.rounds[number - 1]
+        assert round.outcome
+        row = self._round(round) | {
+            "kernel": round.outcome.kernel.name.lower().replace("_", "-"),
+            "provable": round.outcome.kernel in (Kernel.WEIGHTED_SUM, Kernel.TRIMMED_SUM),
+            "previous_model_hash": trail.model_hash(number - 1),
+            "aggregate_root": round.outcome.aggregate_root,
+            "record_hash": round.outcome.record_hash,
+            "commitments": {node: to_hex(root) for node, root in sorted(round.commitments.items())},
+            "weights": {entry.node: entry.weight for entry in round.entries},
+            "evidence": [
+                {"test": str(it.test), "nodes": list(it.accused), "score": it.score / ONE} for it in round.evidence
+            ],
+            "transactions": list(round.transactions),
+        }
+        if self._archive and self._target.reads_updates(trail):
+            row["screens"] = screen_rows(self._archive, number)
+        return row
+
+    def nodes(self) -> list[Row]:
+        members = self._trail.federation.members(0, len(self._trail.nodes))
+        return [self._node(node, member) for node, member in zip(self._trail.nodes, members, strict=True)]
+
+    def node(self, name: str) -> Row:
+        """Takes an index, an address or a site's name."""
+        trail = self._trail
+        found = [node for node in trail.nodes if name.lower() in (str(node.index), node.address.lower())]
+        found += [node for node in trail.nodes if self._name(node) == name and node not in found]
+        if not found:
+            raise BadInput(
+                f"there is no node {name!r}; give an index under {len(trail.nodes)}, an address or a site's name"
+            )
+        if len(found) > 1:
+            raise BadInput(f"{name!r} is one node's index and another's name; give the node's address")
+        node = found[0]
+        rounds = [trail.rounds[number - 1] for number in node.selections if number <= trail.finalised]
+        return self._node(node, trail.federation.members(node.index, 1)[0]) | {
+            "sybil_score": trail.federation.read("sybilScore", node.index) / ONE,
+            **{
+                kind: [round.number for round in rounds if node.index in _attendance(round)[kind]]
+                for kind in ("included", "excluded", "missing")
+            },
+            "strikes": [{"round": round, "offence": str(offence)} for round, offence in node.strikes],
+            "evidence": [
+                {"round": round.number, "test": str(it.test), "nodes": list(it.accused), "score": it.score / ONE}
+                for round in rounds
+                for it in round.evidence
+                if node.index in it.accused
+            ],
+            "withdrawn": node.withdrawn_stake + node.withdrawn_reward,
+        }
+
+    def model(self, path: Path) -> Row:
+        """The round that made a weights file. Round 0 is the starting model."""
+        if not path.is_file():
+            raise BadInput(f"there is no file {path}; name a .safetensors file")
+        archive, trail = self._target.required_archive(self._trail), self._trail
+        layout = archive.agreement.layout
+        try:
+            weights = read_weights(path)
+            found = model_hash(layout, weights)
+        except Malformed as error:
+            raise Failure(f"{path} is no model of this federation: {error}") from None
+        changing = {tensor.name for tensor in layout.tensors}
+        if same_bits({name: array for name, array in weights.items() if name not in changing}, archive.frozen):
+            for number in range(trail.finalised + 1):
+                if trail.model_hash(number) == found:
+                    return self._round(trail.rounds[number - 1]) if number else {"round": 0, "model_hash": found}
+        raise Failure(f"no round of this federation made {path}")
+
+    @cached_property
+    def _archive(self) -> Archive | None:
+        return self._target.archive(self._trail)
+
+    def _name(self, node: NodeTrail) -> str | None:
+        return self._archive.agreement.terms.site_name(node.index) if self._archive else None
+
+    def _round(self, round: RoundTrail) -> Row:
+        assert round.outcome
+        federation = self._trail.federation
+        request = federation.connection.web3.manager.request_blocking
+        receipts = (request(RPCEndpoint("eth_getTransactionReceipt"), [it]) for it in round.transactions)
+        return {
+            "round": round.number,
+            "model_hash": round.outcome.model_hash,
+            **_attendance(round),
+            "abstained": round.nodes(Part.ABSTAINED),
+            "gas": sum(int(receipt["gasUsed"], 16) for receipt in receipts),
+            "epsilon": round.outcome.epsilon / MICRO if federation.terms.epsilon else None,
+            "overturned": False,
+            "metrics": self._archive.record(round.number).metrics if self._archive else {},
+        }
+
+    def _node(self, node: NodeTrail, member: Member) -> Row:
+        stake = self._trail.federation.terms.stake
+        return {
+            "index": node.index,
+            "name": self._name(node),
+            "address": node.address,
+            "status": str(node.status),
+            "reputation": member.reputation / FULL_REPUTATION,
+            "stake": stake if node.place is Place.STAKED else 0,
+            "slashed": stake if node.place in (Place.ESCROW, Place.POOL) else 0,
+            "escrow": stake if node.place is Place.ESCROW else 0,
+            "penalties": [
+                {"round": it.round, "offence": str(it.offence), "stage": str(it.stage)} for it in node.penalties
+            ],
+        }
+
+
+def screen_rows(archive: Archive, round: int) -> dict[str, Row]:
+    screens, policy = Defence.of(archive.agreement.terms, None).screens, archive.agreement.policy
+    return {
+        name: {
+            "caveat": screens[name].caveat(measurement, policy),
+            "scores": {node: score / ONE for node, score in measurement.scores.items()},
+            "pairs": [
+                {
+                    "test": str(it.test),
+                    "nodes": list(it.nodes),
+                    "likeness": it.likeness / ONE,
+                    "difference": it.difference / ONE,
+                }
+                for it in measurement.pairs
+            ],
+        }
+        for name, measurement in archive.workings(round).measurements.items()
+    }
+
+
+def _attendance(round: RoundTrail) -> dict[str, list[int]]:
+    included, excluded = round.nodes(Part.INCLUDED), round.nodes(Part.EXCLUDED, Part.UNUSED)
+    return {"included": included, "excluded": excluded, "missing": sorted(set(round.selected) - {*included, *excluded})}

@@ -1,0 +1,129 @@
+"""The checks on each round, in the order of its computation. Each function's name is the check's name."""
+
+from fedledger.aggregator.step import Judgement
+from fedledger.auditor.audit import Replay, require
+from fedledger.contracts.values import SealedEvidence, round_digest
+from fedledger.errors import Failure
+from fedledger.exact.step import next_model
+from fedledger.model import model_hash
+from fedledger.record import Measurement, Offence, Part
+
+# A re-evaluated score may differ by this many thousandths, plus this share of itself.
+ABSOLUTE_TOLERANCE = 10
+RELATIVE_TOLERANCE = 0.05
+SKETCH_BITS_TOLERANCE = 8
+
+
+def digest(replay: Replay) -> None:
+    """The round's events agree with the digest in the contract's own storage."""
+    round, trail = replay.round, replay.audit.trail
+    expected = round_digest(trail.model_hash(round.number - 1), round.commitments, replay.outcome, round.entries)
+    require(trail.federation.read("digests", round.number) == expected, "the events do not give the stored digest")
+
+
+def record(replay: Replay) -> None:
+    """The record, and the model that it names, are the ones whose hashes are on chain."""
+    archive, number = replay.audit.archive, replay.round.number
+    require(archive.record(number).round == number, "the record is that of another round")
+    archive.model(number)
+
+
+def selection(replay: Replay) -> None:
+    """The seeds are those committed to beforehand, and they select these nodes."""
+    audit, round = replay.audit, replay.round
+    require(audit.secrets.hashes(round.number) == round.seeds, "the seeds are not those whose hashes are on chain")
+    earliest = audit.trail.rounds[round.number - 2].finalised_at if round.number > 1 else 0
+    require(earliest <= round.basis < round.opened_at, "nodes were drawn from an outdated list")
+    size = audit.archive.agreement.terms.round_size
+    drawn = audit.trail.draw(audit.secrets.seed("sampling", round.number), round.number, round.basis, size)
+    require(drawn == round.selected, "other nodes were selected than the seed draws")
+
+
+def updates(replay: Replay) -> None:
+    """Every update is there, and is the one that its node signed and committed to."""
+    require(replay.answers.keys() <= set(replay.round.selected), "a node that was not selected took part")
+
+
+def screens(replay: Replay) -> None:
+    """The screens give the recorded scores, within tolerance."""
+    audit, recorded = replay.audit, replay.workings.measurements
+    findings = audit.inner_archive.findings(replay.round.number)
+    require(recorded.keys() == audit.step.defence.screens.keys(), "other screens ran than the agreed ones")
+    if not recorded:
+        return
+    try:
+        own = audit.step.judge(replay.view(True), audit.screen_state, Judgement(recorded, findings, {}))
+    except (LookupError, ValueError) as error:
+        raise Failure(f"a score has no update or finding behind it ({error!r})") from None
+    audit.screen_state = own.state
+    for name, measurement in own.measurements.items():
+        require(_agree(measurement, recorded[name]), f"the {name} screen does not give the recorded scores")
+
+
+def weights(replay: Replay) -> None:
+    """Weights and clip factors follow exactly from the recorded scores and the agreed rule."""
+    computation, workings, outcome = replay.audit.step, replay.workings, replay.outcome
+    recipe = computation.recipe(replay.updates, replay.attendance, workings.measurements)
+    same = recipe == workings.recipe and (recipe.kernel, recipe.trim) == (outcome.kernel, outcome.trim)
+    require(same, "the agreed rule does not give the recorded weights and clip factors")
+    entries = computation.entries(replay.updates, replay.attendance, recipe)
+    require(entries == replay.round.entries, "the chain was told other weights than were used")
+
+
+def aggregate(replay: Replay) -> None:
+    """The updates, and under privacy the noise, give the aggregate on chain, bit for bit."""
+    require(replay.aggregate.root == replay.outcome.aggregate_root, "the updates do not give the aggregate on chain")
+
+
+def step(replay: Replay) -> None:
+    """The aggregate takes the previous model to this one, bit for bit."""
+    archive = replay.audit.archive
+    stepped = next_model(archive.model(replay.round.number - 1), replay.aggregate)
+    require(
+        model_hash(archive.agreement.layout, stepped) == replay.outcome.model_hash, "the aggregate gives another model"
+    )
+
+
+def evidence(replay: Replay) -> None:
+    """The contract was given the evidence that follows from the recorded scores, and no other."""
+    audit, round = replay.audit, replay.round
+    expected = audit.evidence(round.number)
+    if not audit.archive.agreement.mechanism:
+        require(round.evidence == expected, "the evidence on chain does not follow from the scores")
+        return
+    root = SealedEvidence(round.number, replay.workings.salt, expected).root
+    require(replay.outcome.evidence_root == root, "the sealed evidence does not follow from the scores")
+    for node in audit.trail.nodes:
+        for penalty in node.penalties:
+            if penalty.round == round.number and penalty.offence is not Offence.PROTOCOL:
+                turns = [turn for turn in node.turns if turn <= round.number]
+                streak = audit.step.streak(node.index, penalty.offence, turns, audit.evidence)
+                require(streak, f"node {node.index} was penalised on scattered evidence")
+
+
+def epsilon(replay: Replay) -> None:
+    """The epsilon on chain is what the most-used node has spent."""
+    audit, round = replay.audit, replay.round
+    mechanism = audit.archive.agreement.mechanism
+    spent = mechanism.spent(audit.trail.most_turns(round.number, set(round.nodes(Part.INCLUDED)))) if mechanism else 0
+    require(abs(replay.outcome.epsilon - spent) <= 1, "the epsilon on chain is not the one spent")
+
+
+def _agree(own: Measurement, recorded: Measurement) -> bool:
+    def close(mine: int, theirs: int) -> bool:
+        return abs(mine - theirs) <= ABSOLUTE_TOLERANCE + RELATIVE_TOLERANCE * abs(mine)
+
+    return (
+        (own.abstained is None) == (recorded.abstained is None)
+        and own.scores.keys() == recorded.scores.keys()
+        and all(close(score, recorded.scores[node]) for node, score in own.scores.items())
+        and [(pair.test, pair.nodes) for pair in own.pairs] == [(pair.test, pair.nodes) for pair in recorded.pairs]
+        and all(
+            close(mine.difference, theirs.difference) and (int(a, 16) ^ int(b, 16)).bit_count() <= SKETCH_BITS_TOLERANCE
+            for mine, theirs in zip(own.pairs, recorded.pairs, strict=True)
+            for a, b in zip(mine.sketches, theirs.sketches, strict=True)
+        )
+    )
+
+
+EACH_ROUND = (digest, record, selection, updates, screens, weights, aggregate, step, evidence, epsilon)

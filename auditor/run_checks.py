@@ -1,0 +1,82 @@
+"""The checks on a run as a whole. Each function's name is the check's name."""
+
+import re
+
+from fedledger import store
+from fedledger.accounting import MICRO
+from fedledger.auditor.audit import Audit, Skipped, require
+from fedledger.contracts.federation import artifact
+from fedledger.document import from_hex
+from fedledger.errors import Failure
+from fedledger.model import decode_weights, same_bits
+from fedledger.record import Part
+
+
+class StrayFile(Failure):
+    def __init__(self, name: str) -> None:
+        super().__init__(f"the store holds {name!r}, which nothing on chain accounts for")
+        match = re.match(r"rounds/([0-9]{5})/", name)
+        self.round = int(match[1]) if match else 0
+
+
+def contract(audit: Audit) -> None:
+    """The contract is this release's own, so its events mean what they say."""
+    creation = audit.trail.federation.connection.web3.eth.get_transaction(audit.trail.deployment)  # type: ignore[arg-type]
+    ours = creation["to"] is None and bytes(creation["input"]).startswith(from_hex(artifact()["bytecode"]))
+    require(ours, "the contract was not deployed from fedledger's bytecode")
+
+
+def agreement(audit: Audit) -> None:
+    """The agreement is the one on chain, and its noise keeps within the epsilon that it states."""
+    agreed = audit.archive.agreement
+    privacy, mechanism = agreed.terms.privacy, agreed.mechanism
+    require((privacy is None) == (mechanism is None), "the agreement's privacy has no mechanism to match")
+    if privacy and mechanism:
+        within = mechanism.spent(mechanism.turns) <= privacy.epsilon * MICRO + 1
+        require(within and mechanism.delta == privacy.delta, "the agreed noise is too weak for the stated epsilon")
+
+
+def first_model(audit: Audit) -> None:
+    """The starting model and the frozen tensors are the agreed ones."""
+    audit.archive.model_file(0)
+
+
+def task(audit: Audit) -> None:
+    """The auditor's own config, code and validation set are the agreed ones."""
+    audit.archive.agreement.require(audit.config)
+    _ = audit.validation
+
+
+def inventory(audit: Audit) -> None:
+    """The store holds nothing that the other checks did not read."""
+    archive, trail = audit.inner_archive, audit.trail
+    known = {store.AGREEMENT, store.round_file(0, store.MODEL)}
+    known |= {store.FROZEN} if archive.agreement.frozen_file else set()
+    for round in trail.rounds[: trail.finalised]:
+        findings = [store.FINDINGS] if archive.workings(round.number).findings_file else []
+        known |= {
+            store.round_file(round.number, name) for name in (store.MODEL, store.RECORD, store.WORKINGS, *findings)
+        }
+        known |= {
+            store.update_file(round.number, entry.node) for entry in round.entries if entry.part is not Part.MISSING
+        }
+    rest = sorted((audit.names or set()) - known)
+    unfinished = store.round_file(len(trail.rounds), "") if trail.open_round else None
+    if stray := [name for name in rest if not (unfinished and name.startswith(unfinished))]:
+        raise StrayFile(stray[0])
+    if rest:
+        raise Skipped(f"round {len(trail.rounds)} is still open, and its files are not checked")
+
+
+def latest_model(audit: Audit) -> None:
+    """The run's `model.safetensors` is its last round's. While it trains, the file may be a round behind."""
+    archive, last = audit.archive, audit.trail.finalised
+    if audit.latest_model is None:
+        require(last == 0, f"{store.MODEL} is missing")
+        return
+    found, rounds = (decode_weights(audit.latest_model), [last] if audit.trail.finished else range(last, -1, -1))
+    matches = any(same_bits(found, archive.model(round) | archive.frozen) for round in rounds)
+    require(matches, f"{store.MODEL} is not the model of round {last}")
+
+
+BEFORE_ROUNDS = (contract, agreement, first_model, task)

@@ -1,0 +1,45 @@
+"""An auditor's votes on penalties, and its approval of the rounds that it has replayed."""
+
+from collections.abc import Collection
+
+from eth_account.signers.local import LocalAccount
+
+from fedledger.auditor.round_checks import EACH_ROUND
+from fedledger.auditor.verdict import Verdict
+from fedledger.contracts.trail import Trail
+from fedledger.contracts.values import Ballot, Place
+from fedledger.errors import BadInput, Failure
+
+_ROUND_CHECKS = {check.__name__ for check in EACH_ROUND}
+
+
+def settle(trail: Trail, key: LocalAccount, verdict: Verdict, forfeit: Collection[int] = ()) -> dict[int, Ballot]:
+    """Confirms penalties whose rounds replayed, and rejects those that rest on a round that did not.
+
+    `forfeit` names nodes whose stake this auditor deliberately votes to take. Gives the ballots cast, by node.
+    """
+    trail.refresh()
+    if key.address not in trail.auditors:
+        raise BadInput(f"{key.address} is no auditor of this federation; use an auditor's keystore")
+    waiting = {node.index: node.penalties[-1] for node in trail.nodes if node.place is Place.ESCROW}
+    if unknown := sorted(set(forfeit) - waiting.keys()):
+        raise BadInput(f"node {unknown[0]} has no stake in escrow; `fedledger audit nodes` shows who has")
+    if lacking := [f"{name} {why}" for name, why in verdict.skipped.items() if name != "inventory"]:
+        raise Failure(f"no vote without a whole replay: the check {lacking[0]}")
+    broken = verdict.fault is not None and verdict.fault.check in _ROUND_CHECKS
+    cast = {}
+    for node, penalty in waiting.items():
+        if penalty.round <= verdict.rounds:
+            deliberate = node in forfeit or penalty.ballots.get(key.address) is Ballot.FORFEIT
+            ballot = Ballot.FORFEIT if deliberate else Ballot.CONFIRM
+        elif broken:
+            ballot = Ballot.REJECT
+        else:
+            continue
+        if penalty.ballots.get(key.address) is not ballot and key.address in penalty.auditors:
+            trail.federation.vote(key, node, penalty.round, ballot)
+            cast[node] = ballot
+    if verdict.rounds > trail.approvals.get(key.address, 0):
+        trail.federation.send(key, "approve", verdict.rounds)
+    trail.refresh()
+    return cast

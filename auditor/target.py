@@ -1,0 +1,93 @@
+"""A federation as a caller names it: a run's folder, or a chain's URL and a contract's address."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from eth_account.signers.local import LocalAccount
+
+from fedledger.contracts.archive import Archive
+from fedledger.contracts.connection import Connection
+from fedledger.contracts.embedded.chain import EmbeddedChain
+from fedledger.contracts.embedded.rpc import Rpc
+from fedledger.contracts.federation import Federation
+from fedledger.contracts.trail import Trail
+from fedledger.errors import BadInput
+from fedledger.folder import Folder
+from fedledger.seeds import Secrets
+from fedledger.store import Source
+from fedledger.wire.client import AggregatorClient, Unreachable
+from fedledger.wire.keys import address_of
+
+
+@dataclass(frozen=True)
+class Target:
+    """With a URL, files come from the aggregator's server as far as `key` may read them, or from `folder`."""
+
+    url: str | None = None
+    address: str | None = None
+    key: LocalAccount | None = None
+    folder: Folder | None = None
+
+    @classmethod
+    def named(
+        cls,
+        name: Path | str,
+        address: str | None = None,
+        key: LocalAccount | None = None,
+        folder: Path | str | None = None,
+    ) -> "Target":
+        if "://" not in str(name):
+            run = Folder(name)
+            if run.deployed and not run.chain.is_dir() and run.config_path() is None:
+                raise BadInput(f"{name} has no chain of its own; name the chain's URL, and this folder with --folder")
+            return cls(address=run.deployment().address, key=key, folder=run)
+        held = Folder(folder) if folder else None
+        if held is None and address is None:
+            raise BadInput("a chain's URL needs the contract too; give --address")
+        return cls(str(name), address_of(address) if address else held and held.deployment().address, key, held)
+
+    def trail(self, chain: EmbeddedChain | None = None) -> Trail:
+        """For reading, unless `chain` is open for writing."""
+        assert self.address
+        if self.url:
+            return Trail(Federation(Connection.to(self.url), self.address))
+        assert self.folder
+        return Trail(Federation(Connection(Rpc(chain or EmbeddedChain.read(self.folder.chain))), self.address))
+
+    @contextmanager
+    def writable(self) -> Iterator[Trail]:
+        if self.url or not self.folder:
+            yield self.trail()
+        else:
+            with EmbeddedChain.open(self.folder.chain) as chain:
+                yield self.trail(chain)
+
+    def source(self, trail: Trail) -> Source | None:
+        return self.folder.store if self.folder else self._client(trail)
+
+    def archive(self, trail: Trail) -> Archive | None:
+        source = self.source(trail)
+        return Archive(trail, source) if source else None
+
+    def required_archive(self, trail: Trail) -> Archive:
+        if archive := self.archive(trail):
+            return archive
+        raise BadInput("only members may read models; give your keystore with --key")
+
+    def reads_updates(self, trail: Trail) -> bool:
+        return self.folder is not None or (self.key is not None and trail.is_insider(self.key.address))
+
+    def secrets(self, trail: Trail) -> Secrets | None:
+        if self.folder:
+            return self.folder.secrets()
+        client = self._client(trail)
+        return client.secrets() if client and self.reads_updates(trail) else None
+
+    def _client(self, trail: Trail) -> AggregatorClient | None:
+        if self.key is None:
+            return None
+        if trail.url is None:
+            raise Unreachable("the aggregator has not announced its address yet; start it, or give --folder")
+        return AggregatorClient(trail.url, trail.federation.domain, self.key)

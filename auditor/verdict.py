@@ -1,0 +1,39 @@
+"""The result of an audit."""
+
+from fedledger.document import Document
+from fedledger.errors import Failure
+
+
+class Fault(Document):
+    """Round 0 stands for the agreement and the starting model."""
+
+    round: int
+    check: str
+    cause: str
+
+    def __str__(self) -> str:
+        return f"round {self.round}, check {self.check}: {self.cause}"
+
+
+class Verdict(Document):
+    """The audit stops at the first fault, since every later round builds on that one.
+
+    `rounds` counts the rounds that passed, and `skipped` gives the reason for each check that could not run.
+    """
+
+    rounds: int
+    passed: list[str]
+    skipped: dict[str, str]
+    fault: Fault | None
+    head: str | None
+    head_given: bool
+
+    @property
+    def verified(self) -> bool:
+        return self.fault is None and not self.skipped
+
+
+class VerificationFailed(Failure):
+    def __init__(self, verdict: Verdict) -> None:
+        super().__init__(f"verification failed at {verdict.fault}")
+        self.verdict = verdict

@@ -1,0 +1,1 @@
+"""`fedledger run`: the chain, the aggregator, the nodes and an auditor, together."""

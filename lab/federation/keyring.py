@@ -1,0 +1,60 @@
+"""Every party's key in a run on one machine. They guard only the embedded chain's play money."""
+
+import secrets
+from typing import Literal, Self
+
+from eth_account import Account
+from eth_account.signers.local import LocalAccount
+
+from fedledger.contracts.trail import Trail
+from fedledger.document import Document, Hash, to_hex
+from fedledger.errors import BadInput
+from fedledger.folder import Folder
+
+_FILE = "keys.json"
+
+
+def account(key: str) -> LocalAccount:
+    opened: LocalAccount = Account.from_key(key)
+    return opened
+
+
+class Keyring(Document):
+    format: Literal[1] = 1
+    owner: Hash
+    aggregator: Hash
+    auditor: Hash
+    nodes: list[Hash]
+
+    @classmethod
+    def of(cls, folder: Folder) -> Self:
+        path = folder.private / _FILE
+        if not path.is_file():
+            raise BadInput(f"{folder.private} holds no {_FILE}; only a folder that `fedledger run` wrote has one")
+        return cls.decode(path.read_bytes())
+
+    @classmethod
+    def create(cls, folder: Folder, nodes: int) -> None:
+        if not (folder.private / _FILE).is_file():
+            owner, aggregator, auditor, *rest = (to_hex(secrets.token_bytes(32)) for _ in range(3 + nodes))
+            folder.write(
+                folder.private / _FILE, cls(owner=owner, aggregator=aggregator, auditor=auditor, nodes=rest).encode()
+            )
+
+
+def node_key(folder: Folder | None, trail: Trail, index: int | None) -> LocalAccount:
+    """With gas money: a run's nodes have none until they must send a transaction themselves."""
+    if folder is None:
+        raise BadInput("a chain's URL needs your keystore too; give --key")
+    keys = Keyring.of(folder)
+    if index is None or index >= len(keys.nodes):
+        raise BadInput(f"say which node with --node, from 0 to {len(keys.nodes) - 1}")
+    key = account(keys.nodes[index])
+    trail.federation.connection.fund(account(keys.owner), key.address)
+    return key
+
+
+def auditor_key(folder: Folder | None) -> LocalAccount:
+    if folder is None:
+        raise BadInput("a chain's URL needs your keystore too; give --key")
+    return account(Keyring.of(folder).auditor)

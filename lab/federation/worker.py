@@ -1,0 +1,60 @@
+"""A worker process: it hosts any number of nodes, one turn at a time, until its parent goes."""
+
+import os
+import signal
+import sys
+import threading
+import traceback
+from multiprocessing.connection import Connection as Pipe
+
+from fedledger.config import Config
+from fedledger.contracts.archive import Archive
+from fedledger.contracts.connection import Connection
+from fedledger.contracts.federation import Federation
+from fedledger.contracts.trail import Trail
+from fedledger.errors import Failure, TaskFault
+from fedledger.folder import Folder
+from fedledger.lab.federation.keyring import Keyring, account
+from fedledger.lab.federation.workers import Briefing, Order, Reply, outbox_of
+from fedledger.learning.task import Task
+from fedledger.node.participant import Participant
+
+
+def work(pipe: Pipe, config: Config) -> None:
+    task = Task(config)
+    briefing = Briefing.decode(pipe.recv_bytes())
+    folder = Folder(briefing.folder)
+    trail = Trail(Federation(Connection.to(briefing.url), folder.deployment().address))
+    archive, keys = Archive(trail, folder.store), Keyring.of(folder).nodes
+    participant = Participant(task, archive, outbox_of(folder, archive))
+    pipe.send_bytes(Reply().encode())
+    while True:
+        order = Order.decode(pipe.recv_bytes())
+        if order.round > len(trail.rounds):
+            trail.refresh()
+        data = config.data[order.node] if config.data else None
+        turn = participant.answer(account(keys[order.node]), order.node, data, order.round)
+        pipe.send_bytes(_reply(turn.excuse).encode())
+        pipe.send_bytes(turn.answer.encode())
+
+
+def _reply(excuse: BaseException | None, fatal: bool = False) -> Reply:
+    trace = "".join(traceback.format_exception(excuse.__cause__)) if isinstance(excuse, TaskFault) else None
+    return Reply(excuse=excuse and str(excuse), trace=trace, fatal=fatal)
+
+
+def _exit_with_parent() -> None:
+    os.read(0, 1)
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    parent = Pipe(int(sys.argv[1]))
+    try:
+        work(parent, Config.load(sys.argv[2]))
+    except (EOFError, ConnectionError):
+        pass
+    except (Failure, OSError) as error:
+        parent.send_bytes(_reply(error, fatal=True).encode())

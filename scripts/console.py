@@ -1,0 +1,89 @@
+"""What every command shares: exit statuses, errors, logs and the progress bar."""
+
+import logging
+import re
+import signal
+import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import typer
+from typer.core import TyperGroup
+
+from fedledger.errors import Failure, TaskFault
+from fedledger.progress import Progress
+
+# Control characters other than a line break or tab, and those that reorder text.
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def printable(text: str) -> str:
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def say(text: str) -> None:
+    print(printable(text), flush=True)
+
+
+def complain(text: str) -> None:
+    print(printable(text), file=sys.stderr, flush=True)
+
+
+class _Log(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        complain(self.format(record))
+
+
+class _Commands(TyperGroup):
+    def invoke(self, context: Any) -> Any:
+        logger = logging.getLogger("fedledger")
+        logger.handlers, logger.propagate = [_Log()], False
+        logger.setLevel(logging.INFO)
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        try:
+            return super().invoke(context)
+        except Failure as failure:
+            if isinstance(failure, TaskFault):
+                complain("".join(traceback.format_exception(failure.__cause__)))
+            complain(f"error: {failure}")
+            raise typer.Exit(failure.exit_status) from None
+        except BrokenPipeError:
+            raise
+        except OSError as error:
+            complain(f"error: {error}")
+            raise typer.Exit(1) from None
+        except KeyboardInterrupt:
+            complain("stopped; the same command goes on from here")
+            raise typer.Exit(1) from None
+
+
+def commands(help: str | None = None) -> typer.Typer:
+    return typer.Typer(
+        cls=_Commands,
+        help=help,
+        no_args_is_help=True,
+        add_completion=False,
+        rich_markup_mode=None,
+        pretty_exceptions_enable=False,
+    )
+
+
+@contextmanager
+def progress_bar() -> Iterator[Progress]:
+    from rich import progress
+    from rich.console import Console
+
+    columns = (progress.TextColumn("{task.description}"), progress.BarColumn(), progress.MofNCompleteColumn())
+    with progress.Progress(
+        *columns, progress.TimeElapsedColumn(), console=Console(stderr=True), redirect_stdout=False
+    ) as bar:
+        tasks: dict[str, progress.TaskID] = {}
+
+        def advance(label: str, done: int, total: int) -> None:
+            if label not in tasks:
+                tasks[label] = bar.add_task(label)
+            bar.update(tasks[label], completed=done, total=total)
+
+        yield advance

@@ -1,0 +1,13 @@
+"""`fedledger`: every command group under one name."""
+
+from fedledger.scripts import audit, keys, local, member, owner, services
+from fedledger.scripts.console import commands
+
+app = commands("Federated learning that nobody has to take on trust.")
+for group in (local, services, owner, member):
+    app.add_typer(group.app)
+app.add_typer(keys.app, name="keys")
+app.add_typer(audit.app, name="audit")
+
+if __name__ == "__main__":
+    app()

@@ -1,0 +1,50 @@
+"""The arguments that several commands take."""
+
+import os
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from fedledger.errors import BadInput
+
+if TYPE_CHECKING:
+    from eth_account.signers.local import LocalAccount
+
+    from fedledger.auditor.target import Target
+
+ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG", help="Your copy of federation.toml.")]
+Run = Annotated[str, typer.Argument(metavar="RUN", help="A run's folder, or a chain's URL.")]
+Rpc = Annotated[str, typer.Option(envvar="FEDLEDGER_RPC", help="The chain's URL.")]
+Address = Annotated[str, typer.Option(envvar="FEDLEDGER_ADDRESS", help="The contract.")]
+AddressIfUrl = Annotated[str | None, typer.Option(envvar="FEDLEDGER_ADDRESS", help="The contract, if RUN is a URL.")]
+Key = Annotated[Path, typer.Option(help="Your keystore.")]
+KeyIfUrl = Annotated[Path | None, typer.Option(help="Your keystore, if RUN is a URL.")]
+FolderIfUrl = Annotated[Path | None, typer.Option(help="The aggregator's folder, to read in place of its server.")]
+Host = Annotated[str, typer.Option(help="Anything but loopback needs TLS.")]
+Port = Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free port.")]
+TlsCert = Annotated[Path | None, typer.Option(help="A PEM certificate chain.")]
+TlsKey = Annotated[Path | None, typer.Option(help="The certificate's private key.")]
+
+DEFAULT_RPC = "http://127.0.0.1:8545"
+
+
+def password(new: bool = False) -> str:
+    if given := os.environ.get("FEDLEDGER_PASSWORD"):
+        return given
+    if not sys.stdin.isatty():
+        raise BadInput("a keystore needs a password, and there is no terminal to ask on; set FEDLEDGER_PASSWORD")
+    return str(typer.prompt("Keystore password", hide_input=True, confirmation_prompt=new, err=True))
+
+
+def unlock(keystore: Path) -> "LocalAccount":
+    from fedledger.wire.keys import open_keystore
+
+    return open_keystore(keystore, password())
+
+
+def target(run: str, address: str | None, key: Path | None, folder: Path | None = None) -> "Target":
+    from fedledger.auditor.target import Target
+
+    return Target.named(run, address, unlock(key) if key else None, folder)

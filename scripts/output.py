@@ -1,0 +1,81 @@
+"""Rows as a table, JSON or CSV. Whatever users wrote stays text in each."""
+
+import csv
+import json
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from fedledger.errors import BadInput
+from fedledger.scripts.console import printable, say
+
+Row = dict[str, Any]
+
+_ETHER = ("stake", "slashed", "escrow", "withdrawn")
+_LISTED = 8
+
+
+def show(answer: Row | list[Row], as_json: bool, as_csv: bool, columns: Sequence[str] = ()) -> None:
+    """`columns` are those that a table of several rows has room for."""
+    if as_json and as_csv:
+        raise BadInput("--json and --csv exclude each other; give one")
+    if as_json:
+        print(json.dumps(answer, indent=2))
+    elif as_csv:
+        rows = answer if isinstance(answer, list) else [answer]
+        writer = csv.writer(sys.stdout, lineterminator="\n")
+        writer.writerows([list(rows[0] if rows else columns), *([_cell(it) for it in row.values()] for row in rows)])
+    elif isinstance(answer, list):
+        table(answer, columns)
+    else:
+        _outline(answer, "")
+
+
+def table(rows: list[Row], columns: Sequence[str]) -> None:
+    from rich.cells import cell_len
+
+    shown = [name for name in columns if not rows or any(row[name] is not None for row in rows)]
+    lines = [shown, *([_words(name, row[name], _LISTED) for name in shown] for row in rows)]
+    widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        say("  ".join(text + " " * (width - cell_len(text)) for text, width in zip(line, widths, strict=True)).rstrip())
+
+
+def _outline(row: Row, indent: str) -> None:
+    for name, value in row.items():
+        if isinstance(value, dict) and value and name != "metrics":
+            say(f"{indent}{name}:")
+            _outline(value, indent + "  ")
+        elif isinstance(value, list) and value and not isinstance(value[0], int):
+            say(f"{indent}{name}:")
+            for item in value:
+                say(f"{indent}  {_words(name, item)}")
+        else:
+            say(f"{indent}{name}: {_words(name, value)}")
+
+
+def _words(name: str, value: Any, most: int | None = None) -> str:
+    if name in _ETHER:
+        return f"{value / 10**18:g} ether"
+    if value is None or value in ([], {}):
+        return "-"
+    if isinstance(value, dict):
+        return ", ".join(f"{key} {_words(key, item)}" for key, item in value.items())
+    if isinstance(value, list):
+        if most and len(value) > most:
+            return f"{len(value)} in all"
+        return ("; " if isinstance(value[0], dict) else " ").join(_words("", item) for item in value)
+    return f"{value:.4g}" if isinstance(value, float) else _one_line(str(value))
+
+
+def _cell(value: Any) -> Any:
+    if isinstance(value, list | dict):
+        return json.dumps(value)
+    if isinstance(value, str):
+        # A spreadsheet would run these as a formula.
+        return "'" * value.lstrip().startswith(("=", "+", "-", "@")) + _one_line(value)
+    return value
+
+
+def _one_line(text: str) -> str:
+    return printable(text).replace("\n", "\\n").replace("\t", "\\t")
