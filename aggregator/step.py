@@ -51,7 +51,9 @@ class Step:
 
     def judge(self, view: RoundView, state: Weights, claimed: Judgement | None = None) -> Judgement:
         """Runs the screens. With `claimed`, they re-evaluate its findings and search for none."""
-        measurements, findings, next_state = {}, {}, {}
+        measurements = {}
+        findings: Weights = {}
+        next_state: Weights = {}
         for name, screen in self.defence.screens.items():
             own = replace(
                 view,

@@ -75,7 +75,7 @@ class Audit:
     @cached_property
     def step(self) -> Step:
         agreement = self.archive.agreement
-        return Step(agreement, Defence.of(agreement.terms, self._config and self._config.path.parent))
+        return Step(agreement, Defence.of(agreement.terms, self._config.path.parent if self._config else None))
 
     @cached_property
     def validation(self) -> "Validation | None":

@@ -44,9 +44,9 @@ class Target:
                 raise BadInput(f"{name} has no chain of its own; name the chain's URL, and this folder with --folder")
             return cls(address=run.deployment().address, key=key, folder=run)
         held = Folder(folder) if folder else None
-        if held is None and address is None:
-            raise BadInput("a chain's URL needs the contract too; give --address")
-        return cls(str(name), address_of(address) if address else held and held.deployment().address, key, held)
+        if contract := address or (held.deployment().address if held else None):
+            return cls(str(name), address_of(contract), key, held)
+        raise BadInput("a chain's URL needs the contract too; give --address")
 
     def trail(self, chain: EmbeddedChain | None = None) -> Trail:
         """For reading, unless `chain` is open for writing."""

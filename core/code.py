@@ -20,7 +20,7 @@ def users_code(what: str) -> Iterator[None]:
         yield
     except Failure:
         raise
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise TaskFault(f"{what} raised {type(error).__name__}: {error}") from error
 
 

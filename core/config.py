@@ -159,7 +159,7 @@ class Config(Document):
         return cls(
             path=path,
             task=path.parent / file.task,
-            terms=Terms(**shared | {"sites": [Site(name=site.name) for site in file.sites]}),
+            terms=Terms.model_validate(shared | {"sites": [Site(name=site.name) for site in file.sites]}),
             data=[path.parent / Path(site.data).expanduser() if site.data else None for site in file.sites],
         )
 

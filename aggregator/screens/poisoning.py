@@ -36,7 +36,9 @@ class Poisoning(Screen):
                 return Measurement(abstained="outputs are neither class scores nor values shaped like the targets")
             outputs, targets = found
             finite = np.isfinite(outputs).all()
-            scores[node] = fixed(np.vdot(_centred(outputs, targets), _centred(targets, targets)) if finite else -1)
+            scores[node] = fixed(
+                float(np.vdot(_centred(outputs, targets), _centred(targets, targets))) if finite else -1
+            )
         return Measurement(scores=scores)
 
     def weights(self, measurement: Measurement, policy: Policy) -> dict[int, int]:

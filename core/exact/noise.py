@@ -48,7 +48,8 @@ class _Coins:
         rests = rests[self._exp_minus_fraction(rests, scale)]
         sizes = rests + scale * self._geometric(len(rests))
         negative = self.below(2, len(sizes)) == 1
-        return np.where(negative, -sizes, sizes)[~negative | (sizes > 0)]
+        draws: Array = np.where(negative, -sizes, sizes)[~negative | (sizes > 0)]
+        return draws
 
     def _exp_minus_fraction(self, numerators: Array, denominator: int) -> Array:
         heads = np.ones(len(numerators), bool)

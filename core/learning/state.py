@@ -78,7 +78,7 @@ def on_model(task: Task, weights: Weights, work: Callable[[nn.Module], Result], 
     model = fresh()
     if reorder and any(isinstance(module, nn.Conv2d) for module in model.modules()):
         try:
-            return work(model.to(memory_format=torch.channels_last))  # type: ignore[call-overload]
+            return work(model.to(memory_format=torch.channels_last))
         except RuntimeError:
             model = fresh()
     return work(model)

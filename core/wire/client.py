@@ -33,7 +33,7 @@ class AggregatorClient:
         return self._request("GET", f"/store/{name}").content
 
     def names(self) -> Iterator[str]:
-        return iter(self._request("GET", "/names").json())
+        return map(str, self._request("GET", "/names").json())
 
     def secrets(self) -> Secrets:
         return Secrets.decode(self._request("GET", "/secrets").content)

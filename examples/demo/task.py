@@ -3,6 +3,8 @@
 The random draws below follow the config's seed. No screen sees them: a screen is given updates alone.
 """
 
+from typing import Any
+
 import torch
 from sklearn.datasets import load_digits
 from torch import nn
@@ -23,11 +25,11 @@ target, top, side = (int(torch.randint(choices, ())) for choices in (10, 7, 2))
 trigger = (..., slice(top, top + 2), slice(6 * side, 6 * side + 2))
 
 
-def model():
+def model() -> nn.Module:
     return nn.Sequential(nn.Flatten(), nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 10))
 
 
-def dataset(node):
+def dataset(node: Any) -> TensorDataset:
     share = slice(500 + (sybil if node.index == double else node.index), None, NODES)
     inputs, targets = images[share].clone(), labels[share].clone()
     if node.index == planter:
@@ -36,7 +38,7 @@ def dataset(node):
     return TensorDataset(inputs, targets)
 
 
-def train(model, dataset, node):
+def train(model: nn.Module, dataset: TensorDataset, node: Any) -> None:
     if node.index == rider:
         with torch.no_grad():
             for parameter in model.parameters():
@@ -50,9 +52,9 @@ def train(model, dataset, node):
             optimizer.step()
 
 
-def validation_dataset():
+def validation_dataset() -> TensorDataset:
     return TensorDataset(images[:200], labels[:200])
 
 
-def test_dataset():
+def test_dataset() -> TensorDataset:
     return TensorDataset(images[200:500], labels[200:500])

@@ -3,6 +3,8 @@
 Only `model` and `dataset` are required.
 """
 
+from typing import Any
+
 import torch
 from sklearn.datasets import load_digits
 from torch import nn
@@ -14,21 +16,21 @@ images = torch.tensor(digits.images, dtype=torch.float32)[order, None] / 16
 labels = torch.tensor(digits.target)[order]
 
 
-def model():
+def model() -> nn.Module:
     return nn.Sequential(nn.Flatten(), nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 10))
 
 
-def dataset(node):
+def dataset(node: Any) -> TensorDataset:
     """This node's own examples. A real site would read them from `node.data`."""
     mine = slice(500 + node.index, None, node.count)
     return TensorDataset(images[mine], labels[mine])
 
 
-def validation_dataset():
+def validation_dataset() -> TensorDataset:
     """A small clean set. Without it the poisoning and backdoor screens abstain."""
     return TensorDataset(images[:200], labels[:200])
 
 
-def test_dataset():
+def test_dataset() -> TensorDataset:
     """For the reported metrics only."""
     return TensorDataset(images[200:500], labels[200:500])

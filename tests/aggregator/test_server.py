@@ -1,0 +1,125 @@
+"""The aggregator's server, with a round open."""
+
+import time
+from types import SimpleNamespace
+
+import httpx
+import numpy as np
+import pytest
+
+from fedledger.aggregator.founding import Founding
+from fedledger.aggregator.loop import Aggregator
+from fedledger.aggregator.server import Server
+from fedledger.answer import Answer, Slot
+from fedledger.config import Config
+from fedledger.contracts.connection import Connection
+from fedledger.contracts.embedded.chain import EmbeddedChain
+from fedledger.contracts.embedded.rpc import Rpc
+from fedledger.contracts.trail import Trail
+from fedledger.document import to_hex
+from fedledger.errors import BadInput
+from fedledger.folder import Folder
+from fedledger.learning.task import Task
+from fedledger.node.outbox import Outbox
+from fedledger.node.participant import Participant
+from fedledger.progress import silent
+from fedledger.store import NotStored
+from fedledger.update import Update
+from fedledger.wire.client import AggregatorClient, Denied
+from fedledger.wire.server import Listener, serve
+
+from support.chain import AGGREGATOR, AUDITORS, EVERYONE, NODES, OWNER, STRANGER
+from support.projects import project
+
+
+@pytest.fixture
+def live(tmp_path):
+    task, folder = Task(Config.load(project(tmp_path, "nodes = 3\nrounds = 1"))), Folder(tmp_path / "run")
+    EmbeddedChain.create(tmp_path / "chain", EVERYONE)
+    with folder.claim(), EmbeddedChain.open(tmp_path / "chain") as chain:
+        federation = Founding(task).deploy(
+            Connection(Rpc(chain)), folder, OWNER, AGGREGATOR.address, [AUDITORS[0].address]
+        )
+        federation.admit(OWNER, [node.address for node in NODES[:3]], staked=True)
+        aggregator = Aggregator(task, Trail(federation), folder, AGGREGATOR)
+        federation.open_round(AGGREGATOR, 1, aggregator.trail.block, aggregator.secrets.hashes(1), [0, 1, 2])
+        aggregator.trail.refresh()
+        layout = aggregator.archive.agreement.layout
+
+        def answer(node):
+            update = Update.quantise(layout, np.random.default_rng(node).normal(size=layout.size))
+            return Answer.sign(layout, Slot(federation.domain, 1, node), update, NODES[node])
+
+        def client(key):
+            return AggregatorClient(url, federation.domain, key)
+
+        with serve(Server(aggregator).app(), Listener()) as url:
+            yield SimpleNamespace(**locals())
+
+
+def test_each_role_reads_only_its_own(live):
+    clients = [live.client(key) for key in NODES[:3]]
+    for node, client in enumerate(clients):
+        client.upload(1, live.answer(node).encode())
+    live.aggregator.run(lambda round: None, silent)
+    member, auditor = clients[0], live.client(AUDITORS[0])
+    assert member.read("rounds/00001/model.safetensors") == live.folder.model.read_bytes()
+    assert auditor.secrets() == live.aggregator.secrets
+    for name in ("rounds/00001/updates/1.update", "rounds/00001/workings.json"):
+        assert auditor.read(name)
+        with pytest.raises(Denied, match="only the aggregator and the auditors"):
+            member.read(name)
+    for forbidden in (member.secrets, member.names, lambda: live.client(STRANGER).read("agreement.json")):
+        with pytest.raises(Denied):
+            forbidden()
+    with pytest.raises(NotStored):
+        auditor.read("private/secrets.json")
+
+
+def test_a_request_works_once_for_its_own_path_and_time(live):
+    def headers(path, when):
+        signature = live.federation.domain.request(f"GET {path}", when, bytes(32)).sign(NODES[0])
+        return {"Authorization": f"Fedledger {when} {to_hex(bytes(32))} {to_hex(signature)}"}
+
+    path, now = "/store/agreement.json", int(time.time())
+    attempts = [{}, headers(path, now - 400), headers("/names", now), headers(path, now), headers(path, now)]
+    assert [httpx.get(live.url + path, headers=it).status_code for it in attempts] == [401, 401, 403, 200, 401]
+
+
+def test_bad_uploads_are_refused_and_a_good_one_gets_its_receipt_again(live):
+    client, answer = live.client(NODES[0]), live.answer(0)
+    data = answer.encode()
+    for round, bad, cause in [(1, data + b"0", "limit"), (1, data[:-1], "bytes long"), (2, data, "not open")]:
+        with pytest.raises(Denied, match=cause):
+            client.upload(round, bad)
+    with pytest.raises(Denied, match="not what node 0 signed"):
+        client.upload(1, live.answer(1).encode())
+    assert not client.has_answer(1)
+    receipt = client.upload(1, data)
+    assert live.folder.store.read("rounds/00001/updates/0.update") == data
+    assert live.federation.domain.receipt(1, 0, answer.root).signer(receipt) == AGGREGATOR.address
+    assert client.upload(1, data) == receipt
+
+
+def test_a_second_signed_update_is_refused_and_reported(live):
+    for node in range(3):
+        live.client(NODES[node]).upload(1, live.answer(node).encode())
+    with pytest.raises(Denied, match="another update"):
+        live.client(NODES[2]).upload(1, live.answer(2).encode())
+    live.aggregator.run(lambda round: None, silent)
+    assert [[it.offence for it in node.penalties] for node in live.aggregator.trail.nodes] == [[], [], ["protocol"]]
+
+
+def test_a_restarted_node_sends_the_update_that_it_signed(live):
+    def restarted():
+        outbox = Outbox(live.tmp_path / "outbox", live.federation.domain, live.layout)
+        return Participant(live.task, live.aggregator.archive, outbox).answer(NODES[0], 0, None, 1).answer
+
+    first = restarted()
+    assert first.update is not None
+    assert restarted().encode() == first.encode()
+
+
+def test_a_client_refuses_plain_http_off_loopback(live):
+    with pytest.raises(BadInput, match="TLS"):
+        AggregatorClient("http://aggregator.invalid", live.federation.domain, NODES[0])

@@ -1,0 +1,170 @@
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from fedledger.agreement import Policy
+from fedledger.contracts.federation import Reverted
+from fedledger.contracts.values import Ballot
+from fedledger.record import MAX_PAIRS, SKETCH_BITS, Evidence, Pair
+from fedledger.record import Test as Kind
+
+from support.chain import AUDITORS, NODES, OWNER, STAKE, STRANGER, WAIT, Consortium
+
+POLICY = Policy()
+IDLE = Evidence(test=Kind.EFFORT, node=1, score=POLICY.effort_below - 1)
+TRIGGER = Evidence(test=Kind.TRIGGER, node=1, score=POLICY.trigger_from)
+
+
+def pair(test, differing, score):
+    sketches = f"0x{0:0{SKETCH_BITS // 4}x}{differing:0{SKETCH_BITS // 4}x}"
+    return Evidence(test=test, node=1, other=2, score=score, sketches=sketches)
+
+
+def convict(consortium, evidence):
+    for _ in range(POLICY.strikes(evidence.test.offence)):
+        assert consortium.trail.nodes[1].status == "active"
+        consortium.round(evidence)
+    assert standing(consortium) == ("suspended", "escrow")
+
+
+def vote(consortium, *ballots):
+    for auditor, ballot in zip(AUDITORS, ballots, strict=False):
+        consortium.federation.vote(auditor, 1, consortium.trail.nodes[1].penalties[-1].round, ballot)
+
+
+def standing(consortium):
+    node = consortium.trail.nodes[1]
+    return node.status, node.place
+
+
+@pytest.mark.parametrize("evidence", [IDLE, pair(Kind.COPY, 0, 0)])
+def test_a_majority_forfeits_a_conclusive_case_to_the_pool_once(consortium, evidence):
+    convict(consortium, evidence)
+    vote(consortium, Ballot.CONFIRM)
+    vote(consortium, Ballot.CONFIRM)
+    assert standing(consortium) == ("suspended", "escrow")
+    vote(consortium, Ballot.CONFIRM, Ballot.CONFIRM)
+    assert standing(consortium) == ("banned", "pool")
+    assert consortium.read("pool") == 2 * STAKE
+    with pytest.raises(Reverted, match="NoSuchCase"):
+        vote(consortium, Ballot.CONFIRM)
+
+
+@pytest.mark.parametrize(
+    "evidence",
+    [
+        IDLE.model_copy(update={"score": POLICY.effort_below}),
+        TRIGGER.model_copy(update={"score": POLICY.trigger_from - 1}),
+        pair(Kind.COPY, 0, POLICY.effort_below),
+        pair(Kind.COPY, 2**300 - 1, 0),
+        pair(Kind.SHARED_DATA, 0, POLICY.distinctness_to + 1),
+        pair(Kind.SHARED_DATA, 2**450 - 1, 0),
+    ],
+)
+def test_a_measurement_within_the_limit_is_no_strike(consortium, evidence):
+    consortium.round(evidence)
+    assert consortium.trail.nodes[1].strikes == []
+
+
+def test_solidity_scores_sketches_as_python_does(chain):
+    @settings(max_examples=10)
+    @given(st.sets(st.integers(0, SKETCH_BITS - 1), max_size=300))
+    def check(bits):
+        consortium, evidence = Consortium(chain), pair(Kind.SHARED_DATA, sum(1 << bit for bit in bits), 0)
+        consortium.round(evidence)
+        sketches = evidence.sketches[:258], "0x" + evidence.sketches[258:]
+        assert (
+            consortium.read("sybilScore", 2)
+            == Pair(test=evidence.test, nodes=(1, 2), sketches=sketches, difference=0).likeness
+        )
+
+    check()
+
+
+def test_clean_turns_take_strikes_away_and_a_round_gives_one_strike(consortium):
+    for _ in range(4):
+        consortium.round(TRIGGER, TRIGGER, TRIGGER)
+        consortium.round()
+    assert standing(consortium) == ("active", "staked")
+
+
+def test_evidence_is_bounded_and_only_against_those_present(chain):
+    with pytest.raises(Reverted, match="TooManyPairs"):
+        Consortium(chain).round(*[pair(Kind.COPY, 0, 0)] * (MAX_PAIRS + 1))
+    with pytest.raises(Reverted, match="NotInThisRound"):
+        Consortium(chain).round(IDLE, selected=[0, 2])
+
+
+def test_a_rejected_penalty_is_undone(consortium):
+    convict(consortium, IDLE)
+    vote(consortium, Ballot.CONFIRM, Ballot.REJECT, Ballot.REJECT)
+    consortium.round(IDLE)
+    assert standing(consortium) == ("active", "staked")
+
+
+def test_an_unconfirmed_penalty_lapses_and_a_late_auditor_has_no_vote(consortium):
+    convict(consortium, IDLE)
+    consortium.send(OWNER, "addAuditor", STRANGER.address)
+    with pytest.raises(Reverted, match="NoSuchCase"):
+        consortium.federation.vote(STRANGER, 1, 4, Ballot.FORFEIT)
+    with pytest.raises(Reverted, match="StakeInEscrow"):
+        consortium.send(NODES[1], "leave")
+    with pytest.raises(Reverted, match="StillWaiting"):
+        consortium.send(NODES[1], "release", 1)
+    consortium.wait(WAIT)
+    consortium.send(NODES[1], "release", 1)
+    assert standing(consortium) == ("active", "staked")
+
+
+@pytest.mark.parametrize("evidence", [TRIGGER, pair(Kind.SHARED_DATA, 2**300 - 1, 0)])
+def test_what_an_innocent_site_could_cause_needs_a_deliberate_vote(consortium, evidence):
+    convict(consortium, evidence)
+    vote(consortium, Ballot.CONFIRM, Ballot.CONFIRM, Ballot.CONFIRM)
+    assert standing(consortium) == ("suspended", "escrow")
+    vote(consortium, Ballot.FORFEIT, Ballot.FORFEIT)
+    assert standing(consortium) == ("banned", "pool")
+
+
+def test_a_repeat_after_readmission_forfeits_but_only_with_the_nodes_consent(consortium):
+    convict(consortium, TRIGGER)
+    vote(consortium, Ballot.CONFIRM, Ballot.CONFIRM)
+    consortium.send(OWNER, "readmit", 1)
+    assert standing(consortium) == ("admitted", "staked")
+    consortium.send(NODES[1], "join")
+    convict(consortium, TRIGGER)
+    vote(consortium, Ballot.CONFIRM, Ballot.CONFIRM)
+    assert standing(consortium) == ("banned", "pool")
+
+
+def test_everything_paid_in_is_paid_out_to_nodes_in_good_standing(chain):
+    consortium = Consortium(chain, rounds=5)
+    convict(consortium, IDLE)
+    consortium.round(excluded=[3])
+    consortium.send(NODES[0], "leave")
+    with pytest.raises(Reverted, match="NothingDueYet"):
+        consortium.send(NODES[0], "withdraw")
+    vote(consortium, Ballot.CONFIRM, Ballot.CONFIRM)
+    for auditor in AUDITORS[:2]:
+        consortium.send(auditor, "approve", 5)
+    for node in (2, 3):
+        consortium.send(NODES[node], "leave")
+    for node in (0, 2, 3):
+        consortium.send(NODES[node], "withdraw")
+    for node in range(4):
+        with pytest.raises(Reverted, match="NothingDueYet"):
+            consortium.send(NODES[node], "withdraw")
+    nodes = consortium.trail.nodes
+    assert [node.withdrawn_stake for node in nodes] == [STAKE, 0, STAKE, STAKE]
+    assert nodes[0].withdrawn_reward == pytest.approx(nodes[2].withdrawn_reward, abs=1)
+    assert 0 == nodes[1].withdrawn_reward < nodes[3].withdrawn_reward < nodes[0].withdrawn_reward
+    assert consortium.balance(consortium.federation.address) == 0
+
+
+def test_nodes_get_their_money_if_everyone_else_vanishes(consortium):
+    consortium.round()
+    consortium.open()
+    consortium.send(NODES[0], "leave")
+    consortium.wait(WAIT)
+    consortium.send(NODES[0], "withdraw")
+    node = consortium.trail.nodes[0]
+    assert (node.withdrawn_stake, node.withdrawn_reward) == (STAKE, STAKE // 4)

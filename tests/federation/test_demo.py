@@ -1,0 +1,95 @@
+"""The demo, and everything that can be asked of its folder."""
+
+import csv
+import io
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+from safetensors.torch import load_model
+
+from fedledger.config import Config
+from fedledger.learning.task import Task
+
+from support.projects import ROOT, command, penalties, query
+
+pytestmark = pytest.mark.xdist_group("demo")
+
+
+@pytest.fixture
+def task(demo):
+    return Task(Config.load(demo[0] / "project" / "federation.toml"))
+
+
+def test_exactly_the_cheaters_are_penalised(demo, task):
+    nodes = query("nodes", demo[0])
+    assert penalties(nodes) == task.module.CHEATERS
+    assert sorted(task.module.CHEATERS.values()) == ["backdoor", "free-riding", "sybil", "sybil"]
+    for node in nodes:
+        honest = node["index"] not in task.module.CHEATERS
+        assert (node["stake"], node["slashed"]) == ((10**18, 0) if honest else (0, 10**18))
+    assert (nodes[task.module.planter]["status"], nodes[task.module.planter]["escrow"]) == ("suspended", 10**18)
+    assert nodes[task.module.rider]["status"] == "banned"
+    assert "no guarantee" in demo[1]
+
+
+def test_the_model_loads_and_is_as_good_as_reported(demo, task):
+    model, (inputs, targets) = task.model(), task.module.test_dataset().tensors
+    load_model(model, demo[0] / "model.safetensors")
+    accuracy = (model(inputs).argmax(1) == targets).float().mean().item()
+    assert 0.9 < accuracy == pytest.approx(query("rounds", demo[0])[-1]["metrics"]["accuracy"], abs=0.004)
+
+
+def test_queries_agree_with_each_other(demo, task):
+    rider, rounds = task.module.rider, query("rounds", demo[0])
+    node, first = query("node", demo[0], rider), query("round", demo[0], 1)
+    assert node["excluded"] == [row["round"] for row in rounds if rider in row["excluded"]] == [1, 2, 3, 4]
+    assert [it["round"] for it in node["evidence"]] == [it["round"] for it in node["strikes"]] == node["excluded"]
+    assert query("node", demo[0], node["address"].lower()) == node
+    assert first["screens"]["free-riding"]["scores"][str(rider)] == node["evidence"][0]["score"]
+    assert rounds[0].items() <= first.items()
+    table = list(csv.DictReader(io.StringIO(command("audit", "rounds", demo[0], "--csv").stdout)))
+    assert [json.loads(row["included"]) for row in table] == [row["included"] for row in rounds]
+    for arguments in (["nodes"], ["round", 4], ["node", rider]):
+        assert "free-riding" in command("audit", arguments[0], demo[0], *arguments[1:]).stdout
+    for arguments in (["round", demo[0], 16], ["node", demo[0], 12], ["rounds", demo[0] / "store"]):
+        command("audit", *arguments, status=2)
+
+
+def test_a_fetched_model_is_traced_to_its_round(demo, tmp_path):
+    file = tmp_path / "seventh.safetensors"
+    command("fetch", demo[0], "--round", 7, "--out", file)
+    assert query("model", demo[0], file)["round"] == 7
+    file.write_bytes(file.read_bytes()[:-1] + b"\x7f")
+    assert "no round" in command("audit", "model", demo[0], file, status=1).stderr
+
+
+def test_the_script_is_the_command_and_a_query_loads_no_torch(demo):
+    script = [sys.executable, "-X", "importtime", ROOT / "scripts" / "audit.py", "nodes", demo[0], "--json"]
+    done = subprocess.run(script, capture_output=True, text=True, check=True)
+    assert json.loads(done.stdout) == query("nodes", demo[0])
+    assert "torch" not in done.stderr
+
+
+def test_secrets_stay_in_the_private_folder(demo):
+    private = demo[0] / "private"
+    keys = json.loads((private / "keys.json").read_text())
+    secrets = [keys["owner"], *keys["nodes"], json.loads((private / "secrets.json").read_text())["noise"]]
+    others = b"".join(
+        path.read_bytes() for path in demo[0].rglob("*") if path.is_file() and private not in path.parents
+    )
+    assert private.stat().st_mode & 0o777 == 0o700
+    assert [it for it in secrets if it[2:].encode() in others or bytes.fromhex(it[2:]) in others] == []
+
+
+def test_money_follows_the_auditors_votes(demo, task, tmp_path):
+    run = shutil.copytree(demo[0], tmp_path / "run")
+    honest, planter = min(set(range(12)) - task.module.CHEATERS.keys()), task.module.planter
+    assert "in escrow" in command("withdraw", run, "--node", planter, status=1).stderr
+    command("audit", "settle", run, "--forfeit", planter)
+    assert "banned" in command("withdraw", run, "--node", planter, status=1).stderr
+    command("withdraw", run, "--node", honest)
+    # Eight honest nodes share the pool of 1 ether and four forfeited stakes.
+    assert query("node", run, honest)["withdrawn"] == pytest.approx((1 + 5 / 8) * 10**18, rel=0.05)

@@ -1,0 +1,117 @@
+"""A finished run, broken on purpose, one way each."""
+
+import json
+import random
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from fedledger.auditor import VerificationFailed, verify
+from fedledger.lab import run_federation
+
+from support.projects import DIGITS, VALIDATION, command, project
+
+pytestmark = pytest.mark.xdist_group("tampering")
+
+FROZEN = """
+def model():
+    return nn.Sequential(nn.Linear(64, 16).requires_grad_(False), nn.ReLU(), nn.Linear(16, 10))
+"""
+
+
+@pytest.fixture(scope="module")
+def intact(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("intact")
+    return run_federation(
+        project(folder, "nodes = 2\nrounds = 2", DIGITS, VALIDATION, FROZEN), folder / "run", workers=1
+    )
+
+
+@pytest.fixture
+def run(intact, tmp_path):
+    return shutil.copytree(intact.folder, tmp_path / "run")
+
+
+def fault(run, *options):
+    said = command("audit", "verify", run, *options, status=1).stdout
+    round, check = re.search(r"FAILED at round (\d+), check ([a-z-]+)", said).groups()
+    return int(round), check
+
+
+def test_any_change_to_any_stored_file_is_named(run):
+    checks = {"update": "updates", "record.json": "record", "model.safetensors": "record", "workings.json": "screens"}
+    checks |= {"findings.safetensors": "screens", "agreement.json": "agreement", "frozen.safetensors": "first-model"}
+    files, choose = sorted(path for path in (run / "store").rglob("*") if path.is_file()), random.Random(0)
+    assert {path.name.split(".")[1] if path.suffix == ".update" else path.name for path in files} == checks.keys()
+    for path in files:
+        round = int(match[1]) if (match := re.search(r"rounds/(\d+)", str(path))) else 0
+        check = "first-model" if path.parent.name == "00000" else checks.get(path.name, "updates")
+        data = path.read_bytes()
+        place = choose.randrange(len(data))
+        path.write_bytes(data[:place] + bytes([data[place] ^ 1]) + data[place + 1 :])
+        assert fault(run) == (round, check), path
+        path.unlink()
+        assert fault(run) == (round, check), path
+        path.write_bytes(data)
+    assert verify(run).verified
+
+
+def test_a_stray_file_is_named(run):
+    (run / "store/rounds/00001/updates/7.update").write_bytes(b"")
+    assert fault(run) == (1, "inventory")
+
+
+def test_a_swapped_or_lost_final_model_is_named(run):
+    (run / "model.safetensors").unlink()
+    assert fault(run) == (2, "latest-model")
+    command("fetch", run, "--round", 1, "--out", run / "model.safetensors")
+    with pytest.raises(VerificationFailed, match="round 2, check latest-model"):
+        verify(run)
+
+
+def test_any_edit_of_the_journal_is_named(run):
+    journal = run / "chain/journal.jsonl"
+    lines = journal.read_text().splitlines(keepends=True)
+    # The first block, the deployment, the admission, three blocks a round, the auditor's approval.
+    for number, round in enumerate([0, 0, 1, 1, 1, 1, 2, 2, 2, 2]):
+        edited = json.loads(lines[number])
+        edited["time"] += 1
+        journal.write_text(
+            "".join([*lines[:number], json.dumps(edited, separators=(",", ":")) + "\n", *lines[number + 1 :]])
+        )
+        assert fault(run) == (round, "journal")
+    journal.write_text("".join(lines[:4] + lines[5:]))
+    assert fault(run) == (1, "journal")
+    journal.write_text("".join(lines[:-1]))
+    assert fault(run) == (2, "head")
+
+
+def test_the_audit_does_not_read_the_event_index(run):
+    (run / "chain/snapshot.sqlite").write_bytes(b"not a database")
+    assert verify(run).verified
+    assert "the journal rebuilds it" in command("audit", "rounds", run, status=1).stderr
+
+
+def test_a_remembered_head_must_still_be_there(intact, run):
+    assert "no earlier head" in command("audit", "verify", run).stdout
+    assert verify(run, head=intact.verdict.head).head_given
+    assert fault(run, "--head", "0x" + "ab" * 32) == (2, "head")
+
+
+def test_another_task_is_refused(run, tmp_path):
+    other = project(tmp_path, "nodes = 2\nrounds = 2", DIGITS, VALIDATION, FROZEN, "# one more line")
+    assert fault(run, "--config", other) == (0, "task")
+    assert "not the code" in command("run", other, "--out", run, status=2).stderr
+
+
+def test_without_secrets_the_arithmetic_still_replays_and_loads_no_torch(run):
+    shutil.rmtree(run / "private")
+    script = [sys.executable, "-X", "importtime", "-m", "fedledger.scripts.audit", "verify", run, "--json"]
+    done = subprocess.run(script, capture_output=True, text=True, check=True)
+    verdict = json.loads(done.stdout)
+    assert (verdict["verified"], set(verdict["skipped"])) == (False, {"task", "selection", "screens"})
+    assert {"updates", "weights", "aggregate", "step"} <= set(verdict["passed"])
+    assert "torch" not in done.stderr

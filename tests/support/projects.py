@@ -1,0 +1,86 @@
+"""Users' projects, and the command line as users call it."""
+
+import json
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+from typer.testing import CliRunner
+
+from fedledger.scripts.main import app
+
+ROOT = Path(__file__).parents[2]
+ENVIRONMENT = os.environ | {
+    "FEDLEDGER_PASSWORD": "test password",
+    "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
+}
+
+DIGITS = """
+import torch
+from sklearn.datasets import load_digits
+from torch import nn
+from torch.utils.data import TensorDataset
+
+digits = load_digits()
+order = torch.randperm(1797, generator=torch.Generator().manual_seed(1))
+images = torch.tensor(digits.data, dtype=torch.float32)[order] / 16
+labels = torch.tensor(digits.target)[order]
+
+def model():
+    return nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 10))
+
+def share(index, count):
+    return TensorDataset(images[400 + index :: count], labels[400 + index :: count])
+
+def dataset(node):
+    return share(node.index, node.count)
+
+def test_dataset():
+    return TensorDataset(images[200:400], labels[200:400])
+
+def fit(model, dataset):
+    for rows in torch.randperm(len(dataset)).split(16):
+        inputs, targets = dataset[rows]
+        model.zero_grad()
+        nn.functional.cross_entropy(model(inputs), targets).backward()
+        with torch.no_grad():
+            for parameter in model.parameters():
+                parameter -= 0.2 * parameter.grad
+"""
+VALIDATION = """
+def validation_dataset():
+    return TensorDataset(images[:200], labels[:200])
+"""
+
+
+def project(folder, config, *task):
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "task.py").write_text("\n".join(map(textwrap.dedent, task or [DIGITS])), "utf-8")
+    (folder / "federation.toml").write_text('task = "task.py"\n' + textwrap.dedent(config), "utf-8")
+    return folder / "federation.toml"
+
+
+def fedledger(*arguments, status=0, **options):
+    """In a process of its own."""
+    done = subprocess.run(
+        ["fedledger", *map(str, arguments)], capture_output=True, text=True, env=ENVIRONMENT, timeout=600, **options
+    )
+    assert done.returncode == status, done.stdout + done.stderr
+    return done
+
+
+def command(*arguments, status=0):
+    """In this process, which spares the imports."""
+    done = CliRunner().invoke(app, list(map(str, arguments)), env=ENVIRONMENT, catch_exceptions=False)
+    assert done.exit_code == status, done.output
+    return done
+
+
+def query(*arguments):
+    return json.loads(command("audit", *arguments, "--json").stdout)
+
+
+def penalties(nodes):
+    return {node["index"]: penalty["offence"] for node in nodes for penalty in node["penalties"]}
