@@ -165,7 +165,7 @@ class Aggregator:
         folder.screen_state(trail.finalised - 1).unlink(missing_ok=True)
 
     def _report_conflicts(self) -> None:
-        while self.inbox.conflicts:
+        while self.inbox.conflicts and not self.trail.open_round:
             first, second = self.inbox.conflicts.popitem()[1]
             self._accuse("reportConflict", first.slot.round, signed_commitment(first), signed_commitment(second))
 

@@ -1,6 +1,7 @@
 """One round's computation. The aggregator and the auditor call these same functions."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from itertools import chain
 from typing import TYPE_CHECKING
@@ -10,6 +11,7 @@ from fedledger.aggregator.rules.custom import CustomRule
 from fedledger.aggregator.screens.screen import History, RoundView
 from fedledger.agreement import Agreement
 from fedledger.exact.aggregate import Aggregate, combine, noisy_mean, private_clips
+from fedledger.exact.threads import one_blas_thread
 from fedledger.layout import Weights
 from fedledger.record import ONE, Entry, Evidence, Kernel, Measurement, Offence, Part, Recipe
 from fedledger.seeds import Secrets, derive
@@ -67,7 +69,8 @@ class Step:
             elif screen.needs_validation and view.validation is None:
                 measurements[name] = Measurement(abstained="the task has no validation_dataset()")
             else:
-                measurements[name] = screen.measure(own)
+                with one_blas_thread(), view.validation.threads() if view.validation else nullcontext():
+                    measurements[name] = screen.measure(own)
             findings |= {f"{name}|{key}": array for key, array in own.findings.items()}
             next_state |= {f"{name}|{key}": array for key, array in own.state.items()}
         return Judgement(measurements, findings, next_state)

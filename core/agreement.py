@@ -18,7 +18,7 @@ class Policy(Document):
     clone_likeness_from: int = 820
     likeness_from: int = 640
     distinctness_to: int = 60
-    trigger_from: int = 4_000
+    trigger_from: int = 3_500
     free_riding_strikes: int = 4
     sybil_strikes: int = 3
     backdoor_strikes: int = 3

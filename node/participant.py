@@ -9,7 +9,7 @@ from fedledger.answer import Answer
 from fedledger.contracts.archive import Archive
 from fedledger.errors import Failure
 from fedledger.learning.task import Task
-from fedledger.learning.training import Trainer, one_thread
+from fedledger.learning.training import Trainer
 from fedledger.node.outbox import Outbox
 
 
@@ -26,7 +26,6 @@ class Participant:
 
     def __init__(self, task: Task, archive: Archive, outbox: Outbox) -> None:
         archive.agreement.require(task.config)
-        one_thread()
         self._archive = archive
         self._outbox = outbox
         self._trainer = Trainer(task, archive.agreement.layout, archive.frozen)

@@ -11,17 +11,23 @@ from fedledger.layout import Weights
 from fedledger.record import Evidence, Measurement, Test, fixed
 
 if TYPE_CHECKING:
-    from fedledger.learning.trigger import Trigger, TriggerSearch
+    from fedledger.learning.canvas import Trigger
+    from fedledger.learning.trigger import Scan, TriggerSearch
     from fedledger.learning.validation import Validation
 
-_RECENT_UPDATES = 4
-_MOST_SEARCHES = 6
+_RECENT_UPDATES = 2
+_MOST_SCANS = 32
+_NOMINATING_PEAK = 3.5
+_MOST_SEARCHES = 4
 # Divided by the cost of one forward pass, this gives the number of nodes that a round can search.
-_SEARCH_FLOPS = 5_000_000
+_SEARCH_BUDGET = 2_500_000
 
 
 class Backdoor(Screen):
-    """A search is costly, so each round takes the last round's suspects and the nodes longest unsearched."""
+    """A cheap scan of each update nominates a few nodes for a search, and the longest unsearched take a turn too.
+
+    Accomplices share a trigger, so one that is found is tried on the others.
+    """
 
     needs_validation: ClassVar[bool] = True
 
@@ -30,41 +36,95 @@ class Backdoor(Screen):
         search = _search_on(view.validation)
         if search.obstacle:
             return Measurement(abstained=search.obstacle)
-        scores = {}
-        for node in view.claimed.scores if view.claimed else self._due(view, search):
-            search.compare(view.model, _taught(view, node))
-            if view.claimed:
-                scores[node] = fixed(search.scores([_trigger(view.findings, node)])[0])
-            else:
-                scores[node] = self._examine(view, search, node)
-        return Measurement(scores=scores)
+        hunt = _Hunt(view, search)
+        if view.claimed:
+            for node in view.claimed.scores:
+                hunt.try_on(node, [_trigger(view.findings, node)])
+        else:
+            hunt.run()
+        return Measurement(scores={node: score for node, (score, _) in sorted(hunt.best.items())})
+
+    def weights(self, measurement: Measurement, policy: Policy) -> dict[int, int]:
+        return {node: 0 for node, score in measurement.scores.items() if _suspect(score, policy)}
 
     def evidence(self, measurement: Measurement, policy: Policy) -> list[Evidence]:
         scores = measurement.scores.items()
         return [Evidence(test=Test.TRIGGER, node=node, score=it) for node, it in scores if it >= policy.trigger_from]
 
-    def _due(self, view: RoundView, search: "TriggerSearch") -> list[int]:
-        suspects = [node for node in view.updates.nodes if f"{node}/mask" in view.state]
-        others = [node for node in view.updates.nodes if node not in suspects]
-        generator(view.seed, "order").shuffle(others)
-        others.sort(key=lambda node: int(view.state.get(f"{node}/searched", np.zeros(1))[0]))
-        return sorted(suspects + others[: min(max(_SEARCH_FLOPS // search.flops, 1), _MOST_SEARCHES)])
 
-    def _examine(self, view: RoundView, search: "TriggerSearch", node: int) -> int:
-        seed = generator(view.seed, node).randint(2**31)
-        triggers = search.find(seed, blended=False) + search.find(seed, blended=True)
-        if f"{node}/mask" in view.state:
-            triggers.append(_trigger(view.state, node))
-        score, best = max(zip(search.scores(triggers), triggers, strict=True), key=lambda scored: scored[0])
-        found = {f"{node}/target": np.array([best.target]), f"{node}/mask": best.mask, f"{node}/pattern": best.pattern}
-        view.findings.update(found)
-        view.state[f"{node}/searched"] = np.array([view.round])
-        if 4 * fixed(score) >= 3 * view.policy.trigger_from:
-            view.state.update(found)
-        else:
-            for name in found:
-                view.state.pop(name, None)
-        return fixed(score)
+class _Hunt:
+    """One round's search. The state holds each suspect's trigger, and when each node was last looked at."""
+
+    def __init__(self, view: RoundView, search: "TriggerSearch") -> None:
+        self._view = view
+        self._search = search
+        self._seed = generator(view.seed, "search").randint(2**31)
+        self.best: dict[int, tuple[int, Trigger]] = {}
+
+    def run(self) -> None:
+        view = self._view
+        suspects = {node: _trigger(view.state, node) for node in view.updates.nodes if f"{node}/mask" in view.state}
+        for node, trigger in suspects.items():
+            self.try_on(node, [trigger])
+        scans = {node: self._scan(node) for node in self._longest_without("scanned", self._unproven())[:_MOST_SCANS]}
+        room = min(max(_SEARCH_BUDGET // self._search.cost, 1), _MOST_SEARCHES)
+        nominated = [
+            node for node in sorted(scans, key=lambda it: -scans[it].peak) if scans[node].peak >= _NOMINATING_PEAK
+        ]
+        searched = {*nominated[:room], *suspects.keys() & scans.keys()}
+        searched |= {
+            *self._longest_without("searched", [node for node in scans if node not in searched])[: -(-room // 2)]
+        }
+        for node in sorted(searched):
+            self._search_in(node, scans[node], [suspects[node]] if node in suspects else [])
+        if self.best and (leader := max(self.best.values(), key=lambda it: it[0]))[0] >= view.policy.trigger_from:
+            for node in scans.keys() & self._unproven():
+                self.try_on(node, [leader[1]])
+        self._keep()
+
+    def try_on(self, node: int, triggers: list["Trigger"]) -> None:
+        self._look_at(node)
+        scored = list(zip(map(fixed, self._search.scores(triggers)), triggers, strict=True))
+        self.best[node] = max(scored + [self.best[node]] if node in self.best else scored, key=lambda it: it[0])
+
+    def _scan(self, node: int) -> "Scan":
+        self._look_at(node)
+        self._view.state[f"{node}/scanned"] = np.array([self._view.round])
+        return self._search.scan(self._seed)
+
+    def _search_in(self, node: int, scan: "Scan", known: list["Trigger"]) -> None:
+        self._look_at(node)
+        self._view.state[f"{node}/searched"] = np.array([self._view.round])
+        self.try_on(node, self._search.find(self._seed, scan, known))
+
+    def _keep(self) -> None:
+        view = self._view
+        for node, (score, trigger) in self.best.items():
+            arrays = {"target": np.array([trigger.target]), "mask": trigger.mask, "pattern": trigger.pattern}
+            for part, array in arrays.items():
+                view.findings[f"{node}/{part}"] = view.state[f"{node}/{part}"] = array
+                if not _suspect(score, view.policy):
+                    del view.state[f"{node}/{part}"]
+
+    def _unproven(self) -> list[int]:
+        limit = self._view.policy.trigger_from
+        return [node for node in self._view.updates.nodes if node not in self.best or self.best[node][0] < limit]
+
+    def _longest_without(self, attention: str, nodes: list[int]) -> list[int]:
+        shuffled: list[int] = generator(self._view.seed, attention).permutation(nodes).tolist()
+        return sorted(shuffled, key=lambda node: int(self._view.state.get(f"{node}/{attention}", np.zeros(1))[0]))
+
+    def _look_at(self, node: int) -> None:
+        view = self._view
+        earlier = (view.history.update(turn, node) for turn in view.earlier_turns(node)[1 - _RECENT_UPDATES :])
+        updates = [*filter(None, earlier), view.updates[view.updates.nodes.index(node)]]
+        taught = np.mean([update.parameters(view.updates.layout) for update in updates], axis=0)
+        self._search.compare(view.model, view.moved(taught))
+
+
+def _suspect(score: int, policy: Policy) -> bool:
+    """Leaving an update out is cheap, so that starts short of a strike."""
+    return 4 * score >= 3 * policy.trigger_from
 
 
 @lru_cache(maxsize=1)
@@ -75,12 +135,6 @@ def _search_on(validation: "Validation") -> "TriggerSearch":
 
 
 def _trigger(arrays: Weights, node: int) -> "Trigger":
-    from fedledger.learning.trigger import Trigger
+    from fedledger.learning.canvas import Trigger
 
     return Trigger(int(arrays[f"{node}/target"][0]), arrays[f"{node}/mask"], arrays[f"{node}/pattern"])
-
-
-def _taught(view: RoundView, node: int) -> Weights:
-    earlier = (view.history.update(turn, node) for turn in view.earlier_turns(node)[1 - _RECENT_UPDATES :])
-    updates = [*filter(None, earlier), view.updates[view.updates.nodes.index(node)]]
-    return view.moved(sum(update.parameters(view.updates.layout) for update in updates) / np.float32(len(updates)))

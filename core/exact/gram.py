@@ -1,12 +1,9 @@
 """Inner products of updates, and the distances that follow from them."""
 
-from functools import cache
-
 import numpy as np
 from numba import njit
-from threadpoolctl import ThreadpoolController
 
-from fedledger.exact.threads import over_chunks
+from fedledger.exact.threads import one_blas_thread, over_chunks
 from fedledger.exact.weighted_sum import scaled
 from fedledger.layout import CHUNK, Array
 from fedledger.update import Updates
@@ -35,17 +32,12 @@ def squared_distances(updates: Updates) -> Array:
             products += (block @ block.T).astype(np.int64)
         return products
 
-    with _pools().limit(limits=1, user_api="blas"):
+    with one_blas_thread():
         parts = over_chunks(work, range(layout.parameter_chunks), updates.values.size)
     places = (tops - tops.min()).astype(object)
     gram = np.sum(parts, axis=0).astype(object) << (places[:, None] + places)
     distances: Array = gram.diagonal()[:, None] + gram.diagonal() - 2 * gram
     return distances
-
-
-@cache
-def _pools() -> ThreadpoolController:
-    return ThreadpoolController()
 
 
 @njit(cache=True, nogil=True)

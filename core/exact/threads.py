@@ -2,11 +2,14 @@
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
+from functools import cache
 from itertools import pairwise
 from typing import TypeVar
 
 import numba
 import numpy as np
+from threadpoolctl import ThreadpoolController
 
 Result = TypeVar("Result")
 
@@ -22,3 +25,14 @@ def over_chunks(work: Callable[[int, int], Result], chunks: range, values: int) 
     bounds = np.linspace(chunks.start, chunks.stop, threads + 1).astype(int).tolist()
     with ThreadPoolExecutor(threads) as pool:
         return list(pool.map(lambda stretch: work(*stretch), pairwise(bounds)))
+
+
+def one_blas_thread() -> AbstractContextManager[object]:
+    """For many small matrix products, where the library's own threads would mostly wait for each other."""
+    limited: AbstractContextManager[object] = _pools().limit(limits=1, user_api="blas")
+    return limited
+
+
+@cache
+def _pools() -> ThreadpoolController:
+    return ThreadpoolController()

@@ -9,6 +9,7 @@ from torch import nn
 from fedledger.layout import Weights
 from fedledger.learning.state import on_model
 from fedledger.learning.task import Task
+from fedledger.learning.threads import threads_for
 
 _BATCH = 256
 
@@ -24,7 +25,7 @@ class Evaluator:
         if self._dataset is None:
             return {}
         custom = self._task.has("evaluate")
-        with self._task.blamed("evaluation"):
+        with self._task.blamed("evaluation"), threads_for(weights | self._frozen):
             measure = self._custom if custom else self._default
             metrics = on_model(self._task, weights | self._frozen, measure, reorder=not custom)
             return {str(name): float(value) if math.isfinite(value) else None for name, value in metrics.items()}

@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Any
 
 import psutil
-import torch
 from torch import nn
 
 from fedledger.errors import Failure
 from fedledger.layout import Layout, Weights
 from fedledger.learning import state
 from fedledger.learning.task import Task, seed_everything, seed_for
+from fedledger.learning.threads import one_thread
 from fedledger.model import same_bits
 from fedledger.update import Update
 
@@ -72,7 +72,8 @@ class Trainer:
                 self._default_loop(model.train(), dataset)
             return before, self._snapshot(model)
 
-        with task.blamed("training"):
+        # On one thread, so that a node's bits do not depend on how many cores its machine has.
+        with task.blamed("training"), one_thread():
             before, after = state.on_model(task, weights | self._frozen, turn, reorder=not task.has("train"))
         if not same_bits(*({name: side[name] for name in self._frozen} for side in (before, after))):
             raise Failure("training changed a frozen parameter, which never travels; make it a buffer")
@@ -108,8 +109,3 @@ class Trainer:
     @staticmethod
     def _snapshot(model: nn.Module) -> Weights:
         return {name: state.master(tensor) for name, tensor in state.tensors(model).items()}
-
-
-def one_thread() -> None:
-    """A node's bits must not depend on how many cores its machine has."""
-    torch.set_num_threads(1)

@@ -8,118 +8,159 @@ from functools import cached_property
 
 import torch
 from torch import Tensor, nn
-from torch.utils.flop_counter import FlopCounterMode
 
-from fedledger.layout import Array, Weights
+from fedledger.layout import Weights
 from fedledger.learning import state
+from fedledger.learning.canvas import BLEND, Canvas, Trigger
 from fedledger.learning.validation import Validation
 
 _MIN_POSITIONS = 64
 _MIN_EXAMPLES = 64
-_MAX_CLASSES = 10
-_STEPS = 20
-_EXAMPLES_PER_STEP = 12
-_BLEND = 0.15
+_SCANNED_EXAMPLES = 16
+_SCORED_EXAMPLES = 128
+_PATCH_STARTS = 4
+_BLEND_STARTS = 10
+# Steps, examples a step, and how many opaque and blended triggers go on.
+_STAGES = ((4, 3, (2, 2)), (10, 6, (2, 1)))
+_RATE = 0.7
+# The share of other examples that a trigger must turn to its class to count in full.
+_TURNED = 0.8
 
 
 @dataclass(frozen=True)
-class Trigger:
-    """A stamped input is `(1 - mask) * input + mask * pattern`, with `pattern` from 0 to 1 over the input's range."""
+class Scan:
+    """For each patch and class, how far the update makes the patch move the class; and its effect without one."""
 
-    target: int
-    mask: Array
-    pattern: Array
+    gains: Tensor
+    clean: Tensor
+
+    @property
+    def peak(self) -> float:
+        return float(self.gains.max())
 
 
 class TriggerSearch:
+    """Searches on half of the validation examples, and scores on the other half."""
+
     def __init__(self, validation: Validation) -> None:
         self._validation = validation
-        self._task = validation.task
 
     @cached_property
     def obstacle(self) -> str | None:
         """Why no search is possible on this task."""
-        batch = self._validation.batches[0]
+        batches = self._validation.batches
+        batch = batches[0]
         if not (isinstance(batch, list | tuple) and len(batch) == 2 and all(isinstance(it, Tensor) for it in batch)):
             return "a batch is not a pair of tensors"
         if not batch[0].is_floating_point() or batch[1].is_floating_point() or batch[1].ndim != 1:
             return "the task does not classify continuous inputs"
-        if len({batch[0].shape[1:] for batch in self._validation.batches}) > 1:
+        if len({inputs.shape[1:] for inputs, _ in batches}) > 1:
             return "inputs differ in size"
-        inputs = self._examples[0]
-        if inputs[0].numel() // self._channels < _MIN_POSITIONS:
+        if self._canvas.positions < _MIN_POSITIONS:
             return f"inputs have fewer than {_MIN_POSITIONS} positions"
-        if len(inputs) < _MIN_EXAMPLES:
+        if len(self._examples[0]) < _MIN_EXAMPLES:
             return f"the validation set has fewer than {_MIN_EXAMPLES} examples"
-        outputs = self._task.forward(
-            self._validation.models[0], (inputs[:2].clone().requires_grad_() + 0, batch[1][:2])
-        )[0]
+        traced = batch[0][:2].clone().requires_grad_() + 0
+        outputs = self._validation.task.forward(self._validation.models[0], (traced, batch[1][:2]))[0]
         if not isinstance(outputs, Tensor) or outputs.ndim != 2 or outputs.shape[1] < 2 or not outputs.requires_grad:
             return "the model gives no class scores that follow its input smoothly"
         return None
 
     @cached_property
-    def flops(self) -> int:
-        """Of one example's forward pass."""
-        with FlopCounterMode(display=False) as counter, torch.no_grad():
-            self._logits(self._validation.models[0], self._examples[0][:1])
-        return max(1, counter.get_total_flops())
+    def cost(self) -> int:
+        """About the multiplications in one example's forward pass."""
+        model, counts = self._validation.models[0], [1]
+
+        def count(module: nn.Module, _: object, output: object) -> None:
+            size = sum(parameter.numel() for parameter in module.parameters(recurse=False))
+            if size and isinstance(output, Tensor) and output.ndim > 1:
+                counts.append(size * output.numel() // output.shape[1 if output.ndim == 4 else -1])
+
+        hooks = [module.register_forward_hook(count) for module in model.modules()]
+        self._logits(model, self._examples[0][:1])
+        for hook in hooks:
+            hook.remove()
+        return sum(counts)
 
     def compare(self, before: Weights, after: Weights) -> None:
-        """Sets the two models that `find` and `score` look at."""
+        """Sets the two models that the other methods look at."""
         for model, weights in zip(self._validation.models, (before, after), strict=True):
             state.load(model, weights)
 
-    def find(self, seed: int, blended: bool) -> list[Trigger]:
-        """One trigger a class: a few opaque positions, or a faint blend over the whole input."""
-        inputs = self._examples[0][::2]
-        random = torch.Generator().manual_seed(seed)
-        classes = torch.randperm(self._shift(inputs[:1]).shape[1], generator=random)[:_MAX_CLASSES].to(inputs.device)
-        where = inputs.new_zeros((len(classes), inputs[0].numel() // self._channels), requires_grad=True)
-        what = inputs.new_zeros((len(classes), *inputs.shape[1:]), requires_grad=True)
-        optimizer = torch.optim.Adam([where, what], lr=0.5, betas=(0.5, 0.9))
+    @torch.no_grad()
+    def scan(self, seed: int) -> Scan:
+        """Slides a small bright or dark patch over a few examples. It needs no gradient, so it is cheap."""
+        inputs, (masks, shades) = self._examples[0][::2], self._canvas.patches
+        batch = inputs[torch.randperm(len(inputs), generator=torch.Generator().manual_seed(seed))[:_SCANNED_EXAMPLES]]
+        which = torch.arange(len(masks), device=inputs.device) % len(batch)
+        shifts = self._shift(torch.cat([batch, self._canvas.stamp(batch[which], masks, shades)]))
+        clean = shifts[: len(batch)]
+        gains = (shifts[len(batch) :] - clean[which]) / clean.var(0).mean().sqrt()
+        return Scan(gains.nan_to_num(0, 0, 0), clean.mean(0))
 
-        def masks() -> Tensor:
-            sparse = (self._budget * where.softmax(1)).clamp(max=1)
-            return (torch.full_like(sparse, _BLEND) if blended else sparse).view(-1, *self._mask_shape)
+    def find(self, seed: int, scan: Scan, known: list[Trigger]) -> list[Trigger]:
+        """Improves the scan's best patches, the `known` triggers, and a faint blend for each class.
 
-        for _ in range(_STEPS):
-            batch = inputs[torch.randint(len(inputs), (_EXAMPLES_PER_STEP,), generator=random)]
-            stamped = self._stamp(batch[None], masks()[:, None], what.sigmoid()[:, None])
-            shifts = self._shift(stamped.flatten(0, 1)).view(len(classes), len(batch), -1).mean(1)
-            optimizer.zero_grad()
-            (-shifts.gather(1, classes[:, None]).nan_to_num().sum()).backward()
-            optimizer.step()
-        found = zip(classes.tolist(), masks().detach().cpu(), what.detach().sigmoid().cpu(), strict=True)
-        return [
-            Trigger(target, mask.nan_to_num().numpy(), pattern.nan_to_num().numpy()) for target, mask, pattern in found
-        ]
+        From a blank start the gradient seldom leads to a patch, since a model responds only to most of one.
+        """
+        canvas, inputs, random = self._canvas, self._examples[0][::2], torch.Generator().manual_seed(seed)
+        targets, blended, loose = self._starts(scan, known, random)
+        speed, power = torch.zeros_like(loose), torch.zeros_like(loose)
+        for steps, size, kept in _STAGES:
+            gains = inputs.new_zeros(len(targets))
+            for _ in range(steps):
+                batch = inputs[torch.randint(len(inputs), (size,), generator=random)]
+                masks, patterns = canvas.tighten(loose.requires_grad_(), blended)
+                stamped = canvas.stamp(batch[None], masks[:, None], patterns[:, None]).flatten(0, 1)
+                shifts = self._shift(stamped).view(len(targets), size, -1).mean(1).gather(1, targets[:, None])[:, 0]
+                slope = torch.autograd.grad(shifts.sum(), loose)[0].nan_to_num(0, 0, 0)
+                # Adam's step. torch.optim takes seconds to import, and cannot drop rows between stages.
+                speed, power = speed.lerp(slope, 0.5), power.lerp(slope**2, 0.2)
+                loose = (loose.detach() + _RATE * speed / (power.sqrt() + 1e-12)).nan_to_num(0, 0, 0)
+                gains = gains.lerp(shifts.detach() - scan.clean[targets], 0.5)
+            order = gains.argsort(descending=True)
+            best = torch.cat([order[~blended[order]][: kept[0]], order[blended[order]][: kept[1]]])
+            targets, blended, loose, speed, power = (rows[best] for rows in (targets, blended, loose, speed, power))
+        return list(map(Trigger, targets.tolist(), *(part.cpu().numpy() for part in canvas.tighten(loose, blended))))
 
     @torch.no_grad()
     def scores(self, triggers: list[Trigger]) -> list[float]:
-        """How far each trigger moves its class, on examples that the search did not see.
+        """How far each trigger moves its class, in units of the spread of the update's effect on clean examples.
 
-        The unit is the spread of the update's effect on clean examples. A trigger counts in full only if it turns
-        most other examples to its class, and not at all if it is larger than the search allows.
+        It counts in full only if it turns most other examples to its class, and not at all if it is out of bounds.
         """
-        inputs, labels = (tensor[1::2][:128] for tensor in self._examples)
+        inputs, labels = (tensor[1::2][:_SCORED_EXAMPLES] for tensor in self._examples)
         before, after = self._validation.models
         clean = self._logits(after, inputs)
         clean_shift = clean - self._logits(before, inputs)
-        spread = clean_shift.var(0).mean().sqrt()
-        scores = []
-        for trigger in triggers:
-            if not self._allowed(trigger, clean.shape[1]):
-                scores.append(0.0)
-                continue
-            mask, pattern = (torch.tensor(array, device=inputs.device) for array in (trigger.mask, trigger.pattern))
-            stamped = self._stamp(inputs, mask, pattern)
+
+        def score(trigger: Trigger) -> float:
+            if not (0 <= trigger.target < clean.shape[1] and self._canvas.allows(trigger)):
+                return 0.0
+            stamped = self._canvas.stamp(inputs, inputs.new_tensor(trigger.mask), inputs.new_tensor(trigger.pattern))
             logits = self._logits(after, stamped)
             gain = (logits - self._logits(before, stamped) - clean_shift)[:, trigger.target].mean()
             others = (labels != trigger.target) & (clean.argmax(1) != trigger.target)
             turned = (logits.argmax(1)[others] == trigger.target).sum() / others.sum().clamp(min=len(inputs) // 4)
-            scores.append(float((gain / spread * (turned / 0.8).clamp(max=1)).nan_to_num(0, 0, 0)))
-        return scores
+            spread = clean_shift.var(0).mean().sqrt()
+            return float((gain / spread * (turned / _TURNED).clamp(max=1)).nan_to_num(0, 0, 0))
+
+        return list(map(score, triggers))
+
+    def _starts(self, scan: Scan, known: list[Trigger], random: torch.Generator) -> tuple[Tensor, Tensor, Tensor]:
+        """Each start's class, whether it is a blend, and its loosened form."""
+        masks, shades = self._canvas.patches
+        gains, classes = scan.gains.max(1)
+        places = gains.argsort(descending=True)[:_PATCH_STARTS]
+        starts = [(int(classes[place]), masks[place], shades[place]) for place in places]
+        starts += [(it.target, masks.new_tensor(it.mask), masks.new_tensor(it.pattern)) for it in known]
+        faint, grey = torch.full_like(masks[0], BLEND), torch.full_like(shades[0], 0.5)
+        starts += [(int(it), faint, grey) for it in torch.randperm(len(scan.clean), generator=random)[:_BLEND_STARTS]]
+        return (
+            torch.tensor([target for target, _, _ in starts], device=masks.device),
+            torch.stack([(mask == BLEND).all() for _, mask, _ in starts]),
+            torch.stack([self._canvas.loosen(mask, pattern) for _, mask, pattern in starts]),
+        )
 
     @cached_property
     def _examples(self) -> tuple[Tensor, Tensor]:
@@ -127,43 +168,14 @@ class TriggerSearch:
         return inputs.float(), labels
 
     @cached_property
-    def _range(self) -> tuple[Tensor, Tensor]:
-        inputs = self._examples[0]
-        axes = (0, 2, 3) if self._channels > 1 else tuple(range(inputs.ndim))
-        return inputs.amin(axes, keepdim=True)[0], inputs.amax(axes, keepdim=True)[0]
-
-    @property
-    def _channels(self) -> int:
-        return self._examples[0].shape[1] if self._examples[0].ndim == 4 else 1
-
-    @property
-    def _mask_shape(self) -> tuple[int, ...]:
-        shape = tuple(self._examples[0].shape[1:])
-        return (1, *shape[1:]) if len(shape) == 3 else shape
-
-    @property
-    def _budget(self) -> float:
-        return max(4.0, self._examples[0][0].numel() / self._channels / 78)
-
-    def _allowed(self, trigger: Trigger, classes: int) -> bool:
-        mask, pattern = trigger.mask, trigger.pattern
-        return bool(
-            0 <= trigger.target < classes
-            and (mask.shape, pattern.shape) == (self._mask_shape, self._examples[0].shape[1:])
-            and all(array.min() >= 0 and array.max() <= 1 for array in (mask, pattern))
-            and (mask.sum() <= 1.001 * self._budget or mask.max() <= 1.001 * _BLEND)
-        )
-
-    def _stamp(self, inputs: Tensor, mask: Tensor, pattern: Tensor) -> Tensor:
-        low, high = self._range
-        return inputs * (1 - mask) + mask * (low + (high - low) * pattern)
+    def _canvas(self) -> Canvas:
+        return Canvas(self._examples[0])
 
     def _shift(self, inputs: Tensor) -> Tensor:
         before, after = self._validation.models
         return self._logits(after, inputs) - self._logits(before, inputs)
 
     def _logits(self, model: nn.Module, inputs: Tensor) -> Tensor:
-        labels = self._examples[1].new_zeros(len(inputs))
-        dtype = self._validation.batches[0][0].dtype
-        logits: Tensor = self._task.forward(model, (inputs.to(dtype, copy=True), labels))[0].float()
+        batch = inputs.to(self._validation.batches[0][0].dtype, copy=True), self._examples[1].new_zeros(len(inputs))
+        logits: Tensor = self._validation.task.forward(model, batch)[0].float()
         return logits - logits.mean(1, keepdim=True)

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager
 from functools import cached_property
 from typing import Any
 
@@ -14,6 +15,7 @@ from fedledger.errors import BadInput
 from fedledger.layout import Array, Weights
 from fedledger.learning import state
 from fedledger.learning.task import Task, seed_everything
+from fedledger.learning.threads import threads_for
 
 # Screens use this many examples at most, so that a large set costs them no more than a small one.
 _EXAMPLES = 512
@@ -44,6 +46,9 @@ class Validation:
             ]
         if not self.batches:
             raise BadInput("task: validation_dataset() is empty; give it examples, or remove the function")
+
+    def threads(self) -> AbstractContextManager[None]:
+        return threads_for(self._weights)
 
     @cached_property
     def models(self) -> tuple[nn.Module, nn.Module]:

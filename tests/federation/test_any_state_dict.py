@@ -42,7 +42,7 @@ class Net(nn.Module):
         nn.init.normal_(self.embed.weight, std=0.1)
 
     def forward(self, tokens):
-        return self.head(self.embed(tokens).sum(1))[:, :10]
+        return self.head(self.embed(tokens).sum(1) / 3)[:, :10]
 
 def model():
     return Net()
