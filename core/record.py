@@ -12,6 +12,8 @@ from fedledger.document import Document, Hash
 # Scores and weights are fixed-point numbers with this unit.
 ONE = 1000
 MAX_SCORE = 2**31 - 1
+# A thousand updates of this weight keep a weighted sum under 2 ** 53.
+MAX_WEIGHT = 2**13
 SKETCH_BITS = 1024
 MAX_PAIRS = 16
 
@@ -66,7 +68,7 @@ class Recipe(Document):
     """How a rule combines a round's updates: a weight and a clip factor for each, in order of node index."""
 
     kernel: Kernel
-    weights: list[Annotated[int, Field(ge=0, lt=2**16)]]
+    weights: list[Annotated[int, Field(ge=0, le=MAX_WEIGHT)]]
     clips: list[int]
     trim: int = 0
 

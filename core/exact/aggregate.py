@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 import numpy as np
+from numba import njit
 
 from fedledger import merkle
 from fedledger.accounting import Mechanism
@@ -44,7 +45,7 @@ def combine(updates: Updates, recipe: Recipe, custom: Update | None = None) -> A
     """Parameters follow the recipe, or are `custom`. Buffers take the median of the updates that count."""
     layout = updates.layout
     if recipe.kernel is Kernel.SKIPPED:
-        return _aggregate(layout, [(np.zeros(layout.size), np.zeros(layout.chunks))])
+        return _aggregate(layout, [(np.zeros(layout.size, np.int32), np.zeros(layout.chunks))])
     parameters = range(layout.parameter_chunks)
     counted = [row for row, weight in enumerate(recipe.weights) if weight]
     if custom is not None:
@@ -54,7 +55,7 @@ def combine(updates: Updates, recipe: Recipe, custom: Update | None = None) -> A
         parts = [_trimmed_mean(updates.rows(counted), recipe.trim, clips, parameters)]
     else:
         sums, exponents = weighted_sum(updates, recipe.weights, recipe.clips, parameters)
-        parts = [(_divide(sums, sum(recipe.weights)), exponents)]
+        parts = [(_divide(sums, sum(recipe.weights), 0), exponents)]
     if buffers := range(layout.parameter_chunks, layout.chunks):
         unclipped = [UNCLIPPED] * len(counted)
         parts.append(_trimmed_mean(updates.rows(counted), (len(counted) - 1) // 2, unclipped, buffers))
@@ -75,14 +76,13 @@ def noisy_mean(updates: Updates, clips: list[int], mechanism: Mechanism, seed: b
     layout = updates.layout
     sums, exponents = weighted_sum(updates, [1] * len(updates), clips, range(layout.chunks), mechanism.exponent)
     noised = (sums + discrete_gaussian(seed, mechanism.sigma, layout.size)) * layout.spread(_continuous(layout))
-    mean = np.clip(_divide(noised << _NOISY_GUARD_BITS, mechanism.divisor), 1 - 2**31, 2**31 - 1)
+    mean = _divide(noised, mechanism.divisor, _NOISY_GUARD_BITS)
     return _aggregate(layout, [(mean, exponents - _NOISY_GUARD_BITS)])
 
 
 def _trimmed_mean(updates: Updates, trim: int, clips: list[int], chunks: range) -> tuple[Array, Array]:
     sums, exponents = trimmed_sum(updates, trim, clips, chunks)
-    sums <<= GUARD_BITS
-    return _divide(sums, len(updates) - 2 * trim), exponents - GUARD_BITS
+    return _divide(sums, len(updates) - 2 * trim, GUARD_BITS), exponents - GUARD_BITS
 
 
 def _continuous(layout: Layout) -> Array:
@@ -92,11 +92,16 @@ def _continuous(layout: Layout) -> Array:
     return marks
 
 
-def _divide(sums: Array, divisor: int) -> Array:
-    """In place, truncating."""
-    sums += (sums >> 63) & (divisor - 1)
-    sums //= divisor
-    return sums
+@njit(cache=True, error_model="numpy")
+def _divide(sums: Array, divisor: int, guard_bits: int) -> Array:
+    """`sums * 2 ** guard_bits / divisor` as int32, truncated and saturating.
+
+    A float64 quotient truncates to the same integer while the product is under 2 ** 53, and divides far faster.
+    """
+    quotients = np.empty(len(sums), np.int32)
+    for i in range(len(sums)):
+        quotients[i] = min(max(np.float64(sums[i] << guard_bits) / divisor, 1 - 2.0**31), 2.0**31 - 1)
+    return quotients
 
 
 def _aggregate(layout: Layout, parts: list[tuple[Array, Array]]) -> Aggregate:

@@ -12,9 +12,11 @@ from fedledger.exact.weighted_sum import scaled
 from fedledger.layout import CHUNK, Array
 from fedledger.update import MAX_VALUE, MIN_EXPONENT, Updates
 
+_HALF = CHUNK // 2
+
 
 def trimmed_sum(updates: Updates, trim: int, clips: Sequence[int], chunks: range) -> tuple[Array, Array]:
-    """The int64 sums over `chunks` without the `trim` lowest and highest values, and each chunk's exponent.
+    """The sums over `chunks` without the `trim` lowest and highest values, and each chunk's exponent.
 
     A chunk is sorted as 16-bit integers at the largest scale left after trimming `trim` scales. Only the
     trimmed scales can saturate, and a saturated value is itself trimmed, so a huge update changes nothing.
@@ -25,7 +27,7 @@ def trimmed_sum(updates: Updates, trim: int, clips: Sequence[int], chunks: range
     common = np.maximum(np.sort(by_chunk, axis=1)[:, rows - 1 - trim], MIN_EXPONENT)
     shifts = common[:, None] + 15 - by_chunk
     network = _network(rows, trim)
-    sums = np.zeros(updates.layout.size, np.int64)
+    sums = np.zeros(updates.layout.size, np.int32)
     over_chunks(
         lambda first, stop: _sort(updates.values, starts, mantissas, shifts, network, trim, first, stop, sums),
         chunks,
@@ -69,29 +71,34 @@ def _sort(
     out: Array,
 ) -> None:
     rows = len(values)
-    # Tiles start on a cache line: a vector that straddles two takes twice as long to store.
+    # The tile starts on a cache line: a vector that straddles two takes twice as long to store.
     spare = np.zeros(rows * CHUNK + 32, np.int16)
-    offset = (-np.int64(spare.ctypes.data) % 64) // 2
-    tile = spare[offset : offset + rows * CHUNK].reshape(rows, CHUNK)
-    most = np.int32(MAX_VALUE)
+    tile = spare[(-np.int64(spare.ctypes.data) % 64) // 2 :]
     for chunk in range(first, stop):
-        sums = out[starts[chunk] : starts[chunk + 1]]
+        start, end = starts[chunk], starts[chunk + 1]
         for row in range(rows):
-            source, target = values[row, starts[chunk] : starts[chunk + 1]], tile[row]
-            mantissa, shift = mantissas[row], np.int32(min(shifts[chunk, row], 31))
-            if shift >= 0:
-                for i in range(len(source)):
-                    target[i] = min(max(scaled(source[i], mantissa, shift), np.int32(-most)), most)
-            else:
-                # A mantissa is at least 2 ** 14, so any value but zero saturates.
-                for i in range(len(source)):
-                    target[i] = np.sign(source[i]) * most
-        for pair in range(len(network)):
-            low, high = tile[network[pair, 0]], tile[network[pair, 1]]
-            for i in range(CHUNK):
-                a, b = low[i], high[i]
-                low[i], high[i] = min(a, b), max(a, b)
+            _align(values[row, start:end], mantissas[row], min(shifts[chunk, row], 31), tile[row * CHUNK :])
+        # Half a chunk of each of fifty rows fits the first-level cache.
+        for half in range(0, end - start, _HALF):
+            for pair in range(len(network)):
+                low, high = np.uint64(network[pair, 0] * CHUNK + half), np.uint64(network[pair, 1] * CHUNK + half)
+                for i in range(np.uint64(_HALF)):
+                    a, b = tile[low + i], tile[high + i]
+                    tile[low + i], tile[high + i] = min(a, b), max(a, b)
+        sums = out[start:end]
         for row in range(trim, rows - trim):
-            kept = tile[row]
+            kept = tile[row * CHUNK :]
             for i in range(len(sums)):
                 sums[i] += kept[i]
+
+
+@njit(cache=True, nogil=True, inline="always")
+def _align(source: Array, mantissa: np.int32, shift: int, target: Array) -> None:
+    if shift >= 0:
+        for i in range(len(source)):
+            product = scaled(source[i], mantissa, np.int32(shift))
+            target[i] = min(max(product, np.int32(-MAX_VALUE)), np.int32(MAX_VALUE))
+    else:
+        # A mantissa is at least 2 ** 14, so any value but zero saturates.
+        for i in range(len(source)):
+            target[i] = np.sign(source[i]) * MAX_VALUE

@@ -14,7 +14,7 @@ from fedledger.exact.gram import squared_distances
 from fedledger.exact.step import next_model
 from fedledger.exact.trimmed_sum import trimmed_sum
 from fedledger.layout import Tensor
-from fedledger.record import Kernel, Recipe
+from fedledger.record import MAX_WEIGHT, Kernel, Recipe
 from fedledger.update import MIN_EXPONENT
 
 from support.arrays import exact, floats, layout_of, rounds, stacked
@@ -50,7 +50,7 @@ def test_a_clipped_norm_is_just_under_its_limit(norm, limit):
 @given(rounds(), st.data())
 def test_the_weighted_mean_is_that_of_the_clipped_updates(updates, data):
     layout, clips = updates.layout, clips_for(updates, data)
-    weights = [1, *data.draw(st.lists(st.integers(0, 2**16 - 1), min_size=len(updates) - 1, max_size=len(updates) - 1))]
+    weights = [1, *data.draw(st.lists(st.integers(0, MAX_WEIGHT), min_size=len(updates) - 1, max_size=len(updates) - 1))]
     rows = np.array([floats(updates[row], layout) * float(factor(clip)) for row, clip in enumerate(clips)])
     found = floats(combine(updates, Recipe(kernel=Kernel.WEIGHTED_SUM, weights=weights, clips=clips)), layout)
     largest = np.abs(rows[np.array(weights) > 0]).max()
