@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 from fedledger.aggregator.rules import DEFAULT_RULE, RULES
 from fedledger.aggregator.rules.custom import CustomRule
@@ -14,11 +14,8 @@ from fedledger.aggregator.screens import DEFAULT_SCREENS, SCREENS
 from fedledger.aggregator.screens.custom import CustomScreen
 from fedledger.aggregator.screens.screen import Screen
 from fedledger.code import load_module
-from fedledger.config import Method, Section, Terms
+from fedledger.config import Kind, Method, Terms
 from fedledger.errors import BadInput
-from fedledger.settings import check_settings, suggestion
-
-Kind = TypeVar("Kind", bound=Section)
 
 
 @dataclass(frozen=True)
@@ -70,9 +67,7 @@ def _build(
     if method.file:
         function = _users_function(method, key, folder, arguments) if folder else _unavailable
         return custom(name=method.use, function=function)
-    if method.use not in built_in:
-        raise BadInput(f"{key}: there is no method {method.use!r}; {suggestion(method.use, built_in)}")
-    return check_settings(method.settings, built_in[method.use], f"{key}: {method.use}")
+    return method.build(built_in, key)
 
 
 def _users_function(method: Method, key: str, folder: Path, arguments: int) -> Callable[..., Any]:

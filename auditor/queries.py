@@ -2,7 +2,6 @@
 
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 from web3.types import RPCEndpoint
 
@@ -16,8 +15,7 @@ from fedledger.document import to_hex
 from fedledger.errors import BadInput, Failure, Malformed
 from fedledger.model import model_hash, read_weights, same_bits
 from fedledger.record import ONE, Kernel, Part
-
-Row = dict[str, Any]
+from fedledger.rows import Row
 
 
 class Queries:

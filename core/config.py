@@ -1,13 +1,15 @@
 """`federation.toml`. A field's description is the remedy that a user sees when its value is refused."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, model_validator
 
 from fedledger.document import Document, sha256
-from fedledger.settings import read_settings
+from fedledger.errors import BadInput
+from fedledger.settings import check_settings, read_settings, suggestion
 
 MAX_NODES = 100_000
 MAX_NODES_PER_ROUND = 1_000
@@ -18,8 +20,11 @@ class Section(Document):
     model_config = ConfigDict(strict=True, allow_inf_nan=False)
 
 
+Kind = TypeVar("Kind", bound=Section)
+
+
 class Method(Section):
-    """A rule or a screen: its name, or `file.py:function`, and its settings."""
+    """A rule, a screen or the like: its name, or `file.py:function`, and its settings."""
 
     model_config = ConfigDict(extra="allow")
 
@@ -28,6 +33,15 @@ class Method(Section):
     @property
     def settings(self) -> dict[str, Any]:
         return dict(self.model_extra or {})
+
+    def __str__(self) -> str:
+        return " ".join([self.use, *(f"{key}={value}" for key, value in self.settings.items())])
+
+    def build(self, known: Mapping[str, type[Kind]], key: str) -> Kind:
+        """The built-in method of this name, with these settings. `key` is where the config names it."""
+        if self.use not in known:
+            raise BadInput(f"{key}: there is no method {self.use!r}; {suggestion(self.use, known)}")
+        return check_settings(self.settings, known[self.use], f"{key}: {self.use}")
 
     @property
     def file(self) -> str | None:
@@ -49,6 +63,10 @@ class Aggregation(Section):
     screens: list[NamedMethod] | None = Field(
         default=None, description='list screens by name, as in screens = ["sybil"]'
     )
+
+    @property
+    def methods(self) -> list[Method]:
+        return [method for method in (self.rule, *(self.screens or [])) if method]
 
 
 class Privacy(Section):
@@ -166,6 +184,4 @@ class Config(Document):
     @property
     def code_files(self) -> list[Path]:
         """The task, then the files of the user's own rule and screens."""
-        aggregation = self.terms.aggregation
-        methods = [aggregation.rule, *(aggregation.screens or [])]
-        return [self.task, *(self.path.parent / method.file for method in methods if method and method.file)]
+        return [self.task, *(self.path.parent / it.file for it in self.terms.aggregation.methods if it.file)]

@@ -1,5 +1,19 @@
-"""Whole federations on one machine."""
+"""Whole federations on one machine, singly or as a grid of experiments."""
+
+from pathlib import Path
 
 from fedledger.lab.federation.run import Run, run_federation
+from fedledger.progress import Progress, silent
+from fedledger.rows import Row
 
-__all__ = ["Run", "run_federation"]
+__all__ = ["Run", "run_federation", "run_grid"]
+
+
+def run_grid(
+    grid: Path | str, out: Path | str, *, workers: int | None = None, progress: Progress = silent
+) -> list[Row]:
+    """Writes `table.csv`, `table.json` and plots in `out`, and gives the table. The same call resumes."""
+    # Imported here because it loads torch, which `run_federation` leaves until its workers have started.
+    from fedledger.lab.grid.run import run_cells
+
+    return run_cells(Path(grid).resolve(), Path(out).resolve(), workers, progress)

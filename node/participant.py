@@ -24,11 +24,11 @@ class Turn:
 class Participant:
     """Answers for any node whose key it is given, from its own copy of the task."""
 
-    def __init__(self, task: Task, archive: Archive, outbox: Outbox) -> None:
+    def __init__(self, task: Task, archive: Archive, outbox: Outbox, trainer: Trainer | None = None) -> None:
         archive.agreement.require(task.config)
         self._archive = archive
         self._outbox = outbox
-        self._trainer = Trainer(task, archive.agreement.layout, archive.frozen)
+        self._trainer = trainer or Trainer(task, archive.agreement.layout, archive.frozen)
 
     def answer(self, key: LocalAccount, index: int, data: Path | None, round: int) -> Turn:
         if kept := self._outbox.kept(key, index, round):

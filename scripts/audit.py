@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from fedledger.scripts.console import commands, progress_bar, say
-from fedledger.scripts.options import AddressIfUrl, FolderIfUrl, KeyIfUrl, Run, target
+from fedledger.scripts.options import AddressIfUrl, Csv, FolderIfUrl, Json, KeyIfUrl, Run, target
 from fedledger.scripts.output import show
 
 if TYPE_CHECKING:
@@ -15,8 +15,6 @@ if TYPE_CHECKING:
 
 app = commands("Verify a run, ask about it, and vote on its penalties.")
 
-Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-Csv = Annotated[bool, typer.Option("--csv", help="Print CSV.")]
 OwnConfig = Annotated[Path | None, typer.Option(help="Your own copy of federation.toml; its task is run.")]
 Head = Annotated[str | None, typer.Option(help="A block hash that you saw earlier, which the chain must still hold.")]
 

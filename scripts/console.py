@@ -1,7 +1,6 @@
 """What every command shares: exit statuses, errors, logs and the progress bar."""
 
 import logging
-import re
 import signal
 import sys
 import traceback
@@ -14,13 +13,7 @@ from typer.core import TyperGroup
 
 from fedledger.errors import Failure, TaskFault
 from fedledger.progress import Progress
-
-# Control characters other than a line break or tab, and those that reorder text.
-_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
-
-
-def printable(text: str) -> str:
-    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+from fedledger.rows import printable
 
 
 def say(text: str) -> None:

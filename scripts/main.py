@@ -1,6 +1,6 @@
 """`fedledger`: every command group under one name."""
 
-from fedledger.scripts import audit, keys, local, member, owner, services
+from fedledger.scripts import audit, keys, lab, local, member, owner, services
 from fedledger.scripts.console import commands
 
 app = commands("Federated learning that nobody has to take on trust.")
@@ -8,6 +8,7 @@ for group in (local, services, owner, member):
     app.add_typer(group.app)
 app.add_typer(keys.app, name="keys")
 app.add_typer(audit.app, name="audit")
+app.add_typer(lab.app, name="lab")
 
 if __name__ == "__main__":
     app()

@@ -26,6 +26,8 @@ Host = Annotated[str, typer.Option(help="Anything but loopback needs TLS.")]
 Port = Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free port.")]
 TlsCert = Annotated[Path | None, typer.Option(help="A PEM certificate chain.")]
 TlsKey = Annotated[Path | None, typer.Option(help="The certificate's private key.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Csv = Annotated[bool, typer.Option("--csv", help="Print CSV.")]
 
 DEFAULT_RPC = "http://127.0.0.1:8545"
 

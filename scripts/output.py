@@ -1,15 +1,12 @@
 """Rows as a table, JSON or CSV. Whatever users wrote stays text in each."""
 
-import csv
 import json
-import sys
 from collections.abc import Sequence
 from typing import Any
 
 from fedledger.errors import BadInput
-from fedledger.scripts.console import printable, say
-
-Row = dict[str, Any]
+from fedledger.rows import Row, csv_text, one_line
+from fedledger.scripts.console import say
 
 _ETHER = ("stake", "slashed", "escrow", "withdrawn")
 _LISTED = 8
@@ -22,9 +19,7 @@ def show(answer: Row | list[Row], as_json: bool, as_csv: bool, columns: Sequence
     if as_json:
         print(json.dumps(answer, indent=2))
     elif as_csv:
-        rows = answer if isinstance(answer, list) else [answer]
-        writer = csv.writer(sys.stdout, lineterminator="\n")
-        writer.writerows([list(rows[0] if rows else columns), *([_cell(it) for it in row.values()] for row in rows)])
+        print(csv_text(answer if isinstance(answer, list) else [answer], columns), end="")
     elif isinstance(answer, list):
         table(answer, columns)
     else:
@@ -65,17 +60,4 @@ def _words(name: str, value: Any, most: int | None = None) -> str:
         if most and len(value) > most:
             return f"{len(value)} in all"
         return ("; " if isinstance(value[0], dict) else " ").join(_words("", item) for item in value)
-    return f"{value:.4g}" if isinstance(value, float) else _one_line(str(value))
-
-
-def _cell(value: Any) -> Any:
-    if isinstance(value, list | dict):
-        return json.dumps(value)
-    if isinstance(value, str):
-        # A spreadsheet would run these as a formula.
-        return "'" * value.lstrip().startswith(("=", "+", "-", "@")) + _one_line(value)
-    return value
-
-
-def _one_line(text: str) -> str:
-    return printable(text).replace("\n", "\\n").replace("\t", "\\t")
+    return f"{value:.4g}" if isinstance(value, float) else one_line(str(value))

@@ -1,4 +1,4 @@
-"""Krum and Multi-Krum (Blanchard 2017), scored over the n - f - 2 nearest others. Ties go to the lower index."""
+"""Krum and Multi-Krum, scored over the n - f - 2 nearest others. Ties go to the lower index."""
 
 from pydantic import Field
 
@@ -10,6 +10,8 @@ from fedledger.update import Updates
 
 
 class Krum(Tolerant):
+    """The one update that lies closest to its neighbours (Blanchard 2017)."""
+
     def recipe(self, updates: Updates, weights: list[int]) -> Recipe:
         count = len(updates)
         hostile = self.tolerated(count, (count - 3) // 2)
@@ -27,6 +29,8 @@ class Krum(Tolerant):
 
 
 class MultiKrum(Krum):
+    """The mean of the updates that lie closest to their neighbours (Blanchard 2017)."""
+
     keep: int | None = Field(default=None, ge=1, description="use a whole number of updates, 1 or more")
 
     def _kept(self, count: int, hostile: int) -> int:

@@ -1,4 +1,4 @@
-"""The weighted mean (McMahan 2017), plain or with norms clipped (Sun 2019)."""
+"""The weighted mean, plain or with norms clipped."""
 
 from fractions import Fraction
 from statistics import median_low
@@ -12,12 +12,17 @@ from fedledger.update import Updates
 
 
 class Mean(Rule):
+    """The plain mean (McMahan 2017)."""
+
     def recipe(self, updates: Updates, weights: list[int]) -> Recipe:
         return Recipe(kernel=Kernel.WEIGHTED_SUM, weights=weights, clips=[UNCLIPPED] * len(updates))
 
 
 class ClippedMean(Rule):
-    """Clips to a multiple of the median norm. At the median itself, uneven honest sites lose accuracy."""
+    """The mean, with norms clipped to a multiple of their median (after Sun 2019).
+
+    At the median itself, uneven honest sites lose accuracy.
+    """
 
     multiple: float = Field(default=3.0, ge=0.01, le=1e6, description="use a multiple of the median norm, as 3.0")
 

@@ -1,4 +1,4 @@
-"""The coordinate-wise trimmed mean and median (Yin 2018). Every update that has any weight counts alike."""
+"""The coordinate-wise trimmed mean and median. Every update that has any weight counts alike."""
 
 from fedledger.aggregator.rules.rule import Rule, Tolerant
 from fedledger.exact.clipping import UNCLIPPED
@@ -7,6 +7,8 @@ from fedledger.update import Updates
 
 
 class TrimmedMean(Tolerant):
+    """Each coordinate's mean without its `hostile` lowest and highest values (Yin 2018)."""
+
     def recipe(self, updates: Updates, weights: list[int]) -> Recipe:
         return _trimmed(len(updates), self.tolerated(len(updates), (len(updates) - 1) // 2))
 
@@ -15,7 +17,7 @@ class TrimmedMean(Tolerant):
 
 
 class Median(Rule):
-    """Of an even number, the mean of the middle two."""
+    """Each coordinate's median; of an even number, the mean of the middle two (Yin 2018)."""
 
     def recipe(self, updates: Updates, weights: list[int]) -> Recipe:
         return _trimmed(len(updates), (len(updates) - 1) // 2)

@@ -24,8 +24,9 @@ _SEARCH_BUDGET = 2_500_000
 
 
 class Backdoor(Screen):
-    """A cheap scan of each update nominates a few nodes for a search, and the longest unsearched take a turn too.
+    """Searches for a trigger that a node's updates teach (our own test, after Wang 2019).
 
+    A cheap scan of each update nominates a few nodes for a search, and the longest unsearched take a turn too.
     Accomplices share a trigger, so one that is found is tried on the others.
     """
 

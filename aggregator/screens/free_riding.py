@@ -54,7 +54,10 @@ class Effort:
 
 
 class FreeRiding(Screen):
-    """An empty update scores 0 on any model. Any other is scored by its `structure`, and never exactly 0."""
+    """Finds updates that hold no gradient (our own test).
+
+    An empty update scores 0 on any model. Any other is scored by its `structure`, and never exactly 0.
+    """
 
     def measure(self, view: RoundView) -> Measurement:
         updates = view.updates

@@ -19,9 +19,10 @@ _POWER_FROM = 150
 
 
 class Poisoning(Screen):
-    """The score is the correlation of a node's model's outputs with the targets.
+    """Leaves out updates that fit the validation set far worse than most (our own test).
 
-    Unlike accuracy it ignores a shift towards the classes that a node holds, which honest uneven sites all cause.
+    The score is the correlation of a node's model's outputs with the targets. Unlike accuracy it ignores a
+    shift towards the classes that a node holds, which honest uneven sites all cause.
     """
 
     needs_validation: ClassVar[bool] = True

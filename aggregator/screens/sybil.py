@@ -27,6 +27,8 @@ _FINE_FROM = 0.08
 
 
 class Sybil(Screen):
+    """Finds pairs that share an update or a data set (our own tests)."""
+
     def measure(self, view: RoundView) -> Measurement:
         if len(view.updates) < _MIN_NODES:
             return Measurement(abstained=f"fewer than {_MIN_NODES} updates")

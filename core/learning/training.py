@@ -1,7 +1,7 @@
 """One node's turn: from the round's weights to its update."""
 
 import copy
-from collections.abc import Sized
+from collections.abc import Callable, Sized
 from pathlib import Path
 from typing import Any
 
@@ -57,14 +57,20 @@ class Trainer:
         self._kept: dict[int, tuple[Node, Any]] = {}
 
     def train(self, index: int, data: Path | None, round: int, weights: Weights) -> Update:
+        return self.fit(*self.dataset(index, data, round), weights)
+
+    def fit(
+        self, node: Node, dataset: Any, weights: Weights, prepare: Callable[[nn.Module], None] = lambda model: None
+    ) -> Update:
+        """`prepare` sees the model before it trains."""
         task = self._task
-        node, dataset = self._dataset(index, data, round)
         if dataset is None or (isinstance(dataset, Sized) and len(dataset) == 0):
             raise NothingLearned("it has no data")
 
         def turn(model: nn.Module) -> tuple[Weights, Weights]:
             # Half-precision weights start from a rounding of the master's, and the change is taken from there.
             before = self._snapshot(model)
+            prepare(model)
             seed_everything(node.seed)
             if task.has("train"):
                 task.call("train", model.train(), dataset, node)
@@ -83,7 +89,7 @@ class Trainer:
             raise NothingLearned("training changed no parameter")
         return update
 
-    def _dataset(self, index: int, data: Path | None, round: int) -> tuple[Node, Any]:
+    def dataset(self, index: int, data: Path | None, round: int) -> tuple[Node, Any]:
         """Built once, unless building it looked at the round."""
         if index in self._kept:
             self._kept[index][0]._round = round

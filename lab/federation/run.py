@@ -4,11 +4,12 @@ import logging
 import os
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING, Protocol
 
 from eth_utils.address import to_checksum_address
 
 from fedledger.aggregator.defence import Defence
-from fedledger.auditor.queries import Queries, Row, screen_rows
+from fedledger.auditor.queries import Queries, screen_rows
 from fedledger.auditor.settling import settle
 from fedledger.auditor.target import Target
 from fedledger.auditor.verdict import Verdict, VerificationFailed
@@ -18,16 +19,30 @@ from fedledger.contracts.connection import Connection
 from fedledger.contracts.embedded.chain import EmbeddedChain
 from fedledger.contracts.embedded.rpc import Rpc
 from fedledger.contracts.federation import Federation
-from fedledger.contracts.trail import Trail
+from fedledger.contracts.trail import RoundTrail, Trail
 from fedledger.errors import BadInput, Failure
 from fedledger.folder import Deployment, Folder
 from fedledger.lab.federation.keyring import Keyring, account
 from fedledger.lab.federation.workers import Workers
 from fedledger.progress import Progress, silent
+from fedledger.rows import Row
 from fedledger.seeds import Secrets
 from fedledger.wire.server import Listener, serve
 
+if TYPE_CHECKING:
+    from fedledger.aggregator.loop import Aggregator
+
 log = logging.getLogger(__name__)
+
+
+class Host(Protocol):
+    """Whatever gives the nodes their turns."""
+
+    def brief(self, aggregator: "Aggregator", folder: Folder, url: str) -> None: ...
+
+    def gather(self, round: RoundTrail) -> None: ...
+
+    def stop(self) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -54,11 +69,11 @@ def run_federation(
     if workers is not None and workers < 1:
         raise BadInput(f"workers: {workers} is not allowed; use 1 or more")
     Defence.of(loaded.terms, loaded.path.parent)
-    with Workers(loaded, min(workers or _cores(), loaded.terms.round_size)) as pool:
-        return _run(loaded, folder, pool, progress)
+    with Workers(loaded, min(workers or cores(), loaded.terms.round_size)) as pool:
+        return run_on(pool, loaded, folder, progress)
 
 
-def _run(config: Config, folder: Folder, workers: Workers, progress: Progress) -> Run:
+def run_on(host: Host, config: Config, folder: Folder, progress: Progress) -> Run:
     # Imported here, so that the workers load torch meanwhile.
     from fedledger.aggregator.founding import Founding
     from fedledger.aggregator.loop import Aggregator
@@ -84,9 +99,9 @@ def _run(config: Config, folder: Folder, workers: Workers, progress: Progress) -
             folder.keep_config_path(config.path)
             joining = [to_checksum_address(account(key).address) for key in keys.nodes[len(trail.nodes) :]]
             federation.admit(owner, joining, staked=True)
-            workers.brief(aggregator, folder, url)
-            aggregator.run(workers.gather, progress)
-            workers.stop()
+            host.brief(aggregator, folder, url)
+            aggregator.run(host.gather, progress)
+            host.stop()
 
             target = Target.named(folder.path)
             verdict = examine(target, config.path, None, progress)
@@ -104,5 +119,5 @@ def _run(config: Config, folder: Folder, workers: Workers, progress: Progress) -
             return Run(folder.path, terms, rounds, queries.nodes(), caveats, verdict)
 
 
-def _cores() -> int:
+def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

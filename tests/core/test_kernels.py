@@ -50,7 +50,10 @@ def test_a_clipped_norm_is_just_under_its_limit(norm, limit):
 @given(rounds(), st.data())
 def test_the_weighted_mean_is_that_of_the_clipped_updates(updates, data):
     layout, clips = updates.layout, clips_for(updates, data)
-    weights = [1, *data.draw(st.lists(st.integers(0, MAX_WEIGHT), min_size=len(updates) - 1, max_size=len(updates) - 1))]
+    weights = [
+        1,
+        *data.draw(st.lists(st.integers(0, MAX_WEIGHT), min_size=len(updates) - 1, max_size=len(updates) - 1)),
+    ]
     rows = np.array([floats(updates[row], layout) * float(factor(clip)) for row, clip in enumerate(clips)])
     found = floats(combine(updates, Recipe(kernel=Kernel.WEIGHTED_SUM, weights=weights, clips=clips)), layout)
     largest = np.abs(rows[np.array(weights) > 0]).max()

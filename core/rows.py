@@ -1,0 +1,37 @@
+"""Rows of results as text. Whatever users wrote stays text, in a terminal and in a spreadsheet."""
+
+import csv
+import io
+import json
+import re
+from collections.abc import Sequence
+from typing import Any
+
+Row = dict[str, Any]
+
+# Control characters other than a line break or tab, and those that reorder text.
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def printable(text: str) -> str:
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def one_line(text: str) -> str:
+    return printable(text).replace("\n", "\\n").replace("\t", "\\t")
+
+
+def csv_text(rows: list[Row], columns_if_empty: Sequence[str] = ()) -> str:
+    text = io.StringIO()
+    lines = [list(rows[0] if rows else columns_if_empty), *(map(_cell, row.values()) for row in rows)]
+    csv.writer(text, lineterminator="\n").writerows(lines)
+    return text.getvalue()
+
+
+def _cell(value: Any) -> Any:
+    if isinstance(value, list | dict):
+        return json.dumps(value)
+    if isinstance(value, str):
+        # A spreadsheet would run these as a formula.
+        return "'" * value.lstrip().startswith(("=", "+", "-", "@")) + one_line(value)
+    return value

@@ -1,0 +1,140 @@
+"""What a simulated cheater is, and what it knows. It is wrapped around an ordinary node."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+from torch.utils.data import TensorDataset
+
+from fedledger.config import Section
+from fedledger.contracts.archive import Archive
+from fedledger.errors import BadInput
+from fedledger.layout import Array, flat
+from fedledger.learning.task import Task, seed_for
+from fedledger.learning.training import NothingLearned, Trainer
+from fedledger.record import Offence
+
+Examples = tuple[Tensor, Tensor]
+
+
+class Cast:
+    """Who plays the attack's part in one run, and on which class. No screen is given this."""
+
+    def __init__(self, task: Task, count: int) -> None:
+        self.task = task
+        random = np.random.RandomState(seed_for(task.terms.seed, "cast"))
+        order = random.permutation(task.terms.nodes).tolist()
+        self.players: list[int] = order[:count]
+        self.victim: int = order[-1]
+        self._draw = random.randint(2**31)
+
+    @cached_property
+    def test(self) -> Examples:
+        return examples_of(self.task, self.task.shared_dataset("test_dataset"))
+
+    @cached_property
+    def classes(self) -> int:
+        return int(self.test[1].max()) + 1
+
+    @cached_property
+    def bounds(self) -> tuple[float, float]:
+        return float(self.test[0].min()), float(self.test[0].max())
+
+    @property
+    def target(self) -> int:
+        return self._draw % self.classes
+
+    @property
+    def source(self) -> int:
+        return (self.target + 1 + self._draw // self.classes % (self.classes - 1)) % self.classes
+
+    def random(self, *labels: object) -> np.random.RandomState:
+        return np.random.RandomState(seed_for(self._draw, *labels))
+
+
+@dataclass
+class Scene:
+    """One round, as the players see it: the models, their own data and, at worst, the others' updates."""
+
+    cast: Cast
+    trainer: Trainer
+    archive: Archive
+    round: int
+    honest: list[Array] = field(default_factory=list)
+    played: dict[int, Array] = field(default_factory=dict)
+
+    def data(self, node: int) -> Examples:
+        return examples_of(self.cast.task, self._own(node)[1])
+
+    def train(
+        self, node: int, examples: Examples | None = None, prepare: Callable[[nn.Module], None] = lambda _: None
+    ) -> Array:
+        """The change to the parameters that the ordinary local loop gives."""
+        own, dataset = self._own(node)
+        weights = self.archive.model(self.round - 1)
+        update = self.trainer.fit(own, dataset if examples is None else TensorDataset(*examples), weights, prepare)
+        return update.parameters(self.archive.agreement.layout)
+
+    def others(self) -> Array:
+        if len(self.honest) < 2:
+            raise NothingLearned("this attack needs two honest updates to work from")
+        return np.array(self.honest)
+
+    def global_change(self, round: int) -> Array:
+        """What a round did to the parameters; zeros before the first."""
+        return self._parameters(max(round, 0)) - self._parameters(max(round - 1, 0))
+
+    def noise(self, node: int) -> Array:
+        size = self.archive.agreement.layout.parameter_size
+        return self.cast.random("noise", self.round, node).standard_normal(size).astype(np.float32)
+
+    def _parameters(self, round: int) -> Array:
+        weights, tensors = self.archive.model(round), self.archive.agreement.layout.tensors
+        return np.concatenate([flat(weights[it.name]) for it in tensors if it.role == "parameter"], dtype=np.float32)
+
+    def _own(self, node: int) -> tuple[Any, Any]:
+        listed: list[Path | None] = self.cast.task.config.data
+        return self.trainer.dataset(node, listed[node] if listed else None, self.round)
+
+
+class Attack(Section):
+    """Its fields are its settings in a grid. The first line of a subclass's docstring names its paper."""
+
+    # The offence that its players should be penalised for. Poisoning has none: it costs only weight.
+    offence: ClassVar[Offence | None] = None
+    # Players that are only unusual, and must never be penalised.
+    innocent: ClassVar[bool] = False
+
+    start: int = Field(default=1, ge=1, description="use the first round of the attack, from 1")
+    period: int = Field(default=0, ge=0, description="use the rounds on and then off, or 0 to stay on")
+
+    def acts_in(self, round: int) -> bool:
+        return round >= self.start and not (self.period and (round - self.start) // self.period % 2)
+
+    def change(self, scene: Scene, node: int) -> Array:
+        """What a player sends as its change to the parameters."""
+        return scene.train(node, self.poison(scene, node))
+
+    def poison(self, scene: Scene, node: int) -> Examples | None:
+        """What a player trains on, if not its own data."""
+        return None
+
+    def probe(self, cast: Cast) -> Tensor | None:
+        """Test inputs that the attack wants the model to put in the target class."""
+        return None
+
+
+def examples_of(task: Task, dataset: Any) -> Examples:
+    if dataset is not None:
+        batches = list(task.batches(dataset, 1024))
+        if batches and all(len(batch) == 2 and all(isinstance(part, Tensor) for part in batch) for batch in batches):
+            inputs, labels = (torch.cat(parts).cpu() for parts in zip(*batches, strict=True))
+            if inputs.is_floating_point() and not labels.is_floating_point():
+                return inputs, labels
+    raise BadInput("attacks: one that changes data needs a test set, and examples that are a float tensor and a class")

@@ -1,0 +1,61 @@
+"""Hosts a cell's nodes in its own process, the players last, so that an attack may know the honest updates."""
+
+from pathlib import Path
+
+import numpy as np
+
+from fedledger.aggregator.loop import Aggregator
+from fedledger.contracts.archive import Archive
+from fedledger.contracts.trail import RoundTrail
+from fedledger.errors import BadInput, TaskFault
+from fedledger.folder import Folder
+from fedledger.lab.attacks.attack import Attack, Cast, Scene
+from fedledger.lab.federation.keyring import Keyring, account
+from fedledger.lab.federation.workers import outbox_of
+from fedledger.layout import Weights
+from fedledger.learning.training import Trainer
+from fedledger.node.participant import Participant
+from fedledger.update import Update
+
+
+class _Players(Trainer):
+    """An ordinary trainer, except in the players' turns while the attack is on."""
+
+    scene: Scene
+
+    def __init__(self, attack: Attack, cast: Cast, archive: Archive) -> None:
+        super().__init__(cast.task, archive.agreement.layout, archive.frozen)
+        self._attack = attack
+
+    def train(self, index: int, data: Path | None, round: int, weights: Weights) -> Update:
+        if index not in self.scene.cast.players or not self._attack.acts_in(round):
+            return super().train(index, data, round, weights)
+        change = self._attack.change(self.scene, index).astype(np.float32)
+        return Update.quantise(self._layout, np.pad(change, (0, self._layout.size - len(change))))
+
+
+class Theatre:
+    def __init__(self, attack: Attack, cast: Cast) -> None:
+        self._attack = attack
+        self._cast = cast
+
+    def brief(self, aggregator: Aggregator, folder: Folder, url: str) -> None:
+        archive = aggregator.archive
+        self._aggregator, self._keys = aggregator, [account(key) for key in Keyring.of(folder).nodes]
+        self._trainer = _Players(self._attack, self._cast, archive)
+        self._participant = Participant(self._cast.task, archive, outbox_of(folder, archive), self._trainer)
+
+    def gather(self, round: RoundTrail) -> None:
+        cast, aggregator, data = self._cast, self._aggregator, self._cast.task.config.data
+        scene = self._trainer.scene = Scene(cast, self._trainer, aggregator.archive, round.number)
+        for node in sorted(round.selected, key=lambda node: node in cast.players):
+            turn = self._participant.answer(self._keys[node], node, data[node] if data else None, round.number)
+            # In an experiment, a node that fails would only skew the figures.
+            if isinstance(turn.excuse, BadInput | TaskFault):
+                raise turn.excuse
+            aggregator.inbox.accept(round.number, aggregator.trail.nodes[node], turn.answer.encode())
+            if turn.answer.update and node not in cast.players:
+                scene.honest.append(turn.answer.update.parameters(aggregator.archive.agreement.layout))
+
+    def stop(self) -> None:
+        pass
