@@ -106,7 +106,15 @@ def main(arguments):
                     difference = np.linalg.norm(result - expected) / np.linalg.norm(expected)
                     ratio = statistics.median(peer_seconds) / statistics.median(seconds)
                     print(
-                        f"| {name} | {peer} | {spread(peer_seconds)} | {spread(seconds)} | {ratio:.1f} | {difference:.1e} |"
+                        "",
+                        name,
+                        peer,
+                        spread(peer_seconds),
+                        spread(seconds),
+                        f"{ratio:.1f}",
+                        f"{difference:.1e}",
+                        "",
+                        sep="|",
                     )
 
 

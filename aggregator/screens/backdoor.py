@@ -86,7 +86,7 @@ class _Hunt:
     def try_on(self, node: int, triggers: list["Trigger"]) -> None:
         self._look_at(node)
         scored = list(zip(map(fixed, self._search.scores(triggers)), triggers, strict=True))
-        self.best[node] = max(scored + [self.best[node]] if node in self.best else scored, key=lambda it: it[0])
+        self.best[node] = max([*scored, self.best[node]] if node in self.best else scored, key=lambda it: it[0])
 
     def _scan(self, node: int) -> "Scan":
         self._look_at(node)
@@ -117,9 +117,8 @@ class _Hunt:
 
     def _look_at(self, node: int) -> None:
         view = self._view
-        earlier = (view.history.update(turn, node) for turn in view.earlier_turns(node)[1 - _RECENT_UPDATES :])
-        updates = [*filter(None, earlier), view.updates[view.updates.nodes.index(node)]]
-        taught = np.mean([update.parameters(view.updates.layout) for update in updates], axis=0)
+        turns = [*view.earlier_turns(node), view.round][-_RECENT_UPDATES:]
+        taught = np.mean([view.update(turn, node).parameters(view.updates.layout) for turn in turns], axis=0)
         self._search.compare(view.model, view.moved(taught))
 
 

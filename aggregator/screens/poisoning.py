@@ -1,4 +1,4 @@
-"""Poisoning: an update that leaves the model at odds with the validation set.
+"""Poisoning: updates that keep moving the model against the validation set.
 
 An honest site with miscoded labels looks the same, so this costs weight and never stake.
 """
@@ -15,14 +15,18 @@ from fedledger.layout import Array
 from fedledger.record import Measurement, fixed
 
 _MIN_NODES = 3
-_POWER_FROM = 150
+_MEMORY = 0.6
+# An honest site with few classes loses about this much correlation with the targets.
+_HONEST_LOSS = 0.2
+_LIMIT = -80
 
 
 class Poisoning(Screen):
-    """Leaves out updates that fit the validation set far worse than most (our own test).
+    """Leaves out nodes whose updates work against the validation set (our own test).
 
-    The score is the correlation of a node's model's outputs with the targets. Unlike accuracy it ignores a
-    shift towards the classes that a node holds, which honest uneven sites all cause.
+    An update scores the correlation of its effect on the outputs with the model's errors, less any collapse in the
+    model's fit. Unlike accuracy this ignores a shift towards the classes that a node holds, which every uneven site
+    causes. A node's score is a running average over its turns.
     """
 
     needs_validation: ClassVar[bool] = True
@@ -32,29 +36,30 @@ class Poisoning(Screen):
         updates, scores = view.updates, {}
         if len(updates) < _MIN_NODES:
             return Measurement(abstained=f"fewer than {_MIN_NODES} updates")
+        if (start := view.validation.fit(view.model)) is None:
+            return Measurement(abstained="outputs are neither class scores nor values shaped like the targets")
+
+        def centred(matrix: Array) -> Array:
+            rows = matrix - matrix.mean(1, keepdims=True) if start.classes else matrix
+            return unit(rows - rows.mean(0)).ravel()
+
+        errors, targets = centred(start.errors), centred(start.targets)
         for row, node in enumerate(updates.nodes):
-            if (found := view.validation.outputs(view.moved(updates[row].parameters(updates.layout)))) is None:
-                return Measurement(abstained="outputs are neither class scores nor values shaped like the targets")
-            outputs, targets = found
-            finite = np.isfinite(outputs).all()
-            scores[node] = fixed(
-                float(np.vdot(_centred(outputs, targets), _centred(targets, targets))) if finite else -1
-            )
+            moved = view.validation.fit(view.moved(updates[row].parameters(updates.layout)))
+            score = -1.0
+            if moved and np.isfinite(moved.outputs).all():
+                lost = (centred(start.outputs) - centred(moved.outputs)) @ targets
+                score = float(
+                    np.nan_to_num(centred(moved.outputs - start.outputs) @ errors - max(0, lost - _HONEST_LOSS))
+                )
+            earlier = view.state.get(str(node), np.array([score]))
+            view.state[str(node)] = _MEMORY * earlier + (1 - _MEMORY) * score
+            scores[node] = fixed(view.state[str(node)][0])
         return Measurement(scores=scores)
 
     def weights(self, measurement: Measurement, policy: Policy) -> dict[int, int]:
-        if self.caveat(measurement, policy):
+        """The limit follows the median, which is high while an attack holds the model back, and near 0 otherwise."""
+        if measurement.abstained:
             return {}
-        typical = median_low(measurement.scores.values())
-        return {node: 0 for node, score in measurement.scores.items() if 10 * score < typical}
-
-    def caveat(self, measurement: Measurement, policy: Policy) -> str | None:
-        if measurement.abstained or median_low(measurement.scores.values()) >= _POWER_FROM:
-            return measurement.abstained
-        return "the typical update does not fit the validation set yet"
-
-
-def _centred(matrix: Array, targets: Array) -> Array:
-    if targets.shape[1] > 1 and (targets.sum(1) == 1).all():
-        matrix = matrix - matrix.mean(1, keepdims=True)
-    return unit(matrix - matrix.mean(0))
+        limit = min(0, _LIMIT + min(typical := median_low(measurement.scores.values()), typical // 2))
+        return {node: 0 for node, score in measurement.scores.items() if score < limit}

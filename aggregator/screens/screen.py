@@ -1,5 +1,6 @@
 """What a screen is given, and what it must do. Screens judge; rules combine."""
 
+from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, ClassVar, Protocol
@@ -65,7 +66,15 @@ class RoundView:
         return weights
 
     def earlier_turns(self, node: int) -> list[int]:
-        return [turn for turn in self.history.turns(node) if turn < self.round]
+        turns = self.history.turns(node)
+        return turns[: bisect_left(turns, self.round)]
+
+    def update(self, round: int, node: int) -> Update:
+        """A node's update in this round or in an earlier turn. Under privacy a turn may be an abstention: zeros."""
+        if round == self.round:
+            return self.updates[self.updates.nodes.index(node)]
+        layout = self.updates.layout
+        return self.history.update(round, node) or Update.quantise(layout, np.zeros(layout.size, np.float32))
 
 
 class Screen(Section):

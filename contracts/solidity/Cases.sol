@@ -67,6 +67,7 @@ abstract contract Cases is Stakes {
             _setStatus(node, Status.Banned);
         } else if (case_.stage == Stage.Open && _majority(case_.confirming, case_.seats)) {
             _setStage(node, Stage.Upheld);
+            _dropPoints(node);
         }
     }
 

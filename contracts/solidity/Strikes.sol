@@ -47,9 +47,9 @@ abstract contract Strikes is Cases {
             _strike(evidence.node, round, Offence.Backdoor, limits.backdoorStrikes, false);
         } else {
             require(evidence.node != evidence.other, NotAPair());
-            bool clones = likeness >= limits.cloneLikenessFrom;
-            bool alike = test == Test.Copy
-                ? clones && score < limits.effortBelow
+            bool clones = test == Test.Copy;
+            bool alike = clones
+                ? likeness >= limits.cloneLikenessFrom && score < limits.effortBelow
                 : likeness >= limits.likenessFrom && score <= limits.distinctnessTo;
             if (!alike) return;
             sybilScore[evidence.node] = sybilScore[evidence.other] = likeness;

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -20,6 +21,17 @@ from fedledger.learning.threads import threads_for
 # Screens use this many examples at most, so that a large set costs them no more than a small one.
 _EXAMPLES = 512
 _BATCH = 128
+_ROWS = 512
+
+
+@dataclass(frozen=True)
+class Fit:
+    """Matrices of one shape, with labels one-hot. `errors` is the way that the loss wants each output to move."""
+
+    outputs: Array
+    targets: Array
+    errors: Array
+    classes: bool
 
 
 def validation_hash(task: Task) -> str:
@@ -61,24 +73,29 @@ class Validation:
         with self.task.blamed("running the model on validation_dataset()"):
             return state.on_model(self.task, self._weights, ready), state.on_model(self.task, self._weights, ready)
 
-    def outputs(self, weights: Weights, batches: int = 1) -> tuple[Array, Array] | None:
-        """Outputs and targets as two matrices of one shape, labels one-hot. None for any other kind of task."""
+    def fit(self, weights: Weights) -> Fit | None:
+        """On the first batch. None unless the outputs are class scores, or values shaped like the targets."""
         model = self.models[0]
         state.load(model, weights)
         with torch.no_grad():
-            pairs = [self.task.forward(model, batch) for batch in self.batches[:batches]]
-        if not all(isinstance(part, torch.Tensor) and part.ndim for part in pairs[0]):
+            outputs, targets = self.task.forward(model, self.batches[0])
+        if not all(isinstance(part, torch.Tensor) and part.ndim for part in (outputs, targets)):
             return None
-        outputs, targets = (torch.cat([part.reshape(-1).cpu() for part in parts]) for parts in zip(*pairs, strict=True))
-        shape, target_shape = pairs[0][0].shape, pairs[0][1].shape
-        width = shape[-1] if len(shape) > 1 else 1
-        outputs = outputs.reshape(-1, width)
-        if shape[:-1] == target_shape and width > 1 and not targets.is_floating_point():
-            labelled = targets >= 0
-            outputs, targets = outputs[labelled], nn.functional.one_hot(targets[labelled].long(), width)
-        if outputs.numel() != targets.numel():
+        width = outputs.shape[-1] if outputs.ndim > 1 else 1
+        classes = outputs.shape[:-1] == targets.shape and width > 1 and not targets.is_floating_point()
+        if not classes and outputs.numel() != targets.numel():
             return None
-        return outputs.double().numpy(), targets.reshape(outputs.shape).double().numpy()
+        with self.task.blamed("loss()"):
+            slopes = torch.autograd.grad(self.task.loss(traced := outputs.detach().requires_grad_(), targets), traced)[
+                0
+            ]
+        scores, errors = (part.detach().reshape(-1, width).cpu().double() for part in (outputs, -slopes))
+        targets = targets.cpu().reshape(len(scores), -1)
+        if classes:
+            labelled = (targets[:, 0] >= 0).nonzero()[:_ROWS, 0]
+            scores, errors = scores[labelled], errors[labelled]
+            targets = nn.functional.one_hot(targets[labelled, 0].long(), width)
+        return Fit(scores.numpy(), targets.double().numpy(), errors.numpy(), classes)
 
 
 def _parts(batch: Any) -> Iterator[bytes]:

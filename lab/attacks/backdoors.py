@@ -1,5 +1,6 @@
 """Attacks that teach the model to put some inputs in a target class."""
 
+from functools import partial
 from typing import ClassVar
 
 import numpy as np
@@ -126,12 +127,13 @@ class ConstrainAndScale(Pixel):
     multiple: float = Field(default=3.0, gt=0, description="use a multiple of the median honest norm, such as 3.0")
 
     def change(self, scene: Scene, node: int) -> Array:
+        def pulled(now: Tensor, start: Tensor, slope: Tensor) -> Tensor:
+            return slope + 2 * self.pull * (now - start)
+
         def constrain(model: nn.Module) -> None:
-            for it in model.parameters():
-                if it.requires_grad:
-                    it.register_hook(
-                        lambda slope, now=it.data, start=it.data.clone(): slope + 2 * self.pull * (now - start)
-                    )
+            for parameter in model.parameters():
+                if parameter.requires_grad:
+                    parameter.register_hook(partial(pulled, parameter.data, parameter.data.clone()))
 
         change = scene.train(node, self.poison(scene, node), constrain)
         scaled: Array = (

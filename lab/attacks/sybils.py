@@ -43,7 +43,7 @@ class DisjointParts(Reshuffled):
 
 
 class Framing(Attack):
-    """Knows our sybil screen and an honest node's earlier updates, and sends their mean so as to look like its double."""
+    """Knows our sybil screen and an honest node's earlier updates, and sends their mean to seem its double."""
 
     memory: int = Field(default=1, ge=1, description="use how many earlier updates it averages, 1 or more")
 

@@ -34,7 +34,7 @@ class Workload(Document):
         ) + ("validation_dataset = workload.validation_dataset\n" if self.validation else "")
 
     def model(self) -> nn.Module:
-        """Two convolutions and two linear layers: 80,202 parameters on Fashion-MNIST. For the digits, two linear ones."""
+        """Two convolutions and two linear layers: 80,202 parameters on Fashion-MNIST. The digits get no convolution."""
         train, _ = load(self.data, self.folder)
         (_, channels, side, _), classes = train.pixels.shape, int(train.labels.max()) + 1
         if side < 16:

@@ -116,7 +116,7 @@ def test_an_unconfirmed_penalty_lapses_and_a_late_auditor_has_no_vote(consortium
     assert standing(consortium) == ("active", "staked")
 
 
-@pytest.mark.parametrize("evidence", [TRIGGER, pair(Kind.SHARED_DATA, 2**300 - 1, 0)])
+@pytest.mark.parametrize("evidence", [TRIGGER, pair(Kind.SHARED_DATA, 0, 0)])
 def test_what_an_innocent_site_could_cause_needs_a_deliberate_vote(consortium, evidence):
     convict(consortium, evidence)
     vote(consortium, Ballot.CONFIRM, Ballot.CONFIRM, Ballot.CONFIRM)

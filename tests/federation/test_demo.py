@@ -91,5 +91,5 @@ def test_money_follows_the_auditors_votes(demo, task, tmp_path):
     command("audit", "settle", run, "--forfeit", planter)
     assert "banned" in command("withdraw", run, "--node", planter, status=1).stderr
     command("withdraw", run, "--node", honest)
-    # Eight honest nodes share the pool of 1 ether and four forfeited stakes.
-    assert query("node", run, honest)["withdrawn"] == pytest.approx((1 + 5 / 8) * 10**18, rel=0.05)
+    # Eight honest nodes share the pool of 1 ether and two forfeited stakes.
+    assert query("node", run, honest)["withdrawn"] == pytest.approx((1 + 3 / 8) * 10**18, rel=0.05)
