@@ -19,15 +19,16 @@ from fedledger.learning import state
 from fedledger.learning.task import Task
 from fedledger.learning.validation import validation_hash
 from fedledger.model import encode_weights, model_hash
+from fedledger.record import Kernel
 from fedledger.seeds import Secrets
 
 
 class Founding:
     """Making one checks the config and the task, and writes nothing."""
 
-    def __init__(self, task: Task) -> None:
+    def __init__(self, task: Task, auditors_close_windows: bool = False) -> None:
         config = self._config = task.config
-        Defence.of(config.terms, config.path.parent)
+        rule = Defence.of(config.terms, config.path.parent).rule
         layout, weights, frozen = state.split(task.model())
         self._files = {store.round_file(0, store.MODEL): (first := encode_weights(weights))}
         if frozen:
@@ -41,6 +42,8 @@ class Founding:
             frozen_file=sha256(self._files[store.FROZEN]) if frozen else None,
             policy=Policy(),
             mechanism=Mechanism.for_terms(config.terms),
+            kernel=Kernel.NOISY_SUM if config.terms.privacy else rule.kernel,
+            auditors_close_windows=auditors_close_windows,
         )
         self._files[store.AGREEMENT] = self.agreement.encode()
         self._hashes = Hashes(

@@ -6,10 +6,11 @@ from eth_account.signers.local import LocalAccount
 
 from fedledger.answer import Answer, Slot
 from fedledger.contracts.archive import Archive
-from fedledger.contracts.trail import NodeTrail, RoundTrail
+from fedledger.contracts.folding import NodeTrail, RoundTrail
 from fedledger.contracts.values import Status
 from fedledger.errors import Failure
-from fedledger.store import Store, update_file
+from fedledger.folder import Folder
+from fedledger.store import update_file
 
 
 class NotWanted(Failure):
@@ -17,14 +18,15 @@ class NotWanted(Failure):
 
 
 class Inbox:
-    def __init__(self, archive: Archive, store: Store, key: LocalAccount) -> None:
+    def __init__(self, archive: Archive, folder: Folder, key: LocalAccount) -> None:
         self._archive = archive
         self._trail = archive.trail
-        self._store = store
+        self._folder = folder
+        self._store = folder.store
         self._key = key
         self._lock = threading.Lock()
         self._round = 0
-        self._closed = 0
+        self._closed = folder.closed_round()
         self._answers: dict[int, Answer] = {}
         self.conflicts: dict[int, tuple[Answer, Answer]] = {}
 
@@ -34,7 +36,7 @@ class Inbox:
 
     def wanted(self, number: int, node: NodeTrail) -> RoundTrail:
         round = self._trail.open_round
-        if round is None or round.number != number or round.sealed or number <= self._closed:
+        if round is None or round.number != number or number <= self._closed:
             raise NotWanted(f"round {number} is not open")
         if node.index not in round.selected or node.status is not Status.ACTIVE:
             raise NotWanted(f"node {node.index} has no turn in round {number}")
@@ -57,17 +59,20 @@ class Inbox:
         return domain.receipt(number, node.index, answer.root).sign(self._key)
 
     def close(self, round: RoundTrail) -> dict[int, Answer]:
-        with self._lock:
-            self._closed = round.number
-            return dict(self._load(round))
+        """Gives the round's answers, less any whose node has put another commitment on chain.
 
-    def committed(self, round: RoundTrail) -> dict[int, Answer]:
-        """A sealed round's answers. One that the chain has no commitment for is no part of it, and is dropped."""
-        answers = self.close(round)
-        for node in [node for node, answer in answers.items() if answer.root != round.commitments.get(node)]:
-            self._store.remove(update_file(round.number, node))
-            del answers[node]
-        return answers
+        The closing is written down: a receipt signed after a restart, for a round already on its way to the chain,
+        would cost the bond.
+        """
+        with self._lock:
+            if round.number > self._closed:
+                self._folder.close_round(round.number)
+                self._closed = round.number
+            answers = self._load(round)
+            for node in [node for node, it in answers.items() if it.root != round.commitments.get(node, it.root)]:
+                self._store.remove(update_file(round.number, node))
+                del answers[node]
+            return dict(answers)
 
     def _load(self, round: RoundTrail) -> dict[int, Answer]:
         if round.number != self._round:

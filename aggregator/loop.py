@@ -4,7 +4,6 @@ import logging
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
-from time import sleep
 
 from eth_account.signers.local import LocalAccount
 
@@ -14,8 +13,10 @@ from fedledger.aggregator.inbox import Inbox
 from fedledger.aggregator.step import Attendance, Step
 from fedledger.contracts.archive import Archive
 from fedledger.contracts.federation import Reverted
-from fedledger.contracts.trail import RoundTrail, Trail
-from fedledger.contracts.values import Outcome, SealedEvidence, Status, signed_commitment
+from fedledger.contracts.folding import RoundTrail
+from fedledger.contracts.membership import undo_void_penalties
+from fedledger.contracts.trail import Trail
+from fedledger.contracts.values import Outcome, SealedEvidence, Status, compact
 from fedledger.document import NO_HASH, to_hex
 from fedledger.errors import BadInput, Failure
 from fedledger.exact.step import next_model
@@ -31,9 +32,9 @@ from fedledger.seeds import Secrets, derive
 
 log = logging.getLogger(__name__)
 
-POLL_SECONDS = 0.1
 # After this many rounds in a row that change nothing, going on would only use up the agreed rounds.
 MAX_SKIPPED = 3
+_OVERTAKEN = ("EntriesDifferFromCommitments", "WrongPhase", "NotBonded", "OnlyAggregator")
 
 
 class Aggregator:
@@ -42,7 +43,7 @@ class Aggregator:
             raise BadInput(f"{key.address} is not this federation's aggregator; use the key of {trail.aggregator}")
         self.trail = trail
         self.archive = Archive(trail, folder.store)
-        self.inbox = Inbox(self.archive, folder.store, key)
+        self.inbox = Inbox(self.archive, folder, key)
         agreement = self.archive.agreement
         agreement.require(task.config)
         if validation_hash(task) != agreement.validation:
@@ -54,30 +55,46 @@ class Aggregator:
         self.secrets = secrets
         self._folder = folder
         self._key = key
-        self._step = Step(agreement, Defence.of(agreement.terms, task.config.path.parent))
+        self.step = Step(agreement, Defence.of(agreement.terms, task.config.path.parent))
         self._evaluator = Evaluator(task, self.archive.frozen)
-        used = self._step.defence.uses_validation and agreement.validation != NO_HASH
+        used = self.step.defence.uses_validation and agreement.validation != NO_HASH
         self._validation = Validation(task, self.archive.model(0) | self.archive.frozen) if used else None
+
+    def post_bond(self) -> None:
+        if not self.trail.bonded and not self.trail.finished:
+            self.trail.federation.send(self._key, "postBond", value=self.trail.federation.terms.bond)
+            self.trail.refresh()
 
     def run(self, gather: Callable[[RoundTrail], None], progress: Progress) -> None:
         """`gather` returns once every selected node's answer is in the inbox, or its deadline has passed."""
         trail, skipped = self.trail, 0
         while True:
             trail.refresh()
+            if trail.aggregator != self._key.address:
+                raise Failure(f"the owner has made {trail.aggregator} the aggregator; hand this folder over to it")
             self._wrap_up()
-            progress("Training", trail.finalised, self.archive.agreement.terms.rounds)
+            progress("Training", len(trail.line), self.archive.agreement.terms.rounds)
             if trail.finished:
                 return
+            if not trail.bonded:
+                raise Failure("a round was overturned and the bond is lost; starting again posts a new one")
             if skipped >= MAX_SKIPPED:
                 raise Failure(
                     f"the last {skipped} rounds had no quorum or no usable update; mend the nodes that missed them "
                     "or abstained, then start again to resume"
                 )
-            if round := trail.open_round or self._open():
-                if not round.sealed:
+            seen = trail.block
+            try:
+                if round := trail.open_round or self._open():
                     gather(round)
-                    self._seal(round)
-                skipped = skipped + 1 if self._finalise(round) is Kernel.SKIPPED else 0
+                    seen = trail.block
+                    if round is trail.open_round:
+                        skipped = skipped + 1 if self._finalise(round) is Kernel.SKIPPED else 0
+            except Reverted as refusal:
+                # A late commitment, an overturn or a reorganisation came between reading the chain and writing to it.
+                trail.refresh()
+                if refusal.error not in _OVERTAKEN or trail.block == seen:
+                    raise
 
     def _open(self) -> RoundTrail | None:
         trail, terms = self.trail, self.archive.agreement.terms
@@ -94,27 +111,15 @@ class Aggregator:
         trail.refresh()
         return trail.open_round
 
-    def _seal(self, round: RoundTrail) -> None:
-        answers = self.inbox.close(round)
-        while not round.sealed:
-            batch = [answers[node] for node in sorted(answers) if node not in round.commitments]
-            try:
-                self.trail.federation.seal(self._key, round.number, batch)
-            except Reverted as refusal:
-                # A node that left after it answered has no commitment, so the round must wait out its deadline.
-                if refusal.error != "StillWaiting":
-                    raise
-                while self.trail.federation.connection.now() < round.deadline:
-                    sleep(POLL_SECONDS)
-            self.trail.refresh()
-
     def _finalise(self, round: RoundTrail) -> Kernel:
-        number, step, agreement = round.number, self._step, self.archive.agreement
-        answers = self.inbox.committed(round)
+        number, step, agreement = round.number, self.step, self.archive.agreement
+        answers = self.inbox.close(round)
         updates = self.archive.updates(answers)
-        attendance = Attendance(len(round.selected), round.commitments, frozenset(answers))
+        direct = dict(round.commitments)
+        signed = {node: answer.root for node, answer in answers.items()}
+        attendance = Attendance(len(round.selected), direct | signed, frozenset(answers))
         view = step.view(number, updates, self.archive, self._validation, self.secrets)
-        judgement = step.judge(view, self._screen_state(number - 1))
+        judgement = step.judge(view, self._screen_state(round.parent))
         recipe = step.recipe(updates, attendance, judgement.measurements)
         aggregate = step.aggregate(view, attendance, recipe, self.secrets.seed("noise", number))
         weights = next_model(view.model, aggregate)
@@ -132,6 +137,7 @@ class Aggregator:
         record = RoundRecord(
             round=number,
             model_file=write(store.MODEL, encode_weights(weights)),
+            aggregate_file=write(store.AGGREGATE, aggregate.encode()),
             workings_file=write(store.WORKINGS, workings.encode()),
             metrics=self._evaluator.metrics(weights),
         )
@@ -141,7 +147,7 @@ class Aggregator:
         outcome = Outcome(
             round=number,
             kernel=recipe.kernel,
-            trim=recipe.trim,
+            parameter=recipe.parameter,
             epsilon=min(mechanism.spent(self.trail.most_turns(number, joining)), self.trail.federation.terms.epsilon)
             if mechanism
             else 0,
@@ -150,36 +156,41 @@ class Aggregator:
             record_hash=write(store.RECORD, record.encode()),
             evidence_root=SealedEvidence(number, workings.salt, evidence).root if mechanism else NO_HASH,
         )
-        self.trail.federation.finalise(self._key, outcome, entries, [] if mechanism else evidence)
+        relayed = [answers[node].signature for node in sorted(answers.keys() - direct.keys())]
+        self.trail.federation.finalise(self._key, outcome, entries, relayed, [] if mechanism else evidence)
         return recipe.kernel
 
     def _wrap_up(self) -> None:
         """What follows a finalised round. All of it can be done twice, since a crash may have cut it short."""
         trail, folder = self.trail, self._folder
+        for round in trail.rounds[trail.tip :]:
+            if round.void:
+                folder.set_aside(round.number)
+        undo_void_penalties(trail, self._key)
         if trail.federation.terms.penalties:
             self._report_conflicts()
-            if self.archive.agreement.mechanism and trail.finalised:
-                self._reveal(trail.finalised)
-        folder.write(folder.model, self.archive.model_file(trail.finalised))
+            if self.archive.agreement.mechanism and trail.tip:
+                self._reveal(trail.tip)
+        folder.write(folder.model, self.archive.model_file(trail.tip))
         folder.remember(Deployment(address=trail.federation.address, head=trail.federation.connection.head()))
-        folder.screen_state(trail.finalised - 1).unlink(missing_ok=True)
 
     def _report_conflicts(self) -> None:
         while self.inbox.conflicts and not self.trail.open_round:
-            first, second = self.inbox.conflicts.popitem()[1]
-            self._accuse("reportConflict", first.slot.round, signed_commitment(first), signed_commitment(second))
+            node, both = self.inbox.conflicts.popitem()
+            roots, signatures = [it.root for it in both], [compact(it.signature) for it in both]
+            self._accuse("reportConflict", both[0].slot.round, node, roots, signatures)
 
     def _reveal(self, round: int) -> None:
         @cache
         def sealed(turn: int) -> SealedEvidence:
             workings = self.archive.workings(turn)
-            return SealedEvidence(turn, workings.salt, self._step.evidence(workings.measurements))
+            return SealedEvidence(turn, workings.salt, self.step.evidence(workings.measurements))
 
         for evidence in sealed(round).items:
             for node in (self.trail.nodes[index] for index in evidence.accused):
                 since = node.penalties[-1].round if node.penalties else 0
-                turns = [turn for turn in node.turns if turn > since]
-                if streak := self._step.streak(
+                turns = [turn for turn in node.standing_turns if turn > since]
+                if streak := self.step.streak(
                     node.index, evidence.test.offence, turns, lambda turn: sealed(turn).items
                 ):
                     self._accuse("reveal", [sealed(turn).opening(place) for turn, place in streak])

@@ -16,7 +16,7 @@ from fedledger import store
 from fedledger.aggregator.inbox import NotWanted
 from fedledger.aggregator.loop import Aggregator
 from fedledger.answer import answer_size
-from fedledger.contracts.trail import NodeTrail
+from fedledger.contracts.folding import NodeTrail
 from fedledger.document import from_hex, to_hex
 from fedledger.errors import Malformed
 from fedledger.wire.client import Unreachable
@@ -41,6 +41,7 @@ class Server:
         routes = [
             Route("/store/{name:path}", self._file),
             Route("/names", self._names),
+            Route("/trigger", self._trigger),
             Route("/secrets", self._secrets),
             Route("/rounds/{round:int}/answer", self._has_answer),
             Route("/rounds/{round:int}/answer", self._upload, methods=["PUT"]),
@@ -51,11 +52,14 @@ class Server:
         caller, name = self._caller(request), request.path_params["name"]
         if name not in (store.AGREEMENT, store.FROZEN):
             match = _ROUND_FILE.fullmatch(name)
-            if not match or int(match[1]) > self._trail.finalised:
+            if not match or not self._finalised(int(match[1])):
                 raise store.NotStored(name)
             if match[2] not in (store.MODEL, store.RECORD):
                 self._require_insider(caller)
         return Response(self._aggregator.archive.source.read(name), media_type="application/octet-stream")
+
+    def _finalised(self, round: int) -> bool:
+        return round == 0 or any(it.outcome for it in self._trail.rounds[round - 1 : round])
 
     def _names(self, request: Request) -> Response:
         self._require_insider(self._caller(request))
@@ -64,6 +68,10 @@ class Server:
     def _secrets(self, request: Request) -> Response:
         self._require_insider(self._caller(request))
         return Response(self._aggregator.secrets.encode(), media_type="application/json")
+
+    def _trigger(self, request: Request) -> Response:
+        node = self._node(request, in_good_standing=False)
+        return Response(self._aggregator.archive.trigger(node.index), media_type="application/octet-stream")
 
     def _has_answer(self, request: Request) -> Response:
         node, round = self._node(request), self._trail.open_round
@@ -78,16 +86,16 @@ class Server:
         data = await read_body(request, answer_size(self._aggregator.archive.agreement.layout))
         return PlainTextResponse(to_hex(await run_in_threadpool(inbox.accept, round, node, data)))
 
-    def _node(self, request: Request) -> NodeTrail:
-        if node := self._trail.node_at.get(self._caller(request)):
+    def _node(self, request: Request, in_good_standing: bool = True) -> NodeTrail:
+        if node := self._trail.node_at.get(self._caller(request, in_good_standing)):
             return node
-        raise HTTPException(403, "only a node answers a round")
+        raise HTTPException(403, "only a node may ask this")
 
     def _require_insider(self, caller: str) -> None:
         if not self._trail.is_insider(caller):
             raise HTTPException(403, "only the aggregator and the auditors may read this")
 
-    def _caller(self, request: Request) -> str:
+    def _caller(self, request: Request, in_good_standing: bool = True) -> str:
         trail = self._trail
         if not (match := _AUTHORIZATION.fullmatch(request.headers.get("authorization", ""))):
             raise HTTPException(401, "the request is not signed")
@@ -100,7 +108,7 @@ class Server:
         caller = trail.federation.domain.request(line, signed, from_hex(match[2])).signer(from_hex(match[3])) or ""
         trail.refresh()
         node = trail.node_at.get(caller)
-        member = node is not None and trail.may_read_models(node)
+        member = node is not None and (trail.may_read_models(node) or not in_good_standing)
         if not (member or trail.is_insider(caller) or caller == trail.federation.owner):
             raise HTTPException(403, "the signer is no member of this federation")
         with self._lock:

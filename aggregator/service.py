@@ -3,21 +3,23 @@
 import logging
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from eth_account.signers.local import LocalAccount
 
-from fedledger.aggregator.loop import POLL_SECONDS, Aggregator
+from fedledger.aggregator.loop import Aggregator
 from fedledger.aggregator.server import Server
-from fedledger.contracts.trail import RoundTrail
+from fedledger.contracts.folding import RoundTrail
 from fedledger.contracts.values import Status
 from fedledger.errors import BadInput
-from fedledger.progress import Progress
+from fedledger.progress import Progress, silent
 from fedledger.wire.addresses import require_safe
 from fedledger.wire.client import Unreachable
 from fedledger.wire.server import Listener, serve
 
 log = logging.getLogger(__name__)
+
+POLL_SECONDS = 0.2
 
 
 @contextmanager
@@ -36,10 +38,11 @@ def run_rounds(aggregator: Aggregator, progress: Progress) -> None:
     trail = aggregator.trail
 
     def gather(round: RoundTrail) -> None:
-        while len(aggregator.inbox.answers(round)) < len(round.selected):
+        while round is trail.open_round and len(aggregator.inbox.answers(round)) < len(round.selected):
             if trail.federation.connection.now() >= round.deadline:
                 break
             time.sleep(POLL_SECONDS)
+            trail.refresh()
         trail.refresh()
 
     while True:
@@ -49,6 +52,16 @@ def run_rounds(aggregator: Aggregator, progress: Progress) -> None:
         except Unreachable as error:
             log.warning("waiting: %s", error)
             time.sleep(5)
+
+
+def await_overturn(aggregator: Aggregator) -> None:
+    """A finished run opens again if a round is overturned, or if a reorganisation drops the last one."""
+    while True:
+        with suppress(Unreachable):
+            aggregator.trail.refresh()
+        if not aggregator.trail.finished:
+            run_rounds(aggregator, silent)
+        time.sleep(1)
 
 
 def _await_nodes(aggregator: Aggregator, progress: Progress) -> None:

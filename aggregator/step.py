@@ -10,6 +10,7 @@ from fedledger.aggregator.defence import Defence
 from fedledger.aggregator.rules.custom import CustomRule
 from fedledger.aggregator.screens.screen import History, RoundView
 from fedledger.agreement import Agreement
+from fedledger.document import to_hex
 from fedledger.exact.aggregate import Aggregate, combine, noisy_mean, private_clips
 from fedledger.exact.threads import one_blas_thread
 from fedledger.layout import Weights
@@ -32,7 +33,7 @@ class Judgement:
 
 @dataclass(frozen=True)
 class Attendance:
-    """`commitments` holds every root on chain; `answered` the nodes whose answers came, abstentions too."""
+    """Every root that a node committed or signed, and the nodes whose answers came, abstentions too."""
 
     selected: int
     commitments: dict[int, bytes]
@@ -128,17 +129,17 @@ class Step:
 
     def entries(self, updates: Updates, attendance: Attendance, recipe: Recipe) -> list[Entry]:
         """What the chain learns about each commitment. Under privacy that is only whether its answer came."""
-        entries = {node: Entry(node=node, part=Part.MISSING) for node in attendance.commitments}
+        parts = dict.fromkeys(attendance.commitments, (Part.MISSING, 0, 0))
         if self.agreement.mechanism:
-            part = Part.UNUSED if recipe.kernel is Kernel.SKIPPED else Part.INCLUDED
-            entries |= {node: Entry(node=node, part=part, weight=part is Part.INCLUDED) for node in attendance.answered}
+            unused = recipe.kernel is Kernel.SKIPPED
+            parts |= dict.fromkeys(attendance.answered, (Part.UNUSED, 0, 0) if unused else (Part.INCLUDED, 1, 0))
         else:
-            entries |= {node: Entry(node=node, part=Part.ABSTAINED) for node in attendance.answered}
-            for node, part, weight, clip in zip(
-                updates.nodes, recipe.parts(), recipe.weights, recipe.clips, strict=True
-            ):
-                entries[node] = Entry(node=node, part=part, weight=weight, clip=clip)
-        return [entries[node] for node in sorted(entries)]
+            parts |= dict.fromkeys(attendance.answered, (Part.ABSTAINED, 0, 0))
+            parts |= zip(updates.nodes, zip(recipe.parts(), recipe.weights, recipe.clips, strict=True), strict=True)
+        return [
+            Entry(node=node, part=part, weight=weight, clip=clip, root=to_hex(attendance.commitments[node]))
+            for node, (part, weight, clip) in sorted(parts.items())
+        ]
 
 
 def _part(arrays: Weights, screen: str) -> Weights:

@@ -1,6 +1,6 @@
 """What the checks work on. Asking for something that the caller does not hold skips the check."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -11,7 +11,8 @@ from fedledger.answer import Answer
 from fedledger.auditor.target import Target
 from fedledger.config import Config
 from fedledger.contracts.archive import Archive
-from fedledger.contracts.trail import RoundTrail, Trail
+from fedledger.contracts.folding import RoundTrail
+from fedledger.contracts.trail import Trail
 from fedledger.contracts.values import Outcome
 from fedledger.document import NO_HASH
 from fedledger.errors import Failure
@@ -38,7 +39,12 @@ class Audit:
     """`names` and `latest_model` are read before the chain is, so that a live run cannot get ahead of them."""
 
     def __init__(
-        self, target: Target, trail: Trail, config: Config | None, names: set[str] | None, latest_model: bytes | None
+        self,
+        target: Target,
+        trail: Trail,
+        config: Config | None,
+        names: set[str] | None = None,
+        latest_model: bytes | None = None,
     ) -> None:
         self.target = target
         self.trail = trail
@@ -79,13 +85,18 @@ class Audit:
 
     @cached_property
     def validation(self) -> "Validation | None":
+        """What the agreed defence was given."""
+        if self.step.defence.runs_users_code:
+            self.archive.agreement.require(self.config)
+        return self.any_validation if self.step.defence.uses_validation else None
+
+    @cached_property
+    def any_validation(self) -> "Validation | None":
         """torch is loaded here or not at all."""
-        archive, defence = self.archive, self.step.defence
-        if not defence.uses_validation:
+        archive = self.archive
+        if archive.agreement.validation == NO_HASH:
             return None
-        config = self.config if defence.runs_users_code or archive.agreement.validation != NO_HASH else None
-        if config is None or archive.agreement.validation == NO_HASH:
-            return None
+        config = self.config
         from fedledger.learning.task import Task
         from fedledger.learning.validation import Validation, validation_hash
 
@@ -104,6 +115,7 @@ class Replay:
     audit: Audit
     round: RoundTrail
     outcome: Outcome
+    screen_state: Weights = field(default_factory=dict)
 
     @cached_property
     def workings(self) -> Workings:

@@ -3,19 +3,20 @@
 from functools import cached_property
 from pathlib import Path
 
-from web3.types import RPCEndpoint
-
 from fedledger.accounting import MICRO
 from fedledger.aggregator.defence import Defence
+from fedledger.auditor.explaining import explain
 from fedledger.auditor.target import Target
 from fedledger.contracts.archive import Archive
-from fedledger.contracts.trail import NodeTrail, RoundTrail, Trail
+from fedledger.contracts.folding import NodeTrail, RoundTrail
+from fedledger.contracts.trail import Trail
 from fedledger.contracts.values import FULL_REPUTATION, Member, Place
 from fedledger.document import to_hex
 from fedledger.errors import BadInput, Failure, Malformed
 from fedledger.model import model_hash, read_weights, same_bits
 from fedledger.record import ONE, Kernel, Part
 from fedledger.rows import Row
+from fedledger.wire.client import Denied
 
 
 class Queries:
@@ -26,18 +27,18 @@ class Queries:
         self._trail = trail or target.trail()
 
     def rounds(self) -> list[Row]:
-        return [self._round(round) for round in self._trail.rounds[: self._trail.finalised]]
+        return [self._round(round) for round in self._trail.rounds if round.outcome]
 
     def round(self, number: int) -> Row:
         trail = self._trail
-        if not 1 <= number <= trail.finalised:
-            raise BadInput(f"there is no round {number}; {trail.finalised} rounds are finalised, counted from 1")
-        round = trail.rounds[number - 1]
+        round = trail.finalised(number)
         assert round.outcome
         row = self._round(round) | {
             "kernel": round.outcome.kernel.name.lower().replace("_", "-"),
-            "provable": round.outcome.kernel in (Kernel.WEIGHTED_SUM, Kernel.TRIMMED_SUM),
-            "previous_model_hash": trail.model_hash(number - 1),
+            "provable": round.outcome.kernel in (Kernel.WEIGHTED_SUM, Kernel.TRIMMED_SUM, Kernel.SIGN_VOTE),
+            "previous_model_hash": trail.model_hash(round.parent),
+            "aggregator": round.aggregator,
+            "overturned_by": round.overturned_by,
             "aggregate_root": round.outcome.aggregate_root,
             "record_hash": round.outcome.record_hash,
             "commitments": {node: to_hex(root) for node, root in sorted(round.commitments.items())},
@@ -47,7 +48,7 @@ class Queries:
             ],
             "transactions": list(round.transactions),
         }
-        if self._archive and self._target.reads_updates(trail):
+        if self._archive and self._target.reads_updates(trail) and not round.void:
             row["screens"] = screen_rows(self._archive, number)
         return row
 
@@ -67,7 +68,7 @@ class Queries:
         if len(found) > 1:
             raise BadInput(f"{name!r} is one node's index and another's name; give the node's address")
         node = found[0]
-        rounds = [trail.rounds[number - 1] for number in node.selections if number <= trail.finalised]
+        rounds = [trail.rounds[number - 1] for number in node.selections if trail.rounds[number - 1].outcome]
         return self._node(node, trail.federation.members(node.index, 1)[0]) | {
             "sybil_score": trail.federation.read("sybilScore", node.index) / ONE,
             **{
@@ -81,8 +82,19 @@ class Queries:
                 for it in round.evidence
                 if node.index in it.accused
             ],
+            "appeals": [it.appeal for it in node.penalties if it.appeal is not None],
+            "explanation": explain(trail, node),
             "withdrawn": node.withdrawn_stake + node.withdrawn_reward,
         }
+
+    def trigger(self, node: int) -> bytes:
+        """A node may fetch the trigger that was found against it, and no other."""
+        target, trail = self._target, self._trail
+        if target.reads_updates(trail):
+            return target.required_archive(trail).trigger(node)
+        if (client := target.client(trail)) and target.key and target.key.address == trail.nodes[node].address:
+            return client.own_trigger()
+        raise BadInput("only an auditor or the node itself may read its trigger; give that keystore with --key")
 
     def model(self, path: Path) -> Row:
         """The round that made a weights file. Round 0 is the starting model."""
@@ -97,14 +109,27 @@ class Queries:
             raise Failure(f"{path} is no model of this federation: {error}") from None
         changing = {tensor.name for tensor in layout.tensors}
         if same_bits({name: array for name, array in weights.items() if name not in changing}, archive.frozen):
-            for number in range(trail.finalised + 1):
-                if trail.model_hash(number) == found:
-                    return self._round(trail.rounds[number - 1]) if number else {"round": 0, "model_hash": found}
+            if repair := trail.repairs.get(found):
+                return {
+                    "round": repair.round,
+                    "model_hash": found,
+                    "repaired_by": repair.auditor,
+                    "without": repair.without,
+                }
+            if found == trail.model_hash(0):
+                return {"round": 0, "model_hash": found}
+            for round in (*trail.line, *trail.rounds):
+                if round.outcome and round.outcome.model_hash == found:
+                    return self._round(round)
         raise Failure(f"no round of this federation made {path}")
 
     @cached_property
     def _archive(self) -> Archive | None:
-        return self._target.archive(self._trail)
+        try:
+            return self._target.archive(self._trail)
+        except Denied:
+            # A suspended node may not read the store, and must still be able to see why it was suspended.
+            return None
 
     def _name(self, node: NodeTrail) -> str | None:
         return self._archive.agreement.terms.site_name(node.index) if self._archive else None
@@ -112,8 +137,7 @@ class Queries:
     def _round(self, round: RoundTrail) -> Row:
         assert round.outcome
         federation = self._trail.federation
-        request = federation.connection.web3.manager.request_blocking
-        receipts = (request(RPCEndpoint("eth_getTransactionReceipt"), [it]) for it in round.transactions)
+        receipts = (federation.connection.request("eth_getTransactionReceipt", it) for it in round.transactions)
         return {
             "round": round.number,
             "model_hash": round.outcome.model_hash,
@@ -121,8 +145,8 @@ class Queries:
             "abstained": round.nodes(Part.ABSTAINED),
             "gas": sum(int(receipt["gasUsed"], 16) for receipt in receipts),
             "epsilon": round.outcome.epsilon / MICRO if federation.terms.epsilon else None,
-            "overturned": False,
-            "metrics": self._archive.record(round.number).metrics if self._archive else {},
+            "overturned": round.void,
+            "metrics": self._archive.record(round.number).metrics if self._archive and not round.void else {},
         }
 
     def _node(self, node: NodeTrail, member: Member) -> Row:

@@ -2,7 +2,7 @@
 
 from fedledger.aggregator.step import Judgement
 from fedledger.auditor.audit import Replay, require
-from fedledger.contracts.values import SealedEvidence, round_digest
+from fedledger.contracts.values import SealedEvidence
 from fedledger.errors import Failure
 from fedledger.exact.step import next_model
 from fedledger.model import model_hash
@@ -17,8 +17,8 @@ SKETCH_BITS_TOLERANCE = 8
 def digest(replay: Replay) -> None:
     """The round's events agree with the digest in the contract's own storage."""
     round, trail = replay.round, replay.audit.trail
-    expected = round_digest(trail.model_hash(round.number - 1), round.commitments, replay.outcome, round.entries)
-    require(trail.federation.read("digests", round.number) == expected, "the events do not give the stored digest")
+    stored = trail.federation.read("digests", round.number)
+    require(stored == trail.data(round).digest, "the events do not give the stored digest")
 
 
 def record(replay: Replay) -> None:
@@ -32,7 +32,7 @@ def selection(replay: Replay) -> None:
     """The seeds are those committed to beforehand, and they select these nodes."""
     audit, round = replay.audit, replay.round
     require(audit.secrets.hashes(round.number) == round.seeds, "the seeds are not those whose hashes are on chain")
-    earliest = audit.trail.rounds[round.number - 2].finalised_at if round.number > 1 else 0
+    earliest = audit.trail.rounds[round.parent - 1].finalised_at if round.parent else 0
     require(earliest <= round.basis < round.opened_at, "nodes were drawn from an outdated list")
     size = audit.archive.agreement.terms.round_size
     drawn = audit.trail.draw(audit.secrets.seed("sampling", round.number), round.number, round.basis, size)
@@ -55,7 +55,7 @@ def screens(replay: Replay) -> None:
         own = audit.step.judge(replay.view(True), audit.screen_state, Judgement(recorded, findings, {}))
     except (LookupError, ValueError) as error:
         raise Failure(f"a score has no update or finding behind it ({error!r})") from None
-    audit.screen_state = own.state
+    replay.screen_state = own.state
     for name, measurement in own.measurements.items():
         require(_agree(measurement, recorded[name]), f"the {name} screen does not give the recorded scores")
 
@@ -64,21 +64,22 @@ def weights(replay: Replay) -> None:
     """Weights and clip factors follow exactly from the recorded scores and the agreed rule."""
     computation, workings, outcome = replay.audit.step, replay.workings, replay.outcome
     recipe = computation.recipe(replay.updates, replay.attendance, workings.measurements)
-    same = recipe == workings.recipe and (recipe.kernel, recipe.trim) == (outcome.kernel, outcome.trim)
+    same = recipe == workings.recipe and (recipe.kernel, recipe.parameter) == (outcome.kernel, outcome.parameter)
     require(same, "the agreed rule does not give the recorded weights and clip factors")
     entries = computation.entries(replay.updates, replay.attendance, recipe)
     require(entries == replay.round.entries, "the chain was told other weights than were used")
 
 
 def aggregate(replay: Replay) -> None:
-    """The updates, and under privacy the noise, give the aggregate on chain, bit for bit."""
+    """The updates, and under privacy the noise, give the aggregate on chain and in the store, bit for bit."""
+    replay.audit.inner_archive.aggregate(replay.round.number)
     require(replay.aggregate.root == replay.outcome.aggregate_root, "the updates do not give the aggregate on chain")
 
 
 def step(replay: Replay) -> None:
     """The aggregate takes the previous model to this one, bit for bit."""
     archive = replay.audit.archive
-    stepped = next_model(archive.model(replay.round.number - 1), replay.aggregate)
+    stepped = next_model(archive.model(replay.round.parent), replay.aggregate)
     require(
         model_hash(archive.agreement.layout, stepped) == replay.outcome.model_hash, "the aggregate gives another model"
     )
@@ -96,7 +97,7 @@ def evidence(replay: Replay) -> None:
     for node in audit.trail.nodes:
         for penalty in node.penalties:
             if penalty.round == round.number and penalty.offence is not Offence.PROTOCOL:
-                turns = [turn for turn in node.turns if turn <= round.number]
+                turns = [turn for turn in node.standing_turns if turn <= round.number]
                 streak = audit.step.streak(node.index, penalty.offence, turns, audit.evidence)
                 require(streak, f"node {node.index} was penalised on scattered evidence")
 

@@ -6,7 +6,6 @@ from fedledger import store
 from fedledger.accounting import MICRO
 from fedledger.auditor.audit import Audit, Skipped, require
 from fedledger.contracts.federation import artifact
-from fedledger.document import from_hex
 from fedledger.errors import Failure
 from fedledger.model import decode_weights, same_bits
 from fedledger.record import Part
@@ -21,8 +20,8 @@ class StrayFile(Failure):
 
 def contract(audit: Audit) -> None:
     """The contract is this release's own, so its events mean what they say."""
-    creation = audit.trail.federation.connection.web3.eth.get_transaction(audit.trail.deployment)  # type: ignore[arg-type]
-    ours = creation["to"] is None and bytes(creation["input"]).startswith(from_hex(artifact()["bytecode"]))
+    creation = audit.trail.federation.connection.request("eth_getTransactionByHash", audit.trail.deployment)
+    ours = creation["to"] is None and creation["input"].startswith(artifact()["bytecode"])
     require(ours, "the contract was not deployed from fedledger's bytecode")
 
 
@@ -52,29 +51,31 @@ def inventory(audit: Audit) -> None:
     archive, trail = audit.inner_archive, audit.trail
     known = {store.AGREEMENT, store.round_file(0, store.MODEL)}
     known |= {store.FROZEN} if archive.agreement.frozen_file else set()
-    for round in trail.rounds[: trail.finalised]:
+    for round in trail.line:
         findings = [store.FINDINGS] if archive.workings(round.number).findings_file else []
         known |= {
-            store.round_file(round.number, name) for name in (store.MODEL, store.RECORD, store.WORKINGS, *findings)
+            store.round_file(round.number, name)
+            for name in (store.MODEL, store.AGGREGATE, store.RECORD, store.WORKINGS, *findings)
         }
         known |= {
             store.update_file(round.number, entry.node) for entry in round.entries if entry.part is not Part.MISSING
         }
     rest = sorted((audit.names or set()) - known)
-    unfinished = store.round_file(len(trail.rounds), "") if trail.open_round else None
-    if stray := [name for name in rest if not (unfinished and name.startswith(unfinished))]:
+    unfinished = tuple(store.round_file(it.number, "") for it in trail.rounds[trail.tip :])
+    if stray := [name for name in rest if not name.startswith(unfinished)]:
         raise StrayFile(stray[0])
     if rest:
-        raise Skipped(f"round {len(trail.rounds)} is still open, and its files are not checked")
+        raise Skipped(f"the files of rounds after {trail.tip} are not checked, since those are open or overturned")
 
 
 def latest_model(audit: Audit) -> None:
     """The run's `model.safetensors` is its last round's. While it trains, the file may be a round behind."""
-    archive, last = audit.archive, audit.trail.finalised
+    archive, trail, last = audit.archive, audit.trail, audit.trail.tip
     if audit.latest_model is None:
         require(last == 0, f"{store.MODEL} is missing")
         return
-    found, rounds = (decode_weights(audit.latest_model), [last] if audit.trail.finished else range(last, -1, -1))
+    found = decode_weights(audit.latest_model)
+    rounds = [last] if trail.finished else [*(round.number for round in reversed(trail.line)), 0]
     matches = any(same_bits(found, archive.model(round) | archive.frozen) for round in rounds)
     require(matches, f"{store.MODEL} is not the model of round {last}")
 

@@ -4,13 +4,11 @@ from collections.abc import Collection
 
 from eth_account.signers.local import LocalAccount
 
-from fedledger.auditor.round_checks import EACH_ROUND
 from fedledger.auditor.verdict import Verdict
+from fedledger.contracts.membership import conclude, undo_void_penalties
 from fedledger.contracts.trail import Trail
-from fedledger.contracts.values import Ballot, Place
+from fedledger.contracts.values import Ballot, Place, Stage
 from fedledger.errors import BadInput, Failure
-
-_ROUND_CHECKS = {check.__name__ for check in EACH_ROUND}
 
 
 def settle(trail: Trail, key: LocalAccount, verdict: Verdict, forfeit: Collection[int] = ()) -> dict[int, Ballot]:
@@ -21,25 +19,29 @@ def settle(trail: Trail, key: LocalAccount, verdict: Verdict, forfeit: Collectio
     trail.refresh()
     if key.address not in trail.auditors:
         raise BadInput(f"{key.address} is no auditor of this federation; use an auditor's keystore")
+    undo_void_penalties(trail, key)
     waiting = {node.index: node.penalties[-1] for node in trail.nodes if node.place is Place.ESCROW}
     if unknown := sorted(set(forfeit) - waiting.keys()):
         raise BadInput(f"node {unknown[0]} has no stake in escrow; `fedledger audit nodes` shows who has")
     if lacking := [f"{name} {why}" for name, why in verdict.skipped.items() if name != "inventory"]:
         raise Failure(f"no vote without a whole replay: the check {lacking[0]}")
-    broken = verdict.fault is not None and verdict.fault.check in _ROUND_CHECKS
+    broken = verdict.fault is not None and verdict.fault.of_a_round
     cast = {}
     for node, penalty in waiting.items():
-        if penalty.round <= verdict.rounds:
+        if penalty.round <= verdict.last_round:
             deliberate = node in forfeit or penalty.ballots.get(key.address) is Ballot.FORFEIT
             ballot = Ballot.FORFEIT if deliberate else Ballot.CONFIRM
         elif broken:
             ballot = Ballot.REJECT
         else:
             continue
-        if penalty.ballots.get(key.address) is not ballot and key.address in penalty.auditors:
+        if penalty.ballots.get(key.address) is not ballot:
             trail.federation.vote(key, node, penalty.round, ballot)
             cast[node] = ballot
-    if verdict.rounds > trail.approvals.get(key.address, 0):
-        trail.federation.send(key, "approve", verdict.rounds)
+    if verdict.last_round > trail.approvals[key.address]:
+        trail.federation.send(key, "approve", verdict.last_round)
     trail.refresh()
+    for node, penalty in waiting.items():
+        if penalty.stage is Stage.CONFIRMED:
+            conclude(trail, key, node)
     return cast

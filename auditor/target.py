@@ -7,6 +7,7 @@ from pathlib import Path
 
 from eth_account.signers.local import LocalAccount
 
+from fedledger.config import Config
 from fedledger.contracts.archive import Archive
 from fedledger.contracts.connection import Connection
 from fedledger.contracts.embedded.chain import EmbeddedChain
@@ -29,6 +30,7 @@ class Target:
     address: str | None = None
     key: LocalAccount | None = None
     folder: Folder | None = None
+    confirmations: int = 0
 
     @classmethod
     def named(
@@ -37,6 +39,7 @@ class Target:
         address: str | None = None,
         key: LocalAccount | None = None,
         folder: Path | str | None = None,
+        confirmations: int = 0,
     ) -> "Target":
         if "://" not in str(name):
             run = Folder(name)
@@ -45,14 +48,14 @@ class Target:
             return cls(address=run.deployment().address, key=key, folder=run)
         held = Folder(folder) if folder else None
         if contract := address or (held.deployment().address if held else None):
-            return cls(str(name), address_of(contract), key, held)
+            return cls(str(name), address_of(contract), key, held, confirmations)
         raise BadInput("a chain's URL needs the contract too; give --address")
 
     def trail(self, chain: EmbeddedChain | None = None) -> Trail:
         """For reading, unless `chain` is open for writing."""
         assert self.address
         if self.url:
-            return Trail(Federation(Connection.to(self.url), self.address))
+            return Trail(Federation(Connection.to(self.url, self.confirmations), self.address))
         assert self.folder
         return Trail(Federation(Connection(Rpc(chain or EmbeddedChain.read(self.folder.chain))), self.address))
 
@@ -64,8 +67,13 @@ class Target:
             with EmbeddedChain.open(self.folder.chain) as chain:
                 yield self.trail(chain)
 
+    def config(self, named: Path | str | None) -> Config | None:
+        """The caller's own copy: the one named, or the one that made this run's folder."""
+        kept = self.folder.config_path() if self.folder else None
+        return Config.load(path) if (path := named or (kept if kept and kept.is_file() else None)) else None
+
     def source(self, trail: Trail) -> Source | None:
-        return self.folder.store if self.folder else self._client(trail)
+        return self.folder.store if self.folder else self.client(trail)
 
     def archive(self, trail: Trail) -> Archive | None:
         source = self.source(trail)
@@ -82,10 +90,10 @@ class Target:
     def secrets(self, trail: Trail) -> Secrets | None:
         if self.folder:
             return self.folder.secrets()
-        client = self._client(trail)
+        client = self.client(trail)
         return client.secrets() if client and self.reads_updates(trail) else None
 
-    def _client(self, trail: Trail) -> AggregatorClient | None:
+    def client(self, trail: Trail) -> AggregatorClient | None:
         if self.key is None:
             return None
         if trail.url is None:

@@ -5,11 +5,12 @@ from fedledger.errors import Failure
 
 
 class Fault(Document):
-    """Round 0 stands for the agreement and the starting model."""
+    """Round 0 stands for the agreement and the starting model. The aggregator answers for a fault `of_a_round`."""
 
     round: int
     check: str
     cause: str
+    of_a_round: bool
 
     def __str__(self) -> str:
         return f"round {self.round}, check {self.check}: {self.cause}"
@@ -18,10 +19,13 @@ class Fault(Document):
 class Verdict(Document):
     """The audit stops at the first fault, since every later round builds on that one.
 
-    `rounds` counts the rounds that passed, and `skipped` gives the reason for each check that could not run.
+    `rounds` counts the rounds that passed, up to `last_round`. Those in `overturned` are no part of the model, and are
+    not replayed. `skipped` gives the reason for each check that could not run.
     """
 
     rounds: int
+    last_round: int
+    overturned: list[int]
     passed: list[str]
     skipped: dict[str, str]
     fault: Fault | None

@@ -6,7 +6,6 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from eth_account.signers.local import LocalAccount
-from web3.exceptions import BlockNotFound
 
 from fedledger.auditor import run_checks
 from fedledger.auditor.audit import Audit, Replay, Skipped, require
@@ -16,8 +15,9 @@ from fedledger.auditor.verdict import Fault, Verdict, VerificationFailed
 from fedledger.config import Config
 from fedledger.contracts.embedded.chain import EmbeddedChain
 from fedledger.contracts.embedded.journal import BrokenJournal
+from fedledger.contracts.folding import RoundTrail
 from fedledger.contracts.trail import Trail
-from fedledger.document import from_hex
+from fedledger.document import from_hex, to_hex
 from fedledger.errors import BadInput, Failure, TaskFault
 from fedledger.progress import Progress, silent
 from fedledger.wire.client import Denied, Unreachable
@@ -31,13 +31,14 @@ def verify(
     folder: Path | str | None = None,
     config: Path | str | None = None,
     head: str | None = None,
+    confirmations: int = 0,
     progress: Progress = silent,
 ) -> Verdict:
     """Replays a run's folder, or the federation at `address` on the chain whose URL `run` is.
 
     Raises `VerificationFailed` if a check fails. The verdict lists any check that the caller had to skip.
     """
-    verdict = examine(Target.named(run, address, key, folder), config, head, progress)
+    verdict = examine(Target.named(run, address, key, folder, confirmations), config, head, progress)
     if verdict.fault:
         raise VerificationFailed(verdict)
     return verdict
@@ -46,59 +47,92 @@ def verify(
 def examine(target: Target, config: Path | str | None, head: str | None, progress: Progress) -> Verdict:
     if head and not re.fullmatch(r"(0x)?[0-9a-fA-F]{64}", head):
         raise BadInput(f"{head} is not a block hash; --head takes 0x and 64 hexadecimal digits")
-    if config is None and target.folder and (kept := target.folder.config_path()) and kept.is_file():
-        config = kept
-    verifier = _Verifier(target, Config.load(config) if config else None)
-    with suppress(_Stopped):
-        verifier.run(head, progress)
-    return Verdict(
-        rounds=verifier.rounds,
-        passed=[name for name in verifier.passed if name not in verifier.skipped],
-        skipped=verifier.skipped,
-        fault=verifier.fault,
-        head=verifier.head,
-        head_given=head is not None,
-    )
+    return Verifier(target, target.config(config)).whole(head, progress)
 
 
 class _Stopped(Exception):
     pass
 
 
-class _Verifier:
+class Verifier:
+    audit: Audit
+
     def __init__(self, target: Target, config: Config | None) -> None:
         self._target = target
         self._config = config
-        self.rounds = 0
-        self.passed: dict[str, None] = {}
-        self.skipped: dict[str, str] = {}
-        self.fault: Fault | None = None
-        self.head: str | None = None
+        self._begun = False
+        self._replayed: list[RoundTrail] = []
+        self._passed: dict[str, None] = {}
+        self._skipped: dict[str, str] = {}
+        self._fault: Fault | None = None
 
-    def run(self, head: str | None, progress: Progress) -> None:
-        audit = self._open()
+    def whole(self, head: str | None, progress: Progress) -> Verdict:
+        with suppress(_Stopped):
+            self._begin(head)
+            self._replay(progress)
+            for check in (run_checks.inventory, *[run_checks.latest_model] * bool(self._target.folder)):
+                with self._check(check, self.audit.trail.tip):
+                    check(self.audit)
+        return self._verdict(head)
+
+    def follow(self, progress: Progress, through: int | None = None) -> Verdict:
+        """Goes on from the last round that passed. It leaves out the checks on the store as a whole."""
+        with suppress(_Stopped):
+            if not self._begun:
+                self._begin(None)
+            if self._fault is None:
+                self._replay(progress, through)
+        return self._verdict(None)
+
+    def outdated(self) -> bool:
+        """Whether the chain has since dropped a round that this has judged, or the aggregator has moved."""
+        if not self._begun:
+            return False
+        trail = self.audit.trail
+        url = trail.url
+        trail.refresh()
+        judged = [*self._replayed[-1:], *([self._current] if self._fault else [])]
+        return url != trail.url or any(it.void or it not in trail.rounds[it.number - 1 : it.number] for it in judged)
+
+    def _begin(self, head: str | None) -> None:
+        audit = self.audit = self._open()
         trail, folder = audit.trail, self._target.folder
-        self.head = trail.federation.connection.head()
-        if heads := [it for it in (head, folder and folder.deployment().head) if it]:
+        # On another chain a reorganisation may rightly drop the block that the folder remembers.
+        own = folder.deployment().head if folder and trail.federation.connection.embedded else None
+        if heads := [it for it in (head, own) if it]:
             with self._check("head", len(trail.rounds)):
                 for remembered in heads:
                     require(_on_chain(trail, remembered), f"the chain no longer holds block {remembered}")
         for check in run_checks.BEFORE_ROUNDS:
             with self._check(check, 0):
                 check(audit)
-        for round in trail.rounds[: trail.finalised]:
+        self._begun = True
+
+    def _replay(self, progress: Progress, through: int | None = None) -> None:
+        line = [round for round in self.audit.trail.line if round.number <= (through or round.number)]
+        for round in line[len(self._replayed) :]:
+            self._current = round
             assert round.outcome
-            replay = Replay(audit, round, round.outcome)
-            for round_check in EACH_ROUND:
-                with self._check(round_check, round.number):
-                    round_check(replay)
-            self.rounds = round.number
-            progress("Auditing", round.number, trail.finalised)
-        with self._check(run_checks.inventory, trail.finalised):
-            run_checks.inventory(audit)
-        if folder:
-            with self._check(run_checks.latest_model, trail.finalised):
-                run_checks.latest_model(audit)
+            replay = Replay(self.audit, round, round.outcome)
+            for check in EACH_ROUND:
+                with self._check(check, round.number):
+                    check(replay)
+            self._replayed.append(round)
+            self.audit.screen_state = replay.screen_state
+            progress("Auditing", len(self._replayed), len(line))
+
+    def _verdict(self, head: str | None) -> Verdict:
+        trail = self.audit.trail if hasattr(self, "audit") else None
+        return Verdict(
+            rounds=len(self._replayed),
+            last_round=self._replayed[-1].number if self._replayed else 0,
+            overturned=[round.number for round in trail.rounds if round.void] if trail else [],
+            passed=[name for name in self._passed if name not in self._skipped],
+            skipped=self._skipped,
+            fault=self._fault,
+            head=trail.federation.connection.block_hash(trail.block) if trail else None,
+            head_given=head is not None,
+        )
 
     def _open(self) -> Audit:
         target, folder = self._target, self._target.folder
@@ -121,29 +155,29 @@ class _Verifier:
         try:
             yield
         except Skipped as reason:
-            self.skipped.setdefault(name, str(reason))
+            self._skipped.setdefault(name, str(reason))
         except (Unreachable, Denied, TaskFault):
             # These say nothing about the run: the audit itself could not go on.
             raise
         except Failure as error:
-            self.passed.pop(name, None)
-            self.fault = Fault(round=self._round_of(error, round), check=name, cause=str(error))
+            self._passed.pop(name, None)
+            self._fault = Fault(
+                round=self._round_of(error, round), check=name, cause=str(error), of_a_round=check in EACH_ROUND
+            )
             raise _Stopped from None
         else:
-            self.passed[name] = None
+            self._passed[name] = None
 
     def _round_of(self, error: Failure, current: int) -> int:
         if isinstance(error, BrokenJournal) and error.block and self._target.folder:
             with suppress(BadInput):
                 intact = self._target.trail(EmbeddedChain.replay(self._target.folder.chain, before=error.block))
-                return intact.finalised + (not intact.finished)
+                return len(intact.rounds) + (not intact.finished and not intact.open_round)
         return error.round if isinstance(error, run_checks.StrayFile) else current
 
 
 def _on_chain(trail: Trail, head: str) -> bool:
-    eth = trail.federation.connection.web3.eth
-    try:
-        # A node also serves blocks that a reorganisation left behind, so the hash is looked up again by number.
-        return bytes(eth.get_block(eth.get_block("0x" + head.removeprefix("0x"))["number"])["hash"]) == from_hex(head)  # type: ignore[arg-type]
-    except BlockNotFound:
-        return False
+    connection, wanted = trail.federation.connection, to_hex(from_hex(head))
+    block = connection.request("eth_getBlockByHash", wanted, False)
+    # A node also serves blocks that a reorganisation left behind, so the hash is looked up again by number.
+    return bool(block) and connection.block_hash(int(block["number"], 16)) == wanted

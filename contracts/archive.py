@@ -6,10 +6,11 @@ from fedledger import store
 from fedledger.answer import Answer, Slot
 from fedledger.contracts.trail import Trail
 from fedledger.errors import Malformed
+from fedledger.exact.aggregate import Aggregate
 from fedledger.layout import Weights
 from fedledger.model import decode_weights, encode_weights, model_hash
-from fedledger.record import Part, RoundRecord, Workings
-from fedledger.store import Source, read_hashed, round_file, update_file
+from fedledger.record import Part, RoundRecord, Test, Workings
+from fedledger.store import NotStored, Source, read_hashed, round_file, update_file
 from fedledger.update import Update, Updates
 
 
@@ -19,12 +20,28 @@ class Archive:
         self.source = source
         self.agreement = trail.agreement(source)
         # Screens look a few rounds back.
-        self.model = lru_cache(maxsize=5)(self._model)
+        self._checked_model = lru_cache(maxsize=6)(self._model)
 
     @cached_property
     def frozen(self) -> Weights:
         expected = self.agreement.frozen_file
         return decode_weights(read_hashed(self.source, store.FROZEN, expected)) if expected else {}
+
+    def model(self, round: int) -> Weights:
+        """The weights that change, after a round. Round 0 is the starting model."""
+        return self._checked_model(round, self.trail.model_hash(round))
+
+    def parent(self, round: int) -> int:
+        return self.trail.rounds[round - 1].parent
+
+    def aggregate(self, round: int) -> Aggregate:
+        """The aggregator's own, right or wrong."""
+        name, outcome = round_file(round, store.AGGREGATE), self.trail.rounds[round - 1].outcome
+        data = read_hashed(self.source, name, self.record(round).aggregate_file)
+        aggregate = Aggregate.decode(self.agreement.layout, data)
+        if not outcome or aggregate.root != outcome.aggregate_root:
+            raise Malformed(f"{name} is not the aggregate whose root is on chain")
+        return aggregate
 
     def record(self, round: int) -> RoundRecord:
         outcome = self.trail.rounds[round - 1].outcome
@@ -38,6 +55,14 @@ class Archive:
     def findings(self, round: int) -> Weights:
         expected = self.workings(round).findings_file
         return decode_weights(read_hashed(self.source, round_file(round, store.FINDINGS), expected)) if expected else {}
+
+    def trigger(self, node: int) -> bytes:
+        """The trigger behind the last strike on chain against a node, as a safetensors file."""
+        for round in reversed(self.trail.line):
+            if any(evidence.test is Test.TRIGGER and evidence.node == node for evidence in round.evidence):
+                own = {name: array for name, array in self.findings(round.number).items() if f"|{node}/" in name}
+                return encode_weights({name.rpartition("/")[2]: array for name, array in own.items()})
+        raise NotStored(f"a trigger against node {node}")
 
     def model_file(self, round: int) -> bytes:
         """The whole model after a round, frozen tensors too, as `safetensors.torch.load_model` takes it."""
@@ -64,16 +89,15 @@ class Archive:
         return Updates.stack(self.agreement.layout, {node: it.update for node, it in answers.items() if it.update})
 
     def turns(self, node: int) -> list[int]:
-        return self.trail.nodes[node].turns
+        return self.trail.nodes[node].standing_turns
 
     def update(self, round: int, node: int) -> Update | None:
         return self.answer(round, node).update
 
-    def _model(self, round: int) -> Weights:
-        """The weights that change, after a round. Round 0 is the starting model."""
+    def _model(self, round: int, on_chain: str) -> Weights:
         name = round_file(round, store.MODEL)
         expected = self.record(round).model_file if round else self.agreement.first_model_file
         weights, layout = decode_weights(read_hashed(self.source, name, expected)), self.agreement.layout
-        if len(weights) != len(layout.tensors) or model_hash(layout, weights) != self.trail.model_hash(round):
+        if len(weights) != len(layout.tensors) or model_hash(layout, weights) != on_chain:
             raise Malformed(f"{name} is not the model whose hash is on chain")
         return weights

@@ -10,7 +10,11 @@ from typing import Any
 import solcx
 
 HERE = Path(__file__).resolve().parent
-CONTRACTS = ("Federation",)
+# Each folder of sources, the contracts built from it, and where their artifacts go.
+BUILDS = (
+    (HERE / "solidity", ("Federation", "Referee"), HERE / "artifacts"),
+    (HERE.parent / "tests" / "support", ("Hostile",), HERE.parent / "tests" / "support"),
+)
 SETTINGS = {
     "evmVersion": "cancun",
     "viaIR": True,
@@ -20,7 +24,7 @@ SETTINGS = {
 }
 
 
-def compile_contracts(names: tuple[str, ...], folder: Path = HERE / "solidity") -> dict[str, dict[str, Any]]:
+def compile_contracts(names: tuple[str, ...], folder: Path) -> dict[str, dict[str, Any]]:
     sources: dict[str, dict[str, str]] = {}
     waiting = [f"{name}.sol" for name in names]
     while waiting:
@@ -42,12 +46,13 @@ def compile_contracts(names: tuple[str, ...], folder: Path = HERE / "solidity") 
 
 
 def main(check: bool) -> None:
-    for name, artifact in compile_contracts(CONTRACTS).items():
-        path, text = HERE / "artifacts" / f"{name}.json", json.dumps(artifact, indent=1) + "\n"
-        if not check:
-            path.write_text(text, "utf-8")
-        elif path.read_text("utf-8") != text:
-            sys.exit(f"{path.name} differs from its source; run python contracts/compile.py and commit it")
+    for sources, names, artifacts in BUILDS:
+        for name, artifact in compile_contracts(names, sources).items():
+            path, text = artifacts / f"{name}.json", json.dumps(artifact, indent=1) + "\n"
+            if not check:
+                path.write_text(text, "utf-8")
+            elif path.read_text("utf-8") != text:
+                sys.exit(f"{path.name} differs from its source; run python contracts/compile.py and commit it")
 
 
 if __name__ == "__main__":

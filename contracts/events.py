@@ -7,10 +7,11 @@ from typing import Any
 
 from eth_abi import decode
 from eth_utils.abi import collapse_if_tuple, event_abi_to_log_topic
-from web3.types import RPCEndpoint
+from web3.exceptions import Web3RPCError
 
 from fedledger.contracts.federation import Federation, abi
 from fedledger.document import from_hex, to_hex
+from fedledger.wire.client import Unreachable
 
 _BLOCKS_PER_QUERY = 2_000
 
@@ -24,17 +25,29 @@ class Event:
 
 
 def read_events(federation: Federation, first: int, last: int) -> Iterator[Event]:
-    for start in range(first, last + 1, _BLOCKS_PER_QUERY):
-        end = min(last, start + _BLOCKS_PER_QUERY - 1)
-        query = {"address": federation.address, "fromBlock": hex(start), "toBlock": hex(end)}
-        for log in federation.connection.web3.manager.request_blocking(RPCEndpoint("eth_getLogs"), [query]):
-            if log["topics"] and log["topics"][0] in _declared():
-                name, inputs, types = _declared()[log["topics"][0]]
-                # Indexed fields come first and are static, so topics and data decode as two plain tuples.
-                topics = b"".join(map(from_hex, log["topics"][1:]))
-                indexed = len(log["topics"]) - 1
-                decoded = (*decode(types[:indexed], topics), *decode(types[indexed:], from_hex(log["data"])))
-                yield Event(name, _by_name(inputs, decoded), int(log["blockNumber"], 16), log["transactionHash"])
+    for log in _logs(federation, first, last):
+        if log["topics"] and log["topics"][0] in _declared():
+            name, inputs, types = _declared()[log["topics"][0]]
+            # Indexed fields come first and are static, so topics and data decode as two plain tuples.
+            topics, indexed = b"".join(map(from_hex, log["topics"][1:])), len(log["topics"]) - 1
+            decoded = (*decode(types[:indexed], topics), *decode(types[indexed:], from_hex(log["data"])))
+            yield Event(name, _by_name(inputs, decoded), int(log["blockNumber"], 16), log["transactionHash"])
+
+
+def _logs(federation: Federation, first: int, last: int) -> Iterator[Any]:
+    """Nodes limit a query's blocks or its results, each in its own way, so a refused query is halved."""
+    span = _BLOCKS_PER_QUERY
+    while first <= last:
+        end = min(last, first + span - 1)
+        query = {"address": federation.address, "fromBlock": hex(first), "toBlock": hex(end)}
+        try:
+            logs = federation.connection.request("eth_getLogs", query)
+        except Web3RPCError as error:
+            if not (span := (end - first + 1) // 2):
+                raise Unreachable(f"the chain will not give the logs of block {first}: {error}") from None
+        else:
+            yield from logs
+            first = end + 1
 
 
 @cache

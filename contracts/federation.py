@@ -16,7 +16,6 @@ from web3.exceptions import ContractLogicError
 from web3.types import TxParams, TxReceipt, Wei
 
 from fedledger.agreement import Agreement, Policy
-from fedledger.answer import Answer
 from fedledger.contracts import values
 from fedledger.contracts.connection import Connection
 from fedledger.contracts.values import Ballot, ChainTerms, Hashes, Member, Outcome, as_struct
@@ -35,14 +34,22 @@ class Reverted(Failure):
 
 
 @cache
-def artifact() -> dict[str, Any]:
-    compiled: dict[str, Any] = json.loads(files(__package__).joinpath("artifacts/Federation.json").read_bytes())
+def artifact(contract: str = "Federation") -> dict[str, Any]:
+    compiled: dict[str, Any] = json.loads(files(__package__).joinpath(f"artifacts/{contract}.json").read_bytes())
     return compiled
 
 
 @cache
 def abi(kind: str) -> dict[str, Any]:
-    return {item.get("name", kind): item for item in artifact()["abi"] if item["type"] == kind}
+    """By name, over the federation and its referee, which share none."""
+    items = (item for contract in ("Referee", "Federation") for item in artifact(contract)["abi"])
+    return {item.get("name", kind): item for item in items if item["type"] == kind}
+
+
+def calldata(function: str, arguments: Sequence[Any]) -> bytes:
+    # eth-abi directly: web3's contract objects take longer to encode a round than the chain to run it.
+    described = abi("function")[function]
+    return function_abi_to_4byte_selector(described) + encode(get_abi_input_types(described), arguments)
 
 
 class Federation:
@@ -95,42 +102,49 @@ class Federation:
             gas = 100_000 * (len(page) + 1) if staked else None
             self.send(owner, "admit", page, staked, value=staked * len(page) * self.terms.stake, gas=gas)
 
-    # The round's three transactions state their gas, since an estimate would run each of them twice.
+    # The round's two transactions state their gas, since an estimate would run each of them twice.
 
     def open_round(self, key: LocalAccount, round: int, basis: int, seeds: Sequence[str], selected: list[int]) -> None:
         gas = 150_000 + 2_000 * len(selected)
         self.send(key, "openRound", round, basis, [from_hex(seed) for seed in seeds], selected, gas=gas)
 
-    def seal(self, key: LocalAccount, round: int, answers: Sequence[Answer]) -> None:
-        batch = [values.signed_commitment(answer) for answer in answers]
-        self.send(key, "seal", round, batch, gas=150_000 + 16_000 * len(batch))
+    def finalise(
+        self, key: LocalAccount, outcome: Outcome, entries: list[Entry], relayed: list[bytes], evidence: list[Evidence]
+    ) -> None:
+        """`relayed` holds the signature of each entry whose node did not commit in a transaction of its own."""
+        arguments = (
+            as_struct(outcome),
+            list(map(as_struct, entries)),
+            list(map(values.compact, relayed)),
+            list(map(values.evidence_struct, evidence)),
+        )
+        self.send(key, "finalise", *arguments, gas=None if evidence else 300_000 + 16_000 * len(entries))
 
-    def finalise(self, key: LocalAccount, outcome: Outcome, entries: list[Entry], evidence: list[Evidence]) -> None:
-        gas = None if evidence else 250_000 + 15_000 * len(entries)
-        structs = [values.evidence_struct(item) for item in evidence]
-        self.send(key, "finalise", as_struct(outcome), [as_struct(entry) for entry in entries], structs, gas=gas)
+    def judge(self, function: str, record: tuple[str, str, bytes], *proof: Any) -> bool:
+        """Asks the referee about a proof. This sends nothing, but the node that answers sees the proof."""
+        return bool(self.read(function, record, *proof, at=self.read("referee")))
+
+    def challenge(self, key: LocalAccount, round: int, function: str, *proof: Any) -> TxReceipt:
+        # The contract puts its own record of the round in the place of this blank one.
+        data = calldata(function, [(self.address, self.address, bytes(32)), *proof])
+        return self.send(key, "challenge", round, data[:4], data[4 + 3 * 32 :], value=self.terms.deposit)
 
     def vote(self, key: LocalAccount, node: int, round: int, ballot: Ballot) -> None:
         self.send(key, "vote", node, round, values.ordinal(ballot))
 
-    def read(self, function: str, *arguments: Any) -> Any:
+    def read(self, function: str, *arguments: Any, at: str | None = None) -> Any:
+        call: TxParams = {"to": to_checksum_address(at or self.address), "data": calldata(function, arguments)}
         with _reverts(function):
-            output = self.connection.web3.eth.call(self._call(function, arguments))
+            output = self.connection.web3.eth.call(call, "pending")
         results = decode(get_abi_output_types(abi("function")[function]), output)
         return results[0] if len(results) == 1 else results
 
     def send(
         self, key: LocalAccount, function: str, *arguments: Any, value: int = 0, gas: int | None = None
     ) -> TxReceipt:
-        transaction = self._call(function, arguments) | {"value": Wei(value)}
+        transaction: TxParams = {"to": self.address, "data": calldata(function, arguments), "value": Wei(value)}
         with _reverts(function):
             return self.connection.send(key, transaction | {"gas": gas} if gas else transaction)
-
-    def _call(self, function: str, arguments: Sequence[Any]) -> TxParams:
-        # eth-abi directly: web3's contract objects take longer to encode a round than the chain to run it.
-        described = abi("function")[function]
-        data = function_abi_to_4byte_selector(described) + encode(get_abi_input_types(described), arguments)
-        return {"to": self.address, "data": data}
 
 
 @contextmanager

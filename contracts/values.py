@@ -9,7 +9,6 @@ from eth_utils.crypto import keccak
 
 from fedledger import merkle
 from fedledger.agreement import Agreement, Policy
-from fedledger.answer import Answer
 from fedledger.document import Document, Hash, from_hex, to_hex
 from fedledger.record import Entry, Evidence, Kernel, Test
 from fedledger.seeds import derive
@@ -38,10 +37,12 @@ class Place(StrEnum):
 class Stage(StrEnum):
     NONE = "none"
     OPEN = "open"
+    CONFIRMED = "confirmed"
     UPHELD = "upheld"
     FORFEITED = "forfeited"
     REJECTED = "rejected"
     EXPIRED = "expired"
+    UNDONE = "undone"
     READMITTED = "readmitted"
 
 
@@ -72,29 +73,39 @@ class Hashes(Document):
 
 
 class ChainTerms(NamedTuple):
-    stake: int
     wait_seconds: int
     round_seconds: int
+    challenge_seconds: int
     nodes: int
     rounds: int
     turns: int
     epsilon: int
+    kernel: int
     open_registration: bool
     penalties: bool
+    auditors_close_windows: bool
+    stake: int
+    bond: int
+    deposit: int
 
     @classmethod
     def of(cls, agreement: Agreement) -> Self:
-        terms, mechanism = agreement.terms, agreement.mechanism
+        terms, money, mechanism = agreement.terms, agreement.terms.money, agreement.mechanism
         return cls(
-            stake=wei(terms.money.stake),
-            wait_seconds=terms.money.wait_seconds,
+            wait_seconds=money.wait_seconds,
             round_seconds=terms.deadline_seconds,
+            challenge_seconds=money.challenge_seconds,
             nodes=terms.nodes,
             rounds=terms.rounds,
-            turns=mechanism.turns if mechanism else terms.rounds,
+            turns=mechanism.turns if mechanism else 2**16 - 1,
             epsilon=mechanism.spent(mechanism.turns) if mechanism else 0,
+            kernel=agreement.kernel,
             open_registration=terms.open_registration,
             penalties=terms.privacy.penalties if terms.privacy else True,
+            auditors_close_windows=agreement.auditors_close_windows,
+            stake=wei(money.stake),
+            bond=wei(money.bond),
+            deposit=wei(money.deposit),
         )
 
 
@@ -110,7 +121,7 @@ class Member(NamedTuple):
 class Outcome(Document):
     round: int
     kernel: Kernel
-    trim: int
+    parameter: int
     epsilon: int
     aggregate_root: Hash
     model_hash: Hash
@@ -136,23 +147,29 @@ def evidence_from(struct: dict[str, Any]) -> Evidence:
     return evidence
 
 
-def signed_commitment(answer: Answer) -> tuple[int, bytes, bytes, bytes]:
-    """The signature is in ERC-2098's compact form."""
-    r, s, v = answer.signature[:32], int.from_bytes(answer.signature[32:64]), answer.signature[64]
-    return answer.slot.node, answer.root, r, (s | (v - 27) << 255).to_bytes(32)
+def compact(signature: bytes) -> tuple[bytes, bytes]:
+    """In ERC-2098's form."""
+    return signature[:32], (int.from_bytes(signature[32:64]) | (signature[64] - 27) << 255).to_bytes(32)
 
 
-def round_digest(previous_model: str, commitments: dict[int, bytes], outcome: Outcome, entries: list[Entry]) -> bytes:
-    running = outcome.round.to_bytes(32)
-    for node, root in commitments.items():
-        running = keccak(running + node.to_bytes(32) + root)
-    types = [
-        "bytes32",
-        "bytes32",
-        "(uint16,uint8,uint16,uint32,bytes32,bytes32,bytes32,bytes32)",
-        "(uint32,uint8,uint16,uint32)[]",
-    ]
-    return keccak(encode(types, [from_hex(previous_model), running, as_struct(outcome), list(map(as_struct, entries))]))
+class RoundData(NamedTuple):
+    """All that a round's digest binds."""
+
+    previous_model: str
+    outcome: Outcome
+    entries: list[Entry]
+
+    @property
+    def struct(self) -> tuple[Any, ...]:
+        return from_hex(self.previous_model), as_struct(self.outcome), list(map(as_struct, self.entries))
+
+    @property
+    def digest(self) -> bytes:
+        outcome, entry = (
+            "(uint16,uint8,uint16,uint32,bytes32,bytes32,bytes32,bytes32)",
+            "(uint32,uint8,uint16,uint32,bytes32)",
+        )
+        return keccak(encode(["bytes32", outcome, f"{entry}[]"], self.struct))
 
 
 class SealedEvidence:

@@ -8,7 +8,7 @@ from fedledger.config import Config, Terms
 from fedledger.document import Document, Hash
 from fedledger.errors import BadInput
 from fedledger.layout import Layout
-from fedledger.record import Offence
+from fedledger.record import Kernel, Offence
 
 
 class Policy(Document):
@@ -38,6 +38,9 @@ class Agreement(Document):
     frozen_file: Hash | None
     policy: Policy
     mechanism: Mechanism | None
+    kernel: Kernel
+    # Under `run` one user is every party, and the audit at the end leaves nothing to wait for.
+    auditors_close_windows: bool
 
     def require(self, config: Config) -> None:
         """Refuses a party's own config or code where it is not what was agreed."""

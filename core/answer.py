@@ -12,12 +12,12 @@ from eth_account.signers.local import LocalAccount
 from fedledger import merkle
 from fedledger.errors import Malformed
 from fedledger.layout import Layout
+from fedledger.merkle import SALT_SIZE, Opening
 from fedledger.update import Update
 from fedledger.wire.messages import SIGNATURE_SIZE, Domain
 
 MAGIC = b"fedledger-up/1\n"
 KEY_SIZE = 32
-SALT_SIZE = 16
 HEADER_SIZE = len(MAGIC) + SIGNATURE_SIZE + KEY_SIZE
 
 
@@ -32,16 +32,6 @@ class Slot:
     @property
     def binding(self) -> bytes:
         return hashlib.sha256(self.domain.packed + self.round.to_bytes(4) + self.node.to_bytes(4)).digest()
-
-
-@dataclass(frozen=True)
-class Opening:
-    """One chunk of a committed update, as the contract takes it."""
-
-    index: int
-    salt: bytes
-    payload: bytes
-    proof: list[bytes]
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,9 @@ from fedledger.settings import check_settings, read_settings, suggestion
 
 MAX_NODES = 100_000
 MAX_NODES_PER_ROUND = 1_000
-MAX_ROUNDS = 65_535
+# Round numbers have 16 bits, and an overturned round uses one up.
+MAX_ROUNDS = 60_000
+DAY = 24 * 3600
 
 
 class Section(Document):
@@ -82,9 +84,10 @@ class Privacy(Section):
 class Money(Section):
     stake: float = Field(default=1.0, ge=0, le=1e6, description="use each node's stake in ether, up to 1e6")
     rewards: float = Field(default=1.0, ge=0, le=1e6, description="use the whole pool in ether, up to 1e6")
-    wait_seconds: int = Field(
-        default=7 * 24 * 3600, ge=1, lt=2**32, description="use the whole seconds that money may wait"
-    )
+    bond: float = Field(default=5.0, ge=0, le=1e6, description="use the aggregator's bond in ether, up to 1e6")
+    deposit: float = Field(default=0.1, ge=0, le=1e6, description="use a challenger's deposit in ether, up to 1e6")
+    challenge_seconds: int = Field(default=DAY, ge=1, lt=2**32, description="use whole seconds, 1 or more")
+    wait_seconds: int = Field(default=7 * DAY, ge=1, lt=2**32, description="use whole seconds, 1 or more")
 
 
 class Site(Section):

@@ -11,7 +11,7 @@ from fedledger.disk import write_durably
 from fedledger.document import Document, Hash
 from fedledger.errors import BadInput
 from fedledger.seeds import Secrets
-from fedledger.store import MODEL, Store
+from fedledger.store import MODEL, Store, round_file
 
 
 class Deployment(Document):
@@ -32,6 +32,7 @@ class Folder:
         self.store = Store(self.path / "store", self.staging)
         self._deployment = self.path / "deployment.json"
         self._secrets = self.private / "secrets.json"
+        self._closed = self.private / "closed-round"
         self._config = self.private / "config-path"
 
     @property
@@ -72,8 +73,20 @@ class Folder:
         kept = path.relative_to(self.path) if path.is_relative_to(self.path) else path
         self.write(self._config, str(kept).encode())
 
+    def set_aside(self, round: int) -> None:
+        """Moves a void round's files out of the store, which holds only what the audit checks."""
+        if (files := self.store.folder / round_file(round, "")).is_dir():
+            (self.path / "overturned").mkdir(exist_ok=True)
+            files.rename(self.path / "overturned" / files.name)
+
+    def closed_round(self) -> int:
+        return int(self._closed.read_bytes()) if self._closed.is_file() else 0
+
+    def close_round(self, round: int) -> None:
+        self.write(self._closed, str(round).encode())
+
     def screen_state(self, round: int) -> Path:
-        return self.private / f"screens-after-{round}.safetensors"
+        return self.private / "screens" / f"{round}.safetensors"
 
     def write(self, path: Path, data: bytes) -> None:
         write_durably(path, data, self.staging)

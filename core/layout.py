@@ -80,3 +80,13 @@ def flat(array: Array) -> Array:
     """A tensor as a vector of real numbers."""
     values = np.ascontiguousarray(array).reshape(-1)
     return values.view(values.real.dtype)
+
+
+def moved(layout: Layout, weights: Weights, change: Array) -> Weights:
+    """The weights with a vector of floats added to the parameters."""
+    result = dict(weights)
+    for tensor, values, _ in layout.spans():
+        if tensor.role == "parameter":
+            old = flat(weights[tensor.name])
+            result[tensor.name] = (old + change[values]).astype(old.dtype).view(tensor.dtype).reshape(tensor.shape)
+    return result

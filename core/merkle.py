@@ -3,12 +3,33 @@
 Pairs are hashed in sorted order, so a leaf must carry its own index. The first byte tells a leaf from a pair.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from hashlib import sha256
+from typing import NamedTuple
+
+SALT_SIZE = 16
+
+
+class Opening(NamedTuple):
+    """One chunk and the path to its root, as the contract takes them."""
+
+    place: int
+    salt: bytes
+    payload: bytes
+    proof: list[bytes]
 
 
 def leaf(index: int, *parts: bytes | memoryview) -> bytes:
     return sha256(b"".join((b"\x00", index.to_bytes(4), *parts))).digest()
+
+
+def leaves(chunks: Iterable[bytes]) -> list[bytes]:
+    return [leaf(index, chunk) for index, chunk in enumerate(chunks)]
+
+
+def open_chunk(chunks: Sequence[bytes], index: int) -> Opening:
+    """Of a tree without salts."""
+    return Opening(index, bytes(SALT_SIZE), chunks[index], proof(leaves(chunks), index))
 
 
 def root(leaves: Sequence[bytes]) -> bytes:

@@ -1,5 +1,6 @@
 """Weights as files and as a Merkle root over the same chunks as an update."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -13,19 +14,17 @@ from fedledger.layout import CHUNK, Layout, Tensor, Weights, flat
 
 
 def model_hash(layout: Layout, weights: Weights) -> str:
-    return to_hex(merkle.root(model_leaves(layout, weights)))
+    return to_hex(merkle.root(merkle.leaves(model_chunks(layout, weights))))
 
 
-def model_leaves(layout: Layout, weights: Weights) -> list[bytes]:
-    leaves: list[bytes] = []
+def model_chunks(layout: Layout, weights: Weights) -> Iterator[bytes]:
     for tensor in layout.tensors:
         array = weights.get(tensor.name)
         if array is None or array.shape != tensor.shape or array.dtype != tensor.dtype:
             raise Malformed(f"it has no {tensor.dtype} tensor {tensor.name} of shape {list(tensor.shape)}")
         values, kind = flat(array), chunk_kind(tensor)
         for start in range(0, len(values), CHUNK):
-            leaves.append(merkle.leaf(len(leaves), kind, values[start : start + CHUNK].data))
-    return leaves
+            yield kind + values[start : start + CHUNK].data
 
 
 def chunk_kind(tensor: Tensor) -> bytes:

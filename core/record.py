@@ -50,8 +50,9 @@ class Kernel(IntEnum):
     SKIPPED = 0
     WEIGHTED_SUM = 1
     TRIMMED_SUM = 2
-    NOISY_SUM = 3
-    CUSTOM = 4
+    SIGN_VOTE = 3
+    NOISY_SUM = 4
+    CUSTOM = 5
 
 
 class Part(IntEnum):
@@ -65,12 +66,15 @@ class Part(IntEnum):
 
 
 class Recipe(Document):
-    """How a rule combines a round's updates: a weight and a clip factor for each, in order of node index."""
+    """How a rule combines a round's updates: a weight and a clip factor for each, in order of node index.
+
+    `parameter` is the count trimmed on each side, or the sign vote's step as a negative power of two.
+    """
 
     kernel: Kernel
     weights: list[Annotated[int, Field(ge=0, le=MAX_WEIGHT)]]
     clips: list[int]
-    trim: int = 0
+    parameter: int = 0
 
     def parts(self) -> list[Part]:
         """An update is left out when it gets no weight, or under a tenth of the median weight."""
@@ -85,6 +89,7 @@ class Entry(Document):
     part: Part
     weight: int = 0
     clip: int = 0
+    root: Hash
 
 
 class Pair(Document):
@@ -142,5 +147,6 @@ class RoundRecord(Document):
     format: Literal[1] = 1
     round: int
     model_file: Hash
+    aggregate_file: Hash
     workings_file: Hash
     metrics: dict[str, float | None]

@@ -11,6 +11,7 @@ from fedledger.errors import Failure, Malformed
 AGREEMENT = "agreement.json"
 FROZEN = "frozen.safetensors"
 MODEL = "model.safetensors"
+AGGREGATE = "aggregate.safetensors"
 RECORD = "record.json"
 WORKINGS = "workings.json"
 FINDINGS = "findings.safetensors"

@@ -1,28 +1,70 @@
-"""The demo: a real federation with cheaters in it."""
+"""The demos: real federations, with cheating nodes or a cheating aggregator."""
 
+from collections.abc import Callable
 from pathlib import Path
 
+from fedledger.auditor.target import Target
+from fedledger.auditor.verdict import VerificationFailed
 from fedledger.config import Config
-from fedledger.errors import BadInput
+from fedledger.contracts.membership import replace_aggregator
+from fedledger.contracts.values import Place
+from fedledger.errors import BadInput, Failure
 from fedledger.examples import copy_example
 from fedledger.folder import Folder
+from fedledger.lab.federation.keyring import Keyring, account
 from fedledger.lab.federation.run import Run, run_federation
 from fedledger.progress import Progress
+
+_CHEATED_ROUND = 3
 
 
 def run_demo(out: Path, seed: int, progress: Progress) -> tuple[Run, dict[int, str]]:
     """Gives the run, and the offence of each node that really cheated in it."""
-    folder = Folder(out)
-    config = folder.path / "project" / "federation.toml"
-    with folder.claim():
-        if not config.exists():
-            copy_example("demo", config.parent)
-            with config.open("a", encoding="utf-8") as file:
-                file.write(f"seed = {seed}\n")
-    if (earlier := Config.load(config).terms.seed) != seed:
-        raise BadInput(f"{out} holds the demo with seed {earlier}; name another folder")
-    run = run_federation(config, out, progress=progress)
+    config = _project(Folder(out), "demo", seed)
+    run = run_federation(config.path, out, progress=progress)
 
     from fedledger.learning.task import Task
 
-    return run, dict(Task(Config.load(config)).module.CHEATERS)
+    return run, dict(Task(config).module.CHEATERS)
+
+
+def run_cheating_aggregator(out: Path, seed: int, progress: Progress, tell: Callable[[str], None]) -> Run:
+    """Raises unless the cheat is proven, its bond taken, and the run then completed and verified."""
+    from fedledger.lab.attacks.aggregators import OffByOne, corruption
+    from fedledger.lab.attacks.attack import Cast
+    from fedledger.lab.attacks.innocents import Ordinary
+    from fedledger.lab.federation.run import run_on
+    from fedledger.lab.grid.theatre import Theatre
+    from fedledger.learning.task import Task
+
+    folder = Folder(out)
+    if folder.deployed:
+        raise BadInput(f"{out} already holds a run; name a new folder")
+    config = _project(folder, "starter", seed)
+    host = Theatre(Ordinary(), Cast(Task(config), 0))
+    tell(f"The aggregator will change the last bit of one coordinate of round {_CHEATED_ROUND}'s aggregate.")
+    try:
+        run_on(host, config, folder, progress, corruption(OffByOne, _CHEATED_ROUND))
+    except VerificationFailed as failure:
+        tell(f"The auditor's replay failed at {failure.verdict.fault}.")
+    with Target.named(out).writable() as trail:
+        cheated = trail.rounds[_CHEATED_ROUND - 1]
+        if cheated.overturned_by not in trail.auditors or trail.bonds[cheated.aggregator] is not Place.POOL:
+            raise Failure("the cheat was not proven to the contract")
+        void = ", ".join(str(round.number) for round in trail.rounds if round.void)
+        tell(f"Rounds {void} are void. Half of the bond of {config.terms.money.bond:g} ether goes to the challenger.")
+        keys = Keyring.of(folder).with_new_aggregator(folder)
+        replace_aggregator(trail, account(keys.owner), account(keys.aggregator).address)
+        tell(f"The owner names a new aggregator, which goes on from the model of round {trail.tip}.")
+    return run_on(host, config, folder, progress)
+
+
+def _project(folder: Folder, example: str, seed: int) -> Config:
+    path = folder.path / "project" / "federation.toml"
+    with folder.claim():
+        if not path.exists():
+            copy_example(example, path.parent)
+            path.write_text(f"seed = {seed}\n{path.read_text('utf-8')}", "utf-8")
+    if (config := Config.load(path)).terms.seed != seed:
+        raise BadInput(f"{folder.path} holds the demo with seed {config.terms.seed}; name another folder")
+    return config

@@ -33,7 +33,7 @@ class Participant:
     def answer(self, key: LocalAccount, index: int, data: Path | None, round: int) -> Turn:
         if kept := self._outbox.kept(key, index, round):
             return Turn(kept)
-        weights = self._archive.model(round - 1)
+        weights = self._archive.model(self._archive.parent(round))
         try:
             return Turn(self._outbox.sign(key, index, round, self._trainer.train(index, data, round, weights)))
         except Failure as excuse:

@@ -9,14 +9,16 @@ from eth_account.signers.local import LocalAccount
 from fedledger.config import Config
 from fedledger.contracts.archive import Archive
 from fedledger.contracts.federation import Reverted
-from fedledger.contracts.trail import NodeTrail, RoundTrail, Trail
+from fedledger.contracts.folding import NodeTrail, RoundTrail
+from fedledger.contracts.trail import Trail
 from fedledger.contracts.values import Place, Status
-from fedledger.disk import write_durably
-from fedledger.errors import BadInput, Failure, TaskFault
+from fedledger.errors import BadInput, Failure, Malformed, TaskFault
 from fedledger.folder import exclusive
 from fedledger.learning.task import Task
 from fedledger.node.outbox import Outbox
 from fedledger.node.participant import Participant
+from fedledger.receipts import Receipts
+from fedledger.store import NotStored
 from fedledger.wire.client import AggregatorClient, Denied, Unreachable
 
 log = logging.getLogger(__name__)
@@ -38,6 +40,7 @@ class Site:
         self._relay = relay
         self._url: str | None = None
         self._answered = 0
+        self._was_suspended = False
 
     def run(self) -> None:
         """Takes part until the federation has finished."""
@@ -62,8 +65,17 @@ class Site:
         node = trail.node_at.get(self._key.address)
         if node is None and not trail.federation.terms.open_registration:
             raise BadInput(f"{self._key.address} is no node here; ask the owner to run `fedledger admit` for it")
-        if node and node.status not in (Status.ADMITTED, Status.ACTIVE):
-            raise Failure(f"node {node.index} is {node.status}; `fedledger audit node` shows why")
+        if node and node.status is Status.SUSPENDED:
+            # It stays, since the penalty may yet be undone. After a readmission it must be started again to consent.
+            self._was_suspended = True
+            raise Unreachable(f"node {node.index} is suspended; `fedledger audit node` shows why, and `appeal` objects")
+        if node and (
+            node.status not in (Status.ADMITTED, Status.ACTIVE)
+            or (self._was_suspended and node.status is Status.ADMITTED)
+        ):
+            raise Failure(
+                f"node {node.index} is {node.status}; see `fedledger audit node`, and start again if readmitted"
+            )
         if node is None or node.status is Status.ADMITTED:
             self._join(node)
             return
@@ -72,7 +84,7 @@ class Site:
         if trail.url != self._url:
             self._connect(trail.url)
         round = trail.open_round
-        if round and not round.sealed and round.number > self._answered and node.index in round.selected:
+        if round and round.number > self._answered and node.index in round.selected:
             self._take_turn(node.index, round)
             self._answered = round.number
 
@@ -98,7 +110,11 @@ class Site:
             log.warning("round %d: already answered, from another folder; not answering twice", number)
             return
         listed = self._task.config.data
-        turn = self._participant.answer(self._key, index, self._data or (listed[index] if listed else None), number)
+        try:
+            turn = self._participant.answer(self._key, index, self._data or (listed[index] if listed else None), number)
+        except (Malformed, NotStored) as error:
+            log.warning("round %d: refusing to train: %s", number, error)
+            return
         if excuse := turn.excuse:
             trace = excuse.__cause__ if isinstance(excuse, TaskFault) else None
             log.warning("round %d: abstaining: %s", number, excuse, exc_info=trace)
@@ -109,8 +125,7 @@ class Site:
         except (Reverted, Denied) as error:
             log.warning("round %d: the answer was not taken, which costs no stake: %s", number, error)
             return
-        if federation.domain.receipt(number, index, turn.answer.root).signer(receipt) != self._trail.aggregator:
+        if federation.domain.receipt(number, index, turn.answer.root).signer(receipt) != round.aggregator:
             raise Failure(f"the receipt for round {number} is not signed by the aggregator")
-        kept_receipts = self._folder / "receipts" / federation.address
-        write_durably(kept_receipts / f"{number}.receipt", turn.answer.root + receipt)
+        Receipts(self._folder, federation.domain).keep(number, turn.answer.root, receipt)
         log.info("round %d: answered", number)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from fedledger.errors import Failure
+from fedledger.progress import silent
 from fedledger.scripts.console import commands, progress_bar, say
 from fedledger.scripts.options import ConfigFile
 from fedledger.scripts.output import table
@@ -21,12 +22,18 @@ app = commands()
 def demo(
     out: Annotated[Path | None, typer.Option(help="The run's folder; a temporary one if left out.")] = None,
     seed: Annotated[int, typer.Option(help="Picks the cheaters, the trigger and its class.")] = 0,
+    cheating_aggregator: Annotated[
+        bool, typer.Option("--cheating-aggregator", help="Honest nodes, and an aggregator that the contract catches.")
+    ] = False,
 ) -> None:
     """Run a small federation with cheaters in it, offline."""
-    from fedledger.lab.demo import run_demo
+    from fedledger.lab.demo import run_cheating_aggregator, run_demo
 
+    out = out or Path(tempfile.mkdtemp(prefix="fedledger-demo-"))
+    if cheating_aggregator:
+        return _summarise(run_cheating_aggregator(out, seed, silent, say))
     with progress_bar() as progress:
-        run, cheaters = run_demo(out or Path(tempfile.mkdtemp(prefix="fedledger-demo-")), seed, progress)
+        run, cheaters = run_demo(out, seed, progress)
     rows = [node | {"really": cheaters.get(node["index"], "honest")} for node in run.nodes]
     table(rows, ("index", "really", "status", "reputation", "stake", "penalties"))
     _summarise(run)
@@ -63,7 +70,7 @@ def run(
 def _summarise(run: "Run") -> None:
     last, privacy = run.rounds[-1], run.terms.privacy
     metrics = "".join(f", {name} {value:.4g}" for name, value in last["metrics"].items() if value is not None)
-    say(f"Rounds:    {last['round']}{metrics}")
+    say(f"Rounds:    {run.verdict.rounds}{metrics}")
     say(f"Penalised: {sum(bool(node['penalties']) for node in run.nodes)} of {len(run.nodes)} nodes")
     for screen, caveat in run.caveats.items():
         say(f"Screen {screen} held back: {caveat}")

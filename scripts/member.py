@@ -1,4 +1,4 @@
-"""`fetch` and `withdraw`: what a member takes away."""
+"""`fetch`, `withdraw` and `appeal`: what a member asks of its federation."""
 
 from pathlib import Path
 from typing import Annotated
@@ -10,6 +10,8 @@ from fedledger.scripts.console import commands, say
 from fedledger.scripts.options import AddressIfUrl, FolderIfUrl, KeyIfUrl, Run, target
 
 app = commands()
+
+NodeIfFolder = Annotated[int | None, typer.Option(min=0, help="The node's index, if RUN is a folder.")]
 
 
 @app.command()
@@ -27,9 +29,9 @@ def fetch(
     if out.exists():
         raise BadInput(f"{out} exists, and is never overwritten; name another file")
     trail = (named := target(run, address, key, folder)).trail()
-    round = trail.finalised if round is None else round
-    if round > trail.finalised:
-        raise BadInput(f"there is no round {round}; {trail.finalised} rounds are finalised")
+    round = trail.tip if round is None else round
+    if round and trail.finalised(round).void:
+        raise BadInput(f"round {round} was overturned; the latest model is that of round {trail.tip}")
     write_durably(out, named.required_archive(trail).model_file(round))
     say(f"Wrote the model of round {round}, {trail.model_hash(round)}, to {out}")
 
@@ -39,16 +41,38 @@ def withdraw(
     run: Run,
     address: AddressIfUrl = None,
     key: KeyIfUrl = None,
-    node: Annotated[int | None, typer.Option(min=0, help="The node's index, if RUN is a folder.")] = None,
+    node: NodeIfFolder = None,
 ) -> None:
-    """Leave the federation, and collect the stake and any reward that is due."""
+    """Leave, and collect the stake and any reward that is due; or collect a bond or a challenger's prize."""
     from fedledger.contracts import membership
     from fedledger.lab.federation.keyring import node_key
 
     named = target(run, address, key)
     with named.writable() as trail:
-        stake, reward = membership.withdraw(trail, named.key or node_key(named.folder, trail, node))
-    say(f"Withdrew {stake / 10**18:g} ether of stake and {reward / 10**18:g} ether of rewards")
+        signer = named.key or node_key(named.folder, trail, node)
+        if (collected := membership.collect(trail, signer)) or signer.address not in trail.node_at:
+            say(f"Collected {collected / 10**18:g} ether of bond, deposits and prizes")
+        if signer.address in trail.node_at:
+            stake, reward = membership.withdraw(trail, signer)
+            say(f"Withdrew {stake / 10**18:g} ether of stake and {reward / 10**18:g} ether of rewards")
+
+
+@app.command()
+def appeal(
+    run: Run,
+    grounds: Annotated[str, typer.Argument(help="Why the penalty is wrong. It goes on chain, for all to read.")],
+    address: AddressIfUrl = None,
+    key: KeyIfUrl = None,
+    node: NodeIfFolder = None,
+) -> None:
+    """Object to a penalty. The auditors must vote again, and deliberately, or the stake goes back."""
+    from fedledger.contracts import membership
+    from fedledger.lab.federation.keyring import node_key
+
+    named = target(run, address, key)
+    with named.writable() as trail:
+        membership.appeal(trail, named.key or node_key(named.folder, trail, node), grounds)
+    say("The appeal is on chain")
 
 
 if __name__ == "__main__":

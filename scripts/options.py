@@ -28,6 +28,8 @@ TlsCert = Annotated[Path | None, typer.Option(help="A PEM certificate chain.")]
 TlsKey = Annotated[Path | None, typer.Option(help="The certificate's private key.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Csv = Annotated[bool, typer.Option("--csv", help="Print CSV.")]
+OwnConfig = Annotated[Path | None, typer.Option(help="Your own copy of federation.toml; its task is run.")]
+Head = Annotated[str | None, typer.Option(help="A block hash that you saw earlier, which the chain must still hold.")]
 
 DEFAULT_RPC = "http://127.0.0.1:8545"
 
@@ -49,4 +51,15 @@ def unlock(keystore: Path) -> "LocalAccount":
 def target(run: str, address: str | None, key: Path | None, folder: Path | None = None) -> "Target":
     from fedledger.auditor.target import Target
 
-    return Target.named(run, address, unlock(key) if key else None, folder)
+    return Target.named(run, address, unlock(key) if key else None, folder, confirmations())
+
+
+def confirmations() -> int:
+    given = os.environ.get("FEDLEDGER_CONFIRMATIONS", "").strip() or "0"
+    if not given.isdecimal():
+        raise BadInput(f"FEDLEDGER_CONFIRMATIONS is {given!r}; set it to a whole number of blocks")
+    return int(given)
+
+
+def node_folder(keystore: Path, named: Path | None) -> Path:
+    return named or keystore.with_name(f"{keystore.name}.node")

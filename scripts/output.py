@@ -2,11 +2,14 @@
 
 import json
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fedledger.errors import BadInput
 from fedledger.rows import Row, csv_text, one_line
 from fedledger.scripts.console import say
+
+if TYPE_CHECKING:
+    from fedledger.auditor.verdict import Verdict
 
 _ETHER = ("stake", "slashed", "escrow", "withdrawn")
 _LISTED = 8
@@ -24,6 +27,21 @@ def show(answer: Row | list[Row], as_json: bool, as_csv: bool, columns: Sequence
         table(answer, columns)
     else:
         _outline(answer, "")
+
+
+def tell_verdict(verdict: "Verdict") -> None:
+    if verdict.fault:
+        say(f"FAILED at {verdict.fault}")
+        say(f"{verdict.rounds} rounds passed before it; nothing after it was checked")
+        return
+    say(f"{'Verified' if verdict.verified else 'Partly checked'}: {verdict.rounds} rounds")
+    say(f"Passed: {', '.join(verdict.passed)}")
+    if verdict.overturned:
+        say(f"Overturned, and no part of the model: rounds {', '.join(map(str, verdict.overturned))}")
+    for name, reason in verdict.skipped.items():
+        say(f"Skipped {name}: {reason}")
+    given = "holds the head that you gave" if verdict.head_given else "was given no earlier head to hold it to (--head)"
+    say(f"The chain ends at {verdict.head}, and {given}")
 
 
 def table(rows: list[Row], columns: Sequence[str]) -> None:

@@ -6,8 +6,9 @@ from typing import Annotated
 
 import typer
 
+from fedledger.errors import BadInput
 from fedledger.scripts.console import commands, say
-from fedledger.scripts.options import DEFAULT_RPC, Address, ConfigFile, Key, Rpc, target, unlock
+from fedledger.scripts.options import DEFAULT_RPC, Address, ConfigFile, Key, Rpc, confirmations, target, unlock
 
 app = commands()
 
@@ -15,6 +16,7 @@ app = commands()
 class Role(StrEnum):
     NODE = "node"
     AUDITOR = "auditor"
+    AGGREGATOR = "aggregator"
 
 
 @app.command()
@@ -30,16 +32,18 @@ def deploy(
     from fedledger.aggregator.founding import Founding
     from fedledger.config import Config
     from fedledger.contracts.connection import Connection
+    from fedledger.contracts.membership import fund_official
     from fedledger.folder import Folder
     from fedledger.learning.task import Task
     from fedledger.wire.keys import address_of
 
     parties = [address_of(party) for party in (aggregator, *auditor)]
-    founding, owner, connection = Founding(Task(Config.load(config))), unlock(key), Connection.to(rpc)
-    for party in parties:
-        connection.fund(owner, party)
+    founding, owner, connection = Founding(Task(Config.load(config))), unlock(key), Connection.to(rpc, confirmations())
     with (folder := Folder(out)).claim():
-        say(founding.deploy(connection, folder, owner, parties[0], parties[1:]).address)
+        federation = founding.deploy(connection, folder, owner, parties[0], parties[1:])
+    for party in parties:
+        fund_official(federation, owner, party)
+    say(federation.address)
 
 
 @app.command()
@@ -50,19 +54,25 @@ def admit(
     key: Key,
     address: Address,
     role: Role = Role.NODE,
+    replacing: Annotated[str | None, typer.Option(help="The auditor whose seat a new one takes.")] = None,
     rpc: Rpc = DEFAULT_RPC,
 ) -> None:
-    """Give accounts a role and, on the embedded chain, funds. Also readmits a suspended node."""
-    from fedledger.contracts.membership import admit_auditor, admit_node
+    """Give accounts a role and, on the embedded chain, funds. Also readmits a node, or replaces an official."""
+    from fedledger.contracts.membership import admit_node, replace_aggregator, seat_auditor
     from fedledger.wire.keys import address_of
 
+    if (replacing and role is not Role.AUDITOR) or (len(accounts) > 1 and (replacing or role is Role.AGGREGATOR)):
+        raise BadInput("a replacement names one account, with --role aggregator or with --role auditor --replacing")
     parties, owner, trail = list(map(address_of, accounts)), unlock(key), target(rpc, address, None).trail()
     for party in parties:
         if role is Role.NODE:
             say(f"{party} is node {admit_node(trail, owner, party)}")
-        else:
-            admit_auditor(trail, owner, party)
+        elif role is Role.AUDITOR:
+            seat_auditor(trail, owner, party, replacing and address_of(replacing))
             say(f"{party} is an auditor")
+        else:
+            replace_aggregator(trail, owner, party)
+            say(f"{party} is the aggregator")
 
 
 if __name__ == "__main__":

@@ -18,6 +18,7 @@ from fedledger.scripts.options import (
     Rpc,
     TlsCert,
     TlsKey,
+    node_folder,
     target,
     unlock,
 )
@@ -44,7 +45,8 @@ def chain(
     EmbeddedChain.create(folder, [address_of(owner)] if owner else [])
     with EmbeddedChain.open(folder) as embedded, serve(Rpc(embedded).app(), listener) as url:
         say(f"chain {embedded.chain_id} at {url}")
-        _until_stopped()
+        with suppress(KeyboardInterrupt):
+            threading.Event().wait()
 
 
 @app.command()
@@ -61,7 +63,7 @@ def aggregator(
 ) -> None:
     """Run the rounds, then go on serving models and the audit trail until stopped."""
     from fedledger.aggregator.loop import Aggregator
-    from fedledger.aggregator.service import run_rounds, serving
+    from fedledger.aggregator.service import await_overturn, run_rounds, serving
     from fedledger.config import Config
     from fedledger.folder import Folder
     from fedledger.learning.task import Task
@@ -71,10 +73,12 @@ def aggregator(
     task, trail = Task(Config.load(config)), target(rpc, None, None, folder).trail()
     with own.claim(), serving(running := Aggregator(task, trail, own, signer), signer, listener, url) as announced:
         say(f"aggregator at {announced}")
+        running.post_bond()
         with progress_bar() as progress:
             run_rounds(running, progress)
-        say(f"finished after round {trail.finalised}; still serving members and auditors")
-        _until_stopped()
+        say(f"finished after round {trail.tip}; still serving members and auditors")
+        with suppress(KeyboardInterrupt):
+            await_overturn(running)
 
 
 @app.command()
@@ -88,6 +92,9 @@ def node(
         Path | None, typer.Option(help="For its last answer and receipts; beside the keystore if left out.")
     ] = None,
     relay: Annotated[bool, typer.Option("--relay", help="Let the aggregator post the commitments.")] = False,
+    accept_auditors: Annotated[
+        bool, typer.Option("--accept-auditors", help="Let auditors appointed since it joined take its stake too.")
+    ] = False,
 ) -> None:
     """Stake, then train in every round until the federation has finished."""
     from fedledger.config import Config
@@ -95,12 +102,9 @@ def node(
 
     own, signer = Config.load(config), unlock(key)
     trail = target(rpc, address, None).trail()
-    Site(own, trail, signer, folder or key.with_name(f"{key.name}.node"), data, relay).run()
-
-
-def _until_stopped() -> None:
-    with suppress(KeyboardInterrupt):
-        threading.Event().wait()
+    if accept_auditors:
+        trail.federation.send(signer, "acceptAuditors")
+    Site(own, trail, signer, node_folder(key, folder), data, relay).run()
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 from fedledger.aggregator.rules.krum import Krum, MultiKrum
 from fedledger.aggregator.rules.mean import ClippedMean, Mean
 from fedledger.aggregator.rules.rule import Rule
+from fedledger.aggregator.rules.sign_vote import SignVote
 from fedledger.aggregator.rules.trimmed import Median, TrimmedMean
 
 RULES: dict[str, type[Rule]] = {
@@ -10,6 +11,7 @@ RULES: dict[str, type[Rule]] = {
     "clipped-mean": ClippedMean,
     "median": Median,
     "trimmed-mean": TrimmedMean,
+    "sign-vote": SignVote,
     "krum": Krum,
     "multi-krum": MultiKrum,
 }

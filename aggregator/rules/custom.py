@@ -4,7 +4,7 @@ No contract can recompute it, so its rounds are marked as not provable.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -19,6 +19,8 @@ from fedledger.update import Update, Updates
 
 
 class CustomRule(Rule):
+    kernel: ClassVar[Kernel] = Kernel.CUSTOM
+
     name: str
     function: Callable[[RoundView, Array], Any]
 

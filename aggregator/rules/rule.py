@@ -1,14 +1,18 @@
 """What a rule must do."""
 
+from typing import ClassVar
+
 from pydantic import Field
 
 from fedledger.config import Section
-from fedledger.record import Recipe
+from fedledger.record import Kernel, Recipe
 from fedledger.update import Updates
 
 
 class Rule(Section):
-    """Its fields are its settings in the config."""
+    """Its fields are its settings in the config. The contract holds each round to its `kernel`."""
+
+    kernel: ClassVar[Kernel] = Kernel.WEIGHTED_SUM
 
     def recipe(self, updates: Updates, weights: list[int]) -> Recipe:
         """Exact integer arithmetic on the updates that the screens left a weight, and on those weights."""

@@ -1,5 +1,7 @@
 """The coordinate-wise trimmed mean and median. Every update that has any weight counts alike."""
 
+from typing import ClassVar
+
 from fedledger.aggregator.rules.rule import Rule, Tolerant
 from fedledger.exact.clipping import UNCLIPPED
 from fedledger.record import Kernel, Recipe
@@ -8,6 +10,8 @@ from fedledger.update import Updates
 
 class TrimmedMean(Tolerant):
     """Each coordinate's mean without its `hostile` lowest and highest values (Yin 2018)."""
+
+    kernel: ClassVar[Kernel] = Kernel.TRIMMED_SUM
 
     def recipe(self, updates: Updates, weights: list[int]) -> Recipe:
         return _trimmed(len(updates), self.tolerated(len(updates), (len(updates) - 1) // 2))
@@ -19,9 +23,11 @@ class TrimmedMean(Tolerant):
 class Median(Rule):
     """Each coordinate's median; of an even number, the mean of the middle two (Yin 2018)."""
 
+    kernel: ClassVar[Kernel] = Kernel.TRIMMED_SUM
+
     def recipe(self, updates: Updates, weights: list[int]) -> Recipe:
         return _trimmed(len(updates), (len(updates) - 1) // 2)
 
 
 def _trimmed(count: int, trim: int) -> Recipe:
-    return Recipe(kernel=Kernel.TRIMMED_SUM, weights=[1] * count, clips=[UNCLIPPED] * count, trim=trim)
+    return Recipe(kernel=Kernel.TRIMMED_SUM, weights=[1] * count, clips=[UNCLIPPED] * count, parameter=trim)

@@ -40,7 +40,7 @@ class Effort:
 
     def __init__(self, view: RoundView) -> None:
         self.blocks = blocks(view.updates.layout, view.seed, _MATRICES)
-        models = [view.history.model(round) for round in range(max(0, view.round - _PAST_MODELS), view.round)]
+        models = view.models(_PAST_MODELS)
         samples = [[block.of_model(model) for model in models] for block in self.blocks]
         self._known = [span_of([sample[-1], *np.diff(sample, axis=0)]) for sample in samples]
 

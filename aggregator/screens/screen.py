@@ -1,7 +1,6 @@
 """What a screen is given, and what it must do. Screens judge; rules combine."""
 
 from bisect import bisect_left
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, ClassVar, Protocol
 
@@ -9,7 +8,7 @@ import numpy as np
 
 from fedledger.agreement import Policy
 from fedledger.config import Section
-from fedledger.layout import Array, Weights, flat
+from fedledger.layout import Array, Weights, moved
 from fedledger.record import Evidence, Measurement
 from fedledger.seeds import derive
 from fedledger.update import Update, Updates
@@ -21,9 +20,11 @@ if TYPE_CHECKING:
 class History(Protocol):
     """Earlier rounds."""
 
-    @property
-    def model(self) -> Callable[[int], Weights]:
+    def model(self, round: int) -> Weights:
         """The weights after a round; round 0 gives the starting model."""
+
+    def parent(self, round: int) -> int:
+        """The round whose model this one started from: the one before, unless that was overturned."""
 
     def turns(self, node: int) -> list[int]:
         """The rounds that a node took part in."""
@@ -54,16 +55,18 @@ class RoundView:
     @property
     def model(self) -> Weights:
         """The weights that this round's nodes started from."""
-        return self.history.model(self.round - 1)
+        return self.models(1)[0]
+
+    def models(self, count: int) -> list[Weights]:
+        """The last few global models, oldest first."""
+        rounds = [self.history.parent(self.round)]
+        while rounds[0] and len(rounds) < count:
+            rounds.insert(0, self.history.parent(rounds[0]))
+        return [self.history.model(round) for round in rounds]
 
     def moved(self, change: Array) -> Weights:
         """The model with a vector added to its parameters."""
-        weights = dict(self.model)
-        for tensor, values, _ in self.updates.layout.spans():
-            if tensor.role == "parameter":
-                old = flat(weights[tensor.name])
-                weights[tensor.name] = (old + change[values]).astype(old.dtype).view(tensor.dtype).reshape(tensor.shape)
-        return weights
+        return moved(self.updates.layout, self.model, change)
 
     def earlier_turns(self, node: int) -> list[int]:
         turns = self.history.turns(node)

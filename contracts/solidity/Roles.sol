@@ -5,16 +5,23 @@ import {Member, Status, Terms} from "./Types.sol";
 
 /// @notice Who is who. An account holds one role, so the aggregator can neither earn a forfeit nor judge itself.
 abstract contract Roles {
+    struct Seat {
+        address account;
+        uint32 appointment;
+        uint16 approved;
+    }
+
     uint256 private constant MAX_AUDITORS = 32;
     uint16 internal constant FULL_REPUTATION = 10_000;
 
     address public immutable owner;
     address public aggregator;
-    string public aggregatorUrl;
 
     Terms internal _terms;
     Member[] internal _members;
-    address[] internal _auditors;
+    Seat[] internal _seats;
+    /// @dev Counts appointments of auditors. A party's money answers only to those that it has accepted.
+    uint32 internal _appointments;
     /// @dev Both hold an index plus one, so that zero means none.
     mapping(address => uint256) internal _nodeNumber;
     mapping(address => uint256) private _auditorNumber;
@@ -47,21 +54,18 @@ abstract contract Roles {
         require(auditors_.length > 0, NoAuditor());
         owner = msg.sender;
         _terms = agreed;
-        _requireNoRole(aggregator_);
-        aggregator = aggregator_;
-        emit AggregatorNamed(aggregator_);
+        _nameAggregator(aggregator_);
         for (uint256 i; i < auditors_.length; ++i) {
-            _seatAuditor(auditors_[i]);
+            _seatAuditor(i, auditors_[i]);
         }
     }
 
-    /// @notice A new auditor has no vote on a case that is already open.
-    function addAuditor(address account) external onlyOwner {
-        _seatAuditor(account);
+    /// @notice Replaces the auditor in a seat, or fills the next new one.
+    function seatAuditor(uint256 seat, address account) external onlyOwner {
+        _seatAuditor(seat, account);
     }
 
     function announce(string calldata url) external onlyAggregator {
-        aggregatorUrl = url;
         emit AggregatorAnnounced(url);
     }
 
@@ -93,12 +97,30 @@ abstract contract Roles {
         return _auditorNumber[msg.sender] - 1;
     }
 
-    function _seatAuditor(address account) private {
-        require(_auditors.length < MAX_AUDITORS, NoSeatLeft());
+    function _nameAggregator(address account) internal {
         _requireNoRole(account);
-        emit AuditorNamed(_auditors.length, account);
-        _auditors.push(account);
-        _auditorNumber[account] = _auditors.length;
+        aggregator = account;
+        emit AggregatorNamed(account);
+    }
+
+    /// @param ballots One bit for each seat.
+    /// @param accepted Only auditors appointed by then count, so the owner gains nothing by seating its own.
+    function _majority(uint256 ballots, uint32 accepted) internal view returns (bool) {
+        (uint256 counted, uint256 seats) = (0, _seats.length);
+        for (uint256 seat; seat < seats; ++seat) {
+            if (ballots >> seat & 1 == 1 && _seats[seat].appointment <= accepted) ++counted;
+        }
+        return 2 * counted > seats;
+    }
+
+    function _seatAuditor(uint256 seat, address account) private {
+        require(seat <= _seats.length && seat < MAX_AUDITORS, NoSeatLeft());
+        _requireNoRole(account);
+        if (seat == _seats.length) _seats.push();
+        delete _auditorNumber[_seats[seat].account];
+        _seats[seat] = Seat(account, ++_appointments, 0);
+        _auditorNumber[account] = seat + 1;
+        emit AuditorNamed(seat, account);
     }
 
     function _requireNoRole(address account) private view {

@@ -2,13 +2,14 @@
 pragma solidity ^0.8.28;
 
 import {Address} from "@openzeppelin/contracts/utils/Address.sol";
-import {Roles} from "./Roles.sol";
+import {Timeline} from "./Timeline.sol";
 import {Member, Place, Status} from "./Types.sol";
 
 /// @notice Stakes and rewards. Every stake is the agreed amount, and moves only through `_moveStake`.
-abstract contract Stakes is Roles {
+abstract contract Stakes is Timeline {
     struct Holding {
         Place place;
+        uint32 accepted;
         uint64 leftAt;
     }
 
@@ -32,7 +33,7 @@ abstract contract Stakes is Roles {
 
     /// @notice Sent with a stake for each account, it stakes for them too.
     function admit(address[] calldata accounts, bool staked) external payable onlyOwner {
-        _requireValue(staked ? _terms.stake * accounts.length : 0);
+        _requireValue(staked ? uint256(_terms.stake) * accounts.length : 0);
         for (uint256 i; i < accounts.length; ++i) {
             uint32 node = _admit(accounts[i]);
             if (staked) _activate(node);
@@ -46,6 +47,11 @@ abstract contract Stakes is Roles {
         require(_members[node].status == Status.Admitted, WrongStatus(_members[node].status));
         _requireValue(_holdings[node].place == Place.Staked ? 0 : _terms.stake);
         _activate(node);
+    }
+
+    /// @notice From now on the auditors of the day may take this node's stake, not only those it joined under.
+    function acceptAuditors() external {
+        _holdings[_callingNode()].accepted = _appointments;
     }
 
     function leave() external {
@@ -82,13 +88,6 @@ abstract contract Stakes is Roles {
         _members[node].points = 0;
     }
 
-    function _waited(uint256 since) internal view returns (bool) {
-        return block.timestamp >= since + _terms.waitSeconds;
-    }
-
-    /// @dev Whether a majority of the auditors have approved every round up to this one.
-    function _approved(uint16 round) internal view virtual returns (bool);
-
     function _rewardsDue() internal view virtual returns (bool);
 
     function _due(uint32 node) private view returns (uint256 stake, uint256 reward, bool stakeFree) {
@@ -101,11 +100,12 @@ abstract contract Stakes is Roles {
     }
 
     function _activate(uint32 node) private {
+        _holdings[node].accepted = _appointments;
         _moveStake(node, Place.Staked);
         _setStatus(node, Status.Active);
     }
 
-    function _requireValue(uint256 expected) private view {
+    function _requireValue(uint256 expected) internal view {
         require(msg.value == expected, WrongAmount(expected));
     }
 }

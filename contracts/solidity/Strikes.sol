@@ -68,7 +68,7 @@ abstract contract Strikes is Cases {
         // Clean turns are taken off here, when next needed, so that honest nodes cost no storage.
         uint16 turn = _members[node].turns;
         uint16 clean = turn > tally.turn ? turn - tally.turn - 1 : 0;
-        uint8 strikes = 1 + (tally.strikes > clean ? tally.strikes - uint8(clean) : 0);
+        uint8 strikes = 1 + (tally.strikes > clean && _stands(tally.round) ? tally.strikes - uint8(clean) : 0);
         emit Struck(node, round, offence, strikes);
         _tallies[node][offence] = Tally(strikes < needed ? strikes : 0, round, turn);
         if (strikes >= needed) _penalise(node, round, offence, conclusive);

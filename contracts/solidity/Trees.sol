@@ -22,10 +22,11 @@ library Trees {
         requireLeaf(root, opening.index, abi.encodePacked(binding, opening.salt, opening.payload), opening.proof);
     }
 
-    /// @notice One coordinate of an update's chunk: an exponent byte, then little-endian 16-bit values.
-    function coordinate(bytes calldata payload, uint256 offset) internal pure returns (int16 value, int8 exponent) {
-        uint256 start = 1 + 2 * offset;
-        return (int16(uint16(uint8(payload[start + 1])) << 8 | uint8(payload[start])), int8(uint8(payload[0])));
+    /// @notice The little-endian number at one place in a chunk's values.
+    function word(bytes calldata values, uint256 place, uint256 width) internal pure returns (uint256 number) {
+        for (uint256 i; i < width; ++i) {
+            number |= uint256(uint8(values[place * width + i])) << 8 * i;
+        }
     }
 
     function _pair(bytes32 a, bytes32 b) private pure returns (bytes32) {

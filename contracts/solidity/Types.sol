@@ -46,6 +46,7 @@ enum Kernel {
     Skipped,
     WeightedSum,
     TrimmedSum,
+    SignVote,
     NoisySum,
     Custom
 }
@@ -59,16 +60,22 @@ struct Hashes {
 }
 
 /// @dev `epsilon` counts millionths, and is zero without privacy. `turns` is the most rounds one node may join.
+/// With `auditorsCloseWindows`, a round can no longer be challenged once every auditor has approved it.
 struct Terms {
-    uint96 stake;
     uint32 waitSeconds;
     uint32 roundSeconds;
+    uint32 challengeSeconds;
     uint24 nodes;
     uint16 rounds;
     uint16 turns;
     uint32 epsilon;
+    Kernel kernel;
     bool openRegistration;
     bool penalties;
+    bool auditorsCloseWindows;
+    uint96 stake;
+    uint96 bond;
+    uint96 deposit;
 }
 
 /// @dev Limits count thousandths.
@@ -93,24 +100,26 @@ struct Member {
     uint32 points;
 }
 
-struct SignedCommitment {
-    uint32 node;
-    bytes32 root;
+/// @dev In ERC-2098's compact form.
+struct Signature {
     bytes32 r;
     bytes32 vs;
 }
 
+/// @notice One node's commitment, and what the round did with it.
 struct Entry {
     uint32 node;
     Part part;
     uint16 weight;
     uint32 clip;
+    bytes32 root;
 }
 
+/// @dev `parameter` is the count trimmed on each side, or the sign vote's step as a negative power of two.
 struct Outcome {
     uint16 round;
     Kernel kernel;
-    uint16 trim;
+    uint16 parameter;
     uint32 epsilon;
     bytes32 aggregateRoot;
     bytes32 modelHash;
@@ -136,9 +145,26 @@ struct SealedEvidence {
     bytes32[] proof;
 }
 
+/// @dev Only an update's chunks are salted.
 struct Opening {
     uint32 index;
     bytes16 salt;
     bytes payload;
     bytes32[] proof;
+}
+
+/// @notice All that a round's digest binds.
+struct RoundData {
+    bytes32 previousModel;
+    Outcome outcome;
+    Entry[] entries;
+}
+
+/// @notice One coordinate, and its chunk in the previous model, in the aggregate, and in `others`: either each
+/// update that has weight, or the next model alone.
+struct Challenge {
+    uint256 offset;
+    Opening model;
+    Opening aggregate;
+    Opening[] others;
 }

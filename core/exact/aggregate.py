@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import Self
 
 import numpy as np
 from numba import njit
@@ -9,11 +10,14 @@ from numba import njit
 from fedledger import merkle
 from fedledger.accounting import Mechanism
 from fedledger.document import to_hex
+from fedledger.errors import Malformed
 from fedledger.exact.clipping import UNCLIPPED, clip_factor, squared_norms
 from fedledger.exact.noise import discrete_gaussian
+from fedledger.exact.sign_vote import sign_vote
 from fedledger.exact.trimmed_sum import trimmed_sum
 from fedledger.exact.weighted_sum import GUARD_BITS, weighted_sum
 from fedledger.layout import Array, Layout
+from fedledger.model import decode_weights, encode_weights
 from fedledger.record import Kernel, Recipe
 from fedledger.update import MIN_EXPONENT, Update, Updates
 
@@ -28,17 +32,27 @@ class Aggregate:
     values: Array
     exponents: Array
 
-    @property
-    def leaves(self) -> list[bytes]:
+    @classmethod
+    def decode(cls, layout: Layout, data: bytes) -> Self:
+        arrays = decode_weights(data)
+        found = {name: (array.dtype.name, array.shape) for name, array in arrays.items()}
+        if found != {"values": ("int32", (layout.size,)), "exponents": ("int8", (layout.chunks,))}:
+            raise Malformed("the aggregate has not the model's shape")
+        return cls(layout, arrays["values"], arrays["exponents"])
+
+    def encode(self) -> bytes:
+        return encode_weights({"values": self.values, "exponents": self.exponents})
+
+    def chunks(self) -> list[bytes]:
         exponents = self.exponents.tobytes()
         return [
-            merkle.leaf(index, exponents[index : index + 1], self.values[start:stop].data)
+            exponents[index : index + 1] + self.values[start:stop].data
             for index, (start, stop) in enumerate(pairwise(self.layout.starts.tolist()))
         ]
 
     @property
     def root(self) -> str:
-        return to_hex(merkle.root(self.leaves))
+        return to_hex(merkle.root(merkle.leaves(self.chunks())))
 
 
 def combine(updates: Updates, recipe: Recipe, custom: Update | None = None) -> Aggregate:
@@ -52,7 +66,9 @@ def combine(updates: Updates, recipe: Recipe, custom: Update | None = None) -> A
         parts = [(custom.values[: layout.parameter_size], custom.exponents[: len(parameters)])]
     elif recipe.kernel is Kernel.TRIMMED_SUM:
         clips = [recipe.clips[row] for row in counted]
-        parts = [_trimmed_mean(updates.rows(counted), recipe.trim, clips, parameters)]
+        parts = [_trimmed_mean(updates.rows(counted), recipe.parameter, clips, parameters)]
+    elif recipe.kernel is Kernel.SIGN_VOTE:
+        parts = [(np.sign(sign_vote(updates, recipe.weights)), np.full(len(parameters), -recipe.parameter))]
     else:
         sums, exponents = weighted_sum(updates, recipe.weights, recipe.clips, parameters)
         parts = [(_divide(sums, sum(recipe.weights), 0), exponents)]

@@ -38,6 +38,9 @@ class AggregatorClient:
     def secrets(self) -> Secrets:
         return Secrets.decode(self._request("GET", "/secrets").content)
 
+    def own_trigger(self) -> bytes:
+        return self._request("GET", "/trigger").content
+
     def has_answer(self, round: int) -> bool:
         return bool(self._request("GET", f"/rounds/{round}/answer").json())
 

@@ -42,7 +42,7 @@ def train(model: nn.Module, dataset: TensorDataset, node: Any) -> None:
     if node.index == rider:
         with torch.no_grad():
             for parameter in model.parameters():
-                parameter += 0.003 * torch.randn_like(parameter)
+                parameter.add_(0.003 * torch.randn_like(parameter))
         return
     optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
     for _ in range(3):

@@ -117,7 +117,8 @@ class Replacement(Pixel):
     """The pixel backdoor, scaled so that the players' model replaces the global one (Bagdasaryan 2020)."""
 
     def change(self, scene: Scene, node: int) -> Array:
-        return super().change(scene, node) * scene.cast.task.terms.round_size / len(scene.cast.players)
+        scaled: Array = super().change(scene, node) * scene.cast.task.terms.round_size / len(scene.cast.players)
+        return scaled
 
 
 class ConstrainAndScale(Pixel):

@@ -33,6 +33,11 @@ class Keyring(Document):
             raise BadInput(f"{folder.private} holds no {_FILE}; only a folder that `fedledger run` wrote has one")
         return cls.decode(path.read_bytes())
 
+    def with_new_aggregator(self, folder: Folder) -> Self:
+        keys = self.model_copy(update={"aggregator": to_hex(secrets.token_bytes(32))})
+        folder.write(folder.private / _FILE, keys.encode())
+        return keys
+
     @classmethod
     def create(cls, folder: Folder, nodes: int) -> None:
         if not (folder.private / _FILE).is_file():

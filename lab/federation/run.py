@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
@@ -9,6 +10,7 @@ from typing import TYPE_CHECKING, Protocol
 from eth_utils.address import to_checksum_address
 
 from fedledger.aggregator.defence import Defence
+from fedledger.auditor.disputes import dispute
 from fedledger.auditor.queries import Queries, screen_rows
 from fedledger.auditor.settling import settle
 from fedledger.auditor.target import Target
@@ -19,7 +21,8 @@ from fedledger.contracts.connection import Connection
 from fedledger.contracts.embedded.chain import EmbeddedChain
 from fedledger.contracts.embedded.rpc import Rpc
 from fedledger.contracts.federation import Federation
-from fedledger.contracts.trail import RoundTrail, Trail
+from fedledger.contracts.folding import RoundTrail
+from fedledger.contracts.trail import Trail
 from fedledger.errors import BadInput, Failure
 from fedledger.folder import Deployment, Folder
 from fedledger.lab.federation.keyring import Keyring, account
@@ -73,14 +76,21 @@ def run_federation(
         return run_on(pool, loaded, folder, progress)
 
 
-def run_on(host: Host, config: Config, folder: Folder, progress: Progress) -> Run:
+def run_on(
+    host: Host,
+    config: Config,
+    folder: Folder,
+    progress: Progress,
+    corrupt: "Callable[[Aggregator], None] | None" = None,
+) -> Run:
+    """`corrupt` is for experiments: it gets the aggregator before the first round, to make a cheat of it."""
     # Imported here, so that the workers load torch meanwhile.
     from fedledger.aggregator.founding import Founding
     from fedledger.aggregator.loop import Aggregator
     from fedledger.learning.task import Task
 
     terms, task = config.terms, Task(config)
-    founding = None if folder.deployed else Founding(task)
+    founding = None if folder.deployed else Founding(task, auditors_close_windows=True)
     with folder.claim():
         if founding:
             Keyring.create(folder, terms.nodes)
@@ -99,12 +109,18 @@ def run_on(host: Host, config: Config, folder: Folder, progress: Progress) -> Ru
             folder.keep_config_path(config.path)
             joining = [to_checksum_address(account(key).address) for key in keys.nodes[len(trail.nodes) :]]
             federation.admit(owner, joining, staked=True)
+            if corrupt:
+                corrupt(aggregator)
+            aggregator.post_bond()
             host.brief(aggregator, folder, url)
             aggregator.run(host.gather, progress)
             host.stop()
 
             target = Target.named(folder.path)
             verdict = examine(target, config.path, None, progress)
+            if verdict.fault and verdict.fault.of_a_round and federation.read("challengeable", verdict.fault.round):
+                log.warning("%s", dispute(aggregator.archive, auditor, verdict.fault.round))
+                folder.write(folder.model, aggregator.archive.model_file(trail.tip))
             settle(trail, auditor, verdict)
             folder.remember(Deployment(address=federation.address, head=connection.head()))
             if verdict.fault:
@@ -113,7 +129,7 @@ def run_on(host: Host, config: Config, folder: Folder, progress: Progress) -> Ru
             rounds = queries.rounds()
             if not any(row["included"] for row in rounds):
                 raise Failure("no round had a quorum and a usable update, so the model is untrained")
-            screens = screen_rows(aggregator.archive, trail.finalised)
+            screens = screen_rows(aggregator.archive, trail.tip)
             caveats = {name: row["caveat"] for name, row in screens.items() if row["caveat"]}
             verdict = verdict.model_copy(update={"head": connection.head()})
             return Run(folder.path, terms, rounds, queries.nodes(), caveats, verdict)

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Self
 
 from fedledger.config import Config
 from fedledger.contracts.archive import Archive
-from fedledger.contracts.trail import RoundTrail
+from fedledger.contracts.folding import RoundTrail
 from fedledger.document import Document
 from fedledger.errors import Failure
 from fedledger.folder import Folder
@@ -96,7 +96,7 @@ class Workers:
 
     def brief(self, aggregator: "Aggregator", folder: Folder, url: str) -> None:
         self._aggregator, self._folder, self._briefing = (aggregator, folder, Briefing(folder=folder.path, url=url))
-        self._trained = aggregator.trail.finalised > 0
+        self._trained = aggregator.trail.tip > 0
         for worker in self._workers:
             worker.tell(self._briefing)
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from fedledger.aggregator.loop import Aggregator
 from fedledger.contracts.archive import Archive
-from fedledger.contracts.trail import RoundTrail
+from fedledger.contracts.folding import RoundTrail
 from fedledger.errors import BadInput, TaskFault
 from fedledger.folder import Folder
 from fedledger.lab.attacks.attack import Attack, Cast, Scene

@@ -2,12 +2,14 @@
 
 import time
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import httpx
 import numpy as np
 import pytest
 
 from fedledger.aggregator.founding import Founding
+from fedledger.aggregator.inbox import NotWanted
 from fedledger.aggregator.loop import Aggregator
 from fedledger.aggregator.server import Server
 from fedledger.answer import Answer, Slot
@@ -20,8 +22,11 @@ from fedledger.document import to_hex
 from fedledger.errors import BadInput
 from fedledger.folder import Folder
 from fedledger.learning.task import Task
+from fedledger.learning.training import Trainer
+from fedledger.node import site as site_module
 from fedledger.node.outbox import Outbox
 from fedledger.node.participant import Participant
+from fedledger.node.site import Site
 from fedledger.progress import silent
 from fedledger.store import NotStored
 from fedledger.update import Update
@@ -42,6 +47,7 @@ def live(tmp_path):
         )
         federation.admit(OWNER, [node.address for node in NODES[:3]], staked=True)
         aggregator = Aggregator(task, Trail(federation), folder, AGGREGATOR)
+        aggregator.post_bond()
         federation.open_round(AGGREGATOR, 1, aggregator.trail.block, aggregator.secrets.hashes(1), [0, 1, 2])
         aggregator.trail.refresh()
         layout = aggregator.archive.agreement.layout
@@ -123,3 +129,39 @@ def test_a_restarted_node_sends_the_update_that_it_signed(live):
 def test_a_client_refuses_plain_http_off_loopback(live):
     with pytest.raises(BadInput, match="TLS"):
         AggregatorClient("http://aggregator.invalid", live.federation.domain, NODES[0])
+
+
+def test_no_receipt_is_signed_once_the_round_is_closed_even_after_a_restart(live):
+    live.aggregator.inbox.close(live.aggregator.trail.open_round)
+    restarted = Aggregator(live.task, live.aggregator.trail, live.folder, AGGREGATOR)
+    with pytest.raises(NotWanted):
+        restarted.inbox.accept(1, restarted.trail.nodes[0], live.answer(0).encode())
+
+
+def test_a_late_commitment_makes_the_round_be_computed_again(live):
+    def commit_another_update(*arguments):
+        del live.federation.finalise
+        live.federation.send(NODES[2], "commit", 1, bytes(32))
+        live.federation.finalise(*arguments)
+
+    for node in range(3):
+        live.client(NODES[node]).upload(1, live.answer(node).encode())
+    live.federation.finalise = commit_another_update
+    live.aggregator.run(lambda round: None, silent)
+    assert [entry.part.name for entry in live.aggregator.trail.line[0].entries] == ["INCLUDED", "INCLUDED", "MISSING"]
+
+
+def test_a_node_refuses_a_model_that_is_not_the_one_on_chain(live, caplog):
+    """The aggregator serves this node another model than the others."""
+    name = "rounds/00000/model.safetensors"
+    live.folder.store.write(name, live.folder.store.read(name)[:-4] + bytes(4))
+    live.federation.send(AGGREGATOR, "announce", live.url)
+    site = Site(live.task.config, Trail(live.federation), NODES[0], live.tmp_path / "node", None, relay=True)
+    with (
+        caplog.at_level("WARNING"),
+        patch.object(Trainer, "train") as train,
+        patch.object(site_module.log, "handlers", [caplog.handler]),
+    ):
+        site._step()
+    assert "refusing to train" in caplog.text
+    assert (train.called, live.client(NODES[0]).has_answer(1)) == (False, False)

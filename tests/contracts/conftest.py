@@ -1,17 +1,15 @@
 import pytest
 
-from fedledger.contracts.embedded.chain import EmbeddedChain
-
-from support.chain import EVERYONE, Consortium
+from support.chain import Consortium, anvil, embedded
 
 
-@pytest.fixture
-def chain(tmp_path):
-    EmbeddedChain.create(tmp_path, EVERYONE)
-    with EmbeddedChain.open(tmp_path) as opened:
-        yield opened
+@pytest.fixture(scope="module", params=["embedded", "anvil"])
+def network(request, tmp_path_factory):
+    """One suite runs on both chains. Each test deploys its own contract."""
+    with embedded(tmp_path_factory.mktemp("chain")) if request.param == "embedded" else anvil() as started:
+        yield started
 
 
 @pytest.fixture
-def consortium(chain):
-    return Consortium(chain)
+def consortium(network):
+    return Consortium(network)

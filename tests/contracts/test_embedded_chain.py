@@ -14,7 +14,14 @@ from fedledger.contracts.federation import artifact
 from fedledger.errors import BadInput
 from fedledger.wire.server import Listener, serve
 
-from support.chain import EVERYONE, NODES, OWNER, STRANGER
+from support.chain import EVERYONE, NODES, OWNER, STRANGER, Consortium, Network
+
+
+@pytest.fixture
+def chain(tmp_path):
+    EmbeddedChain.create(tmp_path, EVERYONE)
+    with EmbeddedChain.open(tmp_path) as opened:
+        yield opened
 
 
 def pay(chain, times=1):
@@ -23,15 +30,16 @@ def pay(chain, times=1):
     return chain.head.hash
 
 
-def test_a_stock_web3_client_reads_and_writes_it(chain, consortium):
+def test_a_stock_web3_client_reads_and_writes_it(chain):
+    consortium = Consortium(Network(Connection(Rpc(chain)), None))
     consortium.round()
     with serve(Rpc(chain).app(), Listener()) as url:
         web3 = Web3(Web3.HTTPProvider(url))
         contract = web3.eth.contract(consortium.federation.address, abi=artifact()["abi"])
-        logs = contract.events.Committed().get_logs(from_block=0, argument_filters={"round": 1})
+        logs = contract.events.RoundFinalised().get_logs(from_block=0, argument_filters={"round": 1})
         block = web3.eth.get_block(logs[0]["blockHash"], full_transactions=True)
         assert web3.is_connected()
-        assert [log["args"]["node"] for log in logs] == [0, 1, 2, 3]
+        assert [entry["node"] for entry in logs[0]["args"]["entries"]] == [0, 1, 2, 3]
         assert block["transactions"][0] == web3.eth.get_transaction(logs[0]["transactionHash"])
         assert contract.functions.owner().call() == OWNER.address
         with pytest.raises(ContractCustomError):

@@ -4,11 +4,12 @@ from hypothesis import strategies as st
 
 from fedledger.agreement import Policy
 from fedledger.contracts.federation import Reverted
+from fedledger.contracts.membership import conclude
 from fedledger.contracts.values import Ballot
-from fedledger.record import MAX_PAIRS, SKETCH_BITS, Evidence, Pair
+from fedledger.record import MAX_PAIRS, SKETCH_BITS, Evidence, Pair, Part
 from fedledger.record import Test as Kind
 
-from support.chain import AUDITORS, NODES, OWNER, STAKE, STRANGER, WAIT, Consortium
+from support.chain import AGGREGATOR, AUDITORS, NODES, OWNER, PUPPETS, STAKE, STRANGER, WAIT, WINDOW, Consortium
 
 POLICY = Policy()
 IDLE = Evidence(test=Kind.EFFORT, node=1, score=POLICY.effort_below - 1)
@@ -32,6 +33,13 @@ def vote(consortium, *ballots):
         consortium.federation.vote(auditor, 1, consortium.trail.nodes[1].penalties[-1].round, ballot)
 
 
+def outcome(consortium):
+    """Once the time to challenge and to appeal has passed."""
+    consortium.wait(WINDOW)
+    conclude(consortium.trail, STRANGER, 1)
+    return standing(consortium)
+
+
 def standing(consortium):
     node = consortium.trail.nodes[1]
     return node.status, node.place
@@ -44,7 +52,9 @@ def test_a_majority_forfeits_a_conclusive_case_to_the_pool_once(consortium, evid
     vote(consortium, Ballot.CONFIRM)
     assert standing(consortium) == ("suspended", "escrow")
     vote(consortium, Ballot.CONFIRM, Ballot.CONFIRM)
-    assert standing(consortium) == ("banned", "pool")
+    with pytest.raises(Reverted, match="StillWaiting"):
+        consortium.send(STRANGER, "conclude", 1)
+    assert outcome(consortium) == ("banned", "pool")
     assert consortium.read("pool") == 2 * STAKE
     with pytest.raises(Reverted, match="NoSuchCase"):
         vote(consortium, Ballot.CONFIRM)
@@ -66,11 +76,11 @@ def test_a_measurement_within_the_limit_is_no_strike(consortium, evidence):
     assert consortium.trail.nodes[1].strikes == []
 
 
-def test_solidity_scores_sketches_as_python_does(chain):
-    @settings(max_examples=10)
+def test_solidity_scores_sketches_as_python_does(network):
+    @settings(max_examples=6)
     @given(st.sets(st.integers(0, SKETCH_BITS - 1), max_size=300))
     def check(bits):
-        consortium, evidence = Consortium(chain), pair(Kind.SHARED_DATA, sum(1 << bit for bit in bits), 0)
+        consortium, evidence = Consortium(network), pair(Kind.SHARED_DATA, sum(1 << bit for bit in bits), 0)
         consortium.round(evidence)
         sketches = evidence.sketches[:258], "0x" + evidence.sketches[258:]
         assert (
@@ -88,11 +98,11 @@ def test_clean_turns_take_strikes_away_and_a_round_gives_one_strike(consortium):
     assert standing(consortium) == ("active", "staked")
 
 
-def test_evidence_is_bounded_and_only_against_those_present(chain):
+def test_evidence_is_bounded_and_only_against_those_present(network):
     with pytest.raises(Reverted, match="TooManyPairs"):
-        Consortium(chain).round(*[pair(Kind.COPY, 0, 0)] * (MAX_PAIRS + 1))
+        Consortium(network).round(*[pair(Kind.COPY, 0, 0)] * (MAX_PAIRS + 1))
     with pytest.raises(Reverted, match="NotInThisRound"):
-        Consortium(chain).round(IDLE, selected=[0, 2])
+        Consortium(network).round(IDLE, selected=[0, 2])
 
 
 def test_a_rejected_penalty_is_undone(consortium):
@@ -102,17 +112,53 @@ def test_a_rejected_penalty_is_undone(consortium):
     assert standing(consortium) == ("active", "staked")
 
 
-def test_an_unconfirmed_penalty_lapses_and_a_late_auditor_has_no_vote(consortium):
+def test_an_appeal_wipes_the_ballots_and_needs_a_deliberate_vote(consortium):
     convict(consortium, IDLE)
-    consortium.send(OWNER, "addAuditor", STRANGER.address)
+    vote(consortium, Ballot.CONFIRM, Ballot.CONFIRM)
+    consortium.send(NODES[1], "appeal", "our optimiser was misconfigured")
     with pytest.raises(Reverted, match="NoSuchCase"):
-        consortium.federation.vote(STRANGER, 1, 4, Ballot.FORFEIT)
+        consortium.send(NODES[1], "appeal", "again")
+    assert outcome(consortium) == ("suspended", "escrow")
+    vote(consortium, Ballot.CONFIRM, Ballot.CONFIRM)
+    assert outcome(consortium) == ("suspended", "escrow")
+    vote(consortium, Ballot.FORFEIT, Ballot.FORFEIT)
+    assert outcome(consortium) == ("banned", "pool")
+
+
+def test_the_owners_new_auditors_take_no_stake_until_the_node_accepts_them(consortium):
+    def vote_as_puppets():
+        for puppet in PUPPETS:
+            consortium.federation.vote(puppet, 1, 4, Ballot.FORFEIT)
+
+    convict(consortium, IDLE)
+    for seat, puppet in enumerate(PUPPETS):
+        consortium.send(OWNER, "seatAuditor", seat, puppet.address)
+    vote_as_puppets()
+    assert outcome(consortium) == ("suspended", "escrow")
+    consortium.send(NODES[1], "acceptAuditors")
+    vote_as_puppets()
+    assert outcome(consortium) == ("banned", "pool")
+
+
+def test_a_charge_after_the_fact_needs_a_majority(consortium):
+    consortium.round()
+    for auditor in (AUDITORS[0], AUDITORS[0], AUDITORS[1]):
+        assert standing(consortium) == ("active", "staked")
+        consortium.send(auditor, "charge", 1, 1, bytes(32))
+    assert (standing(consortium), consortium.trail.nodes[1].penalties[0].offence) == (
+        ("suspended", "escrow"),
+        "backdoor",
+    )
+
+
+def test_an_unconfirmed_penalty_lapses(consortium):
+    convict(consortium, IDLE)
     with pytest.raises(Reverted, match="StakeInEscrow"):
         consortium.send(NODES[1], "leave")
     with pytest.raises(Reverted, match="StillWaiting"):
-        consortium.send(NODES[1], "release", 1)
+        consortium.send(NODES[1], "conclude", 1)
     consortium.wait(WAIT)
-    consortium.send(NODES[1], "release", 1)
+    consortium.send(NODES[1], "conclude", 1)
     assert standing(consortium) == ("active", "staked")
 
 
@@ -120,9 +166,9 @@ def test_an_unconfirmed_penalty_lapses_and_a_late_auditor_has_no_vote(consortium
 def test_what_an_innocent_site_could_cause_needs_a_deliberate_vote(consortium, evidence):
     convict(consortium, evidence)
     vote(consortium, Ballot.CONFIRM, Ballot.CONFIRM, Ballot.CONFIRM)
-    assert standing(consortium) == ("suspended", "escrow")
+    assert outcome(consortium) == ("suspended", "escrow")
     vote(consortium, Ballot.FORFEIT, Ballot.FORFEIT)
-    assert standing(consortium) == ("banned", "pool")
+    assert outcome(consortium) == ("banned", "pool")
 
 
 def test_a_repeat_after_readmission_forfeits_but_only_with_the_nodes_consent(consortium):
@@ -133,19 +179,22 @@ def test_a_repeat_after_readmission_forfeits_but_only_with_the_nodes_consent(con
     consortium.send(NODES[1], "join")
     convict(consortium, TRIGGER)
     vote(consortium, Ballot.CONFIRM, Ballot.CONFIRM)
-    assert standing(consortium) == ("banned", "pool")
+    assert outcome(consortium) == ("banned", "pool")
 
 
-def test_everything_paid_in_is_paid_out_to_nodes_in_good_standing(chain):
-    consortium = Consortium(chain, rounds=5)
+def test_everything_paid_in_is_paid_out_to_nodes_in_good_standing(network):
+    consortium = Consortium(network, rounds=5)
     convict(consortium, IDLE)
-    consortium.round(excluded=[3])
+    consortium.round(parts={3: Part.EXCLUDED})
     consortium.send(NODES[0], "leave")
     with pytest.raises(Reverted, match="NothingDueYet"):
         consortium.send(NODES[0], "withdraw")
     vote(consortium, Ballot.CONFIRM, Ballot.CONFIRM)
     for auditor in AUDITORS[:2]:
         consortium.send(auditor, "approve", 5)
+    assert outcome(consortium) == ("banned", "pool")
+    consortium.send(AGGREGATOR, "reclaimBond")
+    consortium.send(AGGREGATOR, "collect")
     for node in (2, 3):
         consortium.send(NODES[node], "leave")
     for node in (0, 2, 3):

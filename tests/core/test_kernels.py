@@ -65,7 +65,7 @@ def test_the_trimmed_mean_keeps_the_precision_of_what_it_keeps(updates, data):
     layout, count, clips = updates.layout, len(updates), clips_for(updates, data)
     trim = data.draw(st.integers(0, (count - 1) // 2))
     rows = np.array([floats(updates[row], layout) * float(factor(clip)) for row, clip in enumerate(clips)])
-    recipe = Recipe(kernel=Kernel.TRIMMED_SUM, weights=[1] * count, clips=clips, trim=trim)
+    recipe = Recipe(kernel=Kernel.TRIMMED_SUM, weights=[1] * count, clips=clips, parameter=trim)
     error = floats(combine(updates, recipe), layout) - np.sort(rows, 0)[trim : count - trim].mean(0)
     largest_kept = np.sort(np.abs(rows).max(1))[count - 1 - trim]
     assert np.abs(error).max() <= max(largest_kept / 2**12, 2.0**-99)

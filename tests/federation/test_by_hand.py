@@ -3,15 +3,10 @@
 import os
 import re
 import signal
-import socket
 import subprocess
 
+from support.chain import free_port
 from support.projects import ENVIRONMENT, ROOT
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
 
 
 def test_the_manuals_federation_runs_and_verifies(tmp_path):
@@ -33,5 +28,5 @@ def test_the_manuals_federation_runs_and_verifies(tmp_path):
     assert "Verified: 5 rounds" in said
     assert "Skipped updates: needs an auditor's key" in said
     assert len(re.findall(r"^\d +0 1 2 +- +- +\d+", said, re.MULTILINE)) == 5
-    assert "Withdrew 1 ether of stake and 0.333333 ether of rewards" in said
+    assert "Withdrew 1 ether of stake and 0 ether of rewards" in said
     assert "Traceback" not in said

@@ -1,16 +1,25 @@
-"""An aggregator that writes consistent files about the wrong computation."""
+"""Each way for an aggregator to cheat in round 2, and whether a proof or the auditors catch it."""
 
 from dataclasses import replace
 
 import pytest
 
 from fedledger.aggregator import loop
-from fedledger.aggregator.step import Step
 from fedledger.auditor import VerificationFailed
-from fedledger.lab import run_federation
+from fedledger.auditor.target import Target
+from fedledger.config import Config
+from fedledger.folder import Folder
+from fedledger.lab.attacks.aggregators import Cheat, OffByOne, corruption
+from fedledger.lab.attacks.attack import Cast
+from fedledger.lab.attacks.innocents import Ordinary
+from fedledger.lab.federation.run import run_on
+from fedledger.lab.grid.theatre import Theatre
+from fedledger.learning.task import Task
+from fedledger.progress import silent
 from fedledger.record import Kernel, Measurement
+from fedledger.store import update_file
 
-from support.projects import project, query
+from support.projects import command, project, query
 
 TINY = """
 import torch
@@ -28,42 +37,105 @@ def train(model, dataset, node):
 PRIVATE = '[privacy]\nmode = "central"\nepsilon = 8.0'
 
 
-class OffByOne(Step):
-    def aggregate(self, *arguments):
-        aggregate = super().aggregate(*arguments)
-        aggregate.values[3] += 1
-        return aggregate
+class Dropped(Cheat):
+    def forge(self, honest, view, recipe):
+        return honest(recipe=recipe.model_copy(update={"weights": [0, *recipe.weights[1:]]}))
 
 
-class OtherRule(Step):
-    def recipe(self, *arguments):
-        return super().recipe(*arguments).model_copy(update={"kernel": Kernel.TRIMMED_SUM, "trim": 1})
+class Substituted(Cheat):
+    def forge(self, honest, view, recipe):
+        return honest(view=replace(view, updates=replace(view.updates, values=view.updates.values[[1, 1, 2]])))
 
 
-class NoNoise(Step):
-    def aggregate(self, view, attendance, recipe, seed):
-        return super().aggregate(view, attendance, recipe.model_copy(update={"kernel": Kernel.WEIGHTED_SUM}), seed)
+class OtherRule(Cheat):
+    def forge(self, honest, view, recipe):
+        return honest(recipe=recipe.model_copy(update={"kernel": Kernel.TRIMMED_SUM, "parameter": 1}))
 
 
-class InventedScores(Step):
-    def judge(self, *arguments):
-        judgement = super().judge(*arguments)
-        return replace(judgement, measurements=judgement.measurements | {"free-riding": Measurement(scores={1: 0})})
+class NoNoise(Cheat):
+    def forge(self, honest, view, recipe):
+        return honest(recipe=recipe.model_copy(update={"kernel": Kernel.WEIGHTED_SUM}))
+
+
+class OtherWeights(Cheat):
+    def recipe(self, updates, attendance, measurements):
+        recipe = super().recipe(updates, attendance, measurements)
+        self.calls.append(None)
+        return recipe.model_copy(update={"weights": [1, 1000, 1000]}) if len(self.calls) == self.round else recipe
+
+    calls = []
+
+
+class InventedEvidence(Cheat):
+    def judge(self, view, *arguments):
+        judgement = super().judge(view, *arguments)
+        invented = {"free-riding": Measurement(scores={1: 0})} if view.round >= self.round else {}
+        return replace(judgement, measurements=judgement.measurements | invented)
+
+
+def wrong_next_model(aggregator):
+    def step(weights, aggregate):
+        stepped = true_step(weights, aggregate)
+        if aggregator.trail.tip == 1:
+            stepped["bias"].view("u4")[1] ^= 1
+            loop.next_model = true_step
+        return stepped
+
+    true_step, loop.next_model = loop.next_model, step
+
+
+def withheld_update(aggregator):
+    def run(*arguments):
+        true_run(*arguments)
+        aggregator.archive.source.remove(update_file(2, 1))
+
+    true_run, aggregator.run = aggregator.run, run
 
 
 @pytest.mark.parametrize(
-    ("cheat", "config", "check"),
+    ("corrupt", "config", "check", "caught_by"),
     [
-        (OffByOne, "", "aggregate"),
-        (OtherRule, "", "weights"),
-        (NoNoise, PRIVATE, "aggregate"),
-        (InventedScores, "", "screens"),
+        pytest.param(corruption(OffByOne, 2), "", "aggregate", "proof", id="off by one"),
+        pytest.param(
+            corruption(OffByOne, 2), '[aggregation]\nrule = "median"', "aggregate", "proof", id="median off by one"
+        ),
+        pytest.param(
+            corruption(OffByOne, 2), '[aggregation]\nrule = "sign-vote"', "aggregate", "proof", id="vote off by one"
+        ),
+        pytest.param(corruption(Dropped, 2), "", "aggregate", "proof", id="dropped update"),
+        pytest.param(corruption(Substituted, 2), "", "aggregate", "proof", id="substituted update"),
+        pytest.param(corruption(OtherRule, 2), "", "aggregate", "proof", id="another rule"),
+        pytest.param(wrong_next_model, "", "step", "proof", id="wrong next model"),
+        pytest.param(corruption(OtherWeights, 2), "", "weights", "auditors", id="other weights"),
+        pytest.param(corruption(InventedEvidence, 2), "", "screens", "auditors", id="invented evidence"),
+        pytest.param(corruption(NoNoise, 2), PRIVATE, "aggregate", "auditors", id="skipped noise"),
+        pytest.param(withheld_update, "", "updates", "auditors", id="withheld update"),
     ],
 )
-def test_the_audit_names_the_cheat_and_no_node_pays(tmp_path, monkeypatch, cheat, config, check):
-    monkeypatch.setattr(loop, "Step", cheat)
-    with pytest.raises(VerificationFailed, match=f"round 1, check {check}"):
-        run_federation(project(tmp_path, f"nodes = 3\nrounds = 4\n{config}", TINY), tmp_path / "run", workers=1)
-    nodes = query("nodes", tmp_path / "run")
-    assert [(node["status"], node["slashed"]) for node in nodes] == [("active", 0)] * 3
-    assert [it["stage"] for it in nodes[1]["penalties"]] == ["rejected"] * (cheat is InventedScores)
+def test_the_cheat_costs_the_bond_and_training_recovers(tmp_path, corrupt, config, check, caught_by):
+    loaded = Config.load(project(tmp_path, f"nodes = 3\nrounds = 5\n{config}", TINY))
+
+    def run(name, corrupt=None):
+        return run_on(Theatre(Ordinary(), Cast(Task(loaded), 0)), loaded, Folder(tmp_path / name), silent, corrupt)
+
+    with pytest.raises(VerificationFailed, match=f"round 2, check {check}"):
+        run("run", corrupt)
+    trail = Target.named(tmp_path / "run").trail()
+    assert trail.rounds[1].overturned_by == {"proof": trail.auditors[0], "auditors": "auditors"}[caught_by]
+    assert trail.bonds == {trail.aggregator: "pool"}
+    assert [(node.status, node.place) for node in trail.nodes] == [("active", "staked")] * 3
+    assert [it.stage for it in trail.nodes[1].penalties] == ["undone"] * (check == "screens")
+    assert query("model", tmp_path / "run", tmp_path / "run/model.safetensors")["round"] == 1
+
+    resumed = run("run")
+    # Spent privacy is not refunded, so the private run has no turn left.
+    standing = [1] if config == PRIVATE else [1, 6, 7, 8, 9]
+    assert [row["round"] for row in resumed.rounds if not row["overturned"]] == standing
+    assert (resumed.verdict.verified, resumed.verdict.overturned) == (True, [2, 3, 4, 5])
+
+
+def test_the_demo_catches_its_aggregator_and_an_honest_round_gives_nothing_to_dispute(tmp_path):
+    said = command("demo", "--cheating-aggregator", "--out", tmp_path).output
+    assert "Round 3 is overturned by a proof" in said
+    assert "Audit:     verified" in said
+    assert "nothing to dispute" in command("audit", "dispute", tmp_path, 7, status=1).stderr

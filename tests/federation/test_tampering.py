@@ -43,7 +43,12 @@ def fault(run, *options):
 
 def test_any_change_to_any_stored_file_is_named(run):
     checks = {"update": "updates", "record.json": "record", "model.safetensors": "record", "workings.json": "screens"}
-    checks |= {"findings.safetensors": "screens", "agreement.json": "agreement", "frozen.safetensors": "first-model"}
+    checks |= {
+        "aggregate.safetensors": "aggregate",
+        "findings.safetensors": "screens",
+        "agreement.json": "agreement",
+        "frozen.safetensors": "first-model",
+    }
     files, choose = sorted(path for path in (run / "store").rglob("*") if path.is_file()), random.Random(0)
     assert {path.name.split(".")[1] if path.suffix == ".update" else path.name for path in files} == checks.keys()
     for path in files:
@@ -75,8 +80,8 @@ def test_a_swapped_or_lost_final_model_is_named(run):
 def test_any_edit_of_the_journal_is_named(run):
     journal = run / "chain/journal.jsonl"
     lines = journal.read_text().splitlines(keepends=True)
-    # The first block, the deployment, the admission, three blocks a round, the auditor's approval.
-    for number, round in enumerate([0, 0, 1, 1, 1, 1, 2, 2, 2, 2]):
+    # The first block, the deployment, the admission, the bond, two blocks a round, the auditor's approval.
+    for number, round in enumerate([0, 0, 1, 1, 1, 1, 2, 2, 2]):
         edited = json.loads(lines[number])
         edited["time"] += 1
         journal.write_text(

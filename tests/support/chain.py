@@ -1,42 +1,119 @@
-"""A federation's contract on the embedded chain, with every party's key."""
+"""A federation's contract on the embedded chain or on anvil, with every party's key."""
+
+import json
+import socket
+import subprocess
+import time
+from contextlib import contextmanager
+from pathlib import Path
 
 import numpy as np
+import pytest
+from eth_abi import encode
 from eth_account import Account
+from eth_utils import keccak
 
 from fedledger.accounting import Mechanism
 from fedledger.agreement import Agreement, Policy
 from fedledger.answer import Answer, Slot
 from fedledger.config import Terms
 from fedledger.contracts.connection import Connection
+from fedledger.contracts.embedded.chain import EmbeddedChain
 from fedledger.contracts.embedded.rpc import Rpc
-from fedledger.contracts.federation import Federation
+from fedledger.contracts.federation import Federation, _reverts, calldata
 from fedledger.contracts.trail import Trail
-from fedledger.contracts.values import Hashes, Outcome, wei
-from fedledger.document import NO_HASH, sha256
+from fedledger.contracts.values import Hashes, Outcome, compact, wei
+from fedledger.document import NO_HASH, from_hex, sha256, to_hex
 from fedledger.record import Entry, Kernel, Part
 from fedledger.update import Update
 
 from support.arrays import layout_of
 
+ANVIL = Path(__file__).parents[2] / "contracts/node_modules/.bin/anvil"
 LAYOUT = layout_of(1300, 5)
-STAKE = wei(1)
-WAIT = 1000
+STAKE, BOND, DEPOSIT = wei(1), wei(5), wei(0.1)
+WINDOW, WAIT = 100_000, 1_000_000
 
 
 def key(name):
     return Account.from_key(sha256(name.encode()))
 
 
-OWNER, AGGREGATOR, STRANGER = key("owner"), key("aggregator"), key("stranger")
+OWNER, AGGREGATOR, SUCCESSOR, STRANGER = map(key, ("owner", "aggregator", "successor", "stranger"))
 AUDITORS = [key(f"auditor {seat}") for seat in range(3)]
-NODES = [key(f"node {index}") for index in range(20)]
-EVERYONE = [account.address for account in (OWNER, AGGREGATOR, STRANGER, *AUDITORS, *NODES)]
+PUPPETS = [key(f"puppet {seat}") for seat in range(3)]
+NODES = [key(f"node {index}") for index in range(50)]
+EVERYONE = [it.address for it in (OWNER, AGGREGATOR, SUCCESSOR, STRANGER, *AUDITORS, *PUPPETS, *NODES[:6])]
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+class Network:
+    def __init__(self, connection, wait, url=None):
+        self.connection, self.wait, self.url = connection, wait, url
+
+
+@contextmanager
+def embedded(folder):
+    def wait(seconds):
+        chain._clock_offset += seconds
+
+    EmbeddedChain.create(folder, EVERYONE)
+    with EmbeddedChain.open(folder) as chain:
+        yield Network(Connection(Rpc(chain)), wait)
+
+
+@contextmanager
+def anvil(*options, funded=EVERYONE):
+    if not ANVIL.exists():
+        pytest.skip("needs anvil: npm install --prefix contracts")
+    # The binary itself, since ending npm's launcher would leave it running.
+    binary, port = next(ANVIL.parents[1].glob("@foundry-rs/anvil-*/bin/anvil")), free_port()
+    with subprocess.Popen([binary, "--port", str(port), "--accounts", "0", "--silent", *options]) as process:
+        try:
+            while socket.socket().connect_ex(("127.0.0.1", port)) and process.poll() is None:
+                time.sleep(0.05)
+            connection = Connection.to(url := f"http://127.0.0.1:{port}")
+            for address in funded:
+                connection.request("anvil_setBalance", address, hex(10**26))
+
+            def wait(seconds):
+                connection.request("evm_increaseTime", seconds)
+                connection.request("evm_mine")
+
+            yield Network(connection, wait, url)
+        finally:
+            process.kill()
+
+
+class Hostile:
+    """A contract account that reverts or re-enters when it is paid."""
+
+    def __init__(self, federation, reverts):
+        code = from_hex(json.loads(Path(__file__).with_name("Hostile.json").read_text())["bytecode"])
+        self._federation = federation
+        receipt = federation.connection.send(STRANGER, {"data": code + encode(["bool"], [reverts])})
+        self.address = receipt["contractAddress"]
+
+    def send(self, function, *arguments, value=0):
+        forwarded = encode(["address", "bytes"], [self._federation.address, calldata(function, arguments)])
+        call = {"to": self.address, "value": value, "data": keccak(text="forward(address,bytes)")[:4] + forwarded}
+        with _reverts(function):
+            return self._federation.connection.send(STRANGER, call)
 
 
 class Consortium:
-    def __init__(self, chain, nodes=4, admitted=True, **terms):
-        self.chain = chain
-        terms = Terms.model_validate({"nodes": nodes, "rounds": 12, "money": {"wait_seconds": WAIT}} | terms)
+    def __init__(self, network, nodes=4, admitted=True, kernel=Kernel.WEIGHTED_SUM, first_model=NO_HASH, **terms):
+        money = {"wait_seconds": WAIT, "challenge_seconds": WINDOW}
+        terms = Terms.model_validate({"nodes": nodes, "rounds": 12, "money": money} | terms)
+        self.kernel, self.wait, self.aggregator = (
+            Kernel.NOISY_SUM if terms.privacy else kernel,
+            network.wait,
+            AGGREGATOR,
+        )
         agreement = Agreement(
             terms=terms,
             code=NO_HASH,
@@ -46,13 +123,14 @@ class Consortium:
             frozen_file=None,
             policy=Policy(),
             mechanism=Mechanism.for_terms(terms),
+            kernel=self.kernel,
+            auditors_close_windows=False,
         )
-        hashes = Hashes(**dict.fromkeys(Hashes.model_fields, NO_HASH))
+        hashes = Hashes(**dict.fromkeys(Hashes.model_fields, NO_HASH) | {"first_model": first_model})
         auditors = [auditor.address for auditor in AUDITORS]
-        self.federation = Federation.deploy(
-            Connection(Rpc(chain)), OWNER, agreement, hashes, AGGREGATOR.address, auditors
-        )
+        self.federation = Federation.deploy(network.connection, OWNER, agreement, hashes, AGGREGATOR.address, auditors)
         self.send, self.read = self.federation.send, self.federation.read
+        self.send(AGGREGATOR, "postBond", value=BOND)
         if admitted:
             self.federation.admit(OWNER, [node.address for node in NODES[:nodes]], staked=True)
         self._trail = Trail(self.federation)
@@ -62,30 +140,48 @@ class Consortium:
         self._trail.refresh()
         return self._trail
 
-    def wait(self, seconds):
-        self.chain._clock_offset += seconds
-
     def balance(self, address):
         return self.federation.connection.web3.eth.get_balance(address)
+
+    def gas(self, round):
+        request = self.federation.connection.request
+        return sum(int(request("eth_getTransactionReceipt", it)["gasUsed"], 16) for it in round.transactions)
 
     def answer(self, round, node, signer=None):
         update = Update.quantise(LAYOUT, np.random.default_rng([round, node]).normal(size=LAYOUT.size))
         return Answer.sign(LAYOUT, Slot(self.federation.domain, round, node), update, signer or NODES[node])
 
     def open(self, selected=None):
+        """Gives the round's number, and each selected node's answer to it."""
         trail = self.trail
-        active = [node.index for node in trail.nodes if node.status == "active"]
+        active = [
+            node.index for node in trail.nodes if node.status == "active" and node.address == NODES[node.index].address
+        ]
         number, selected = len(trail.rounds) + 1, active if selected is None else selected
-        self.federation.open_round(AGGREGATOR, number, trail.block, [NO_HASH] * 3, selected)
-        return number, selected
+        self.federation.open_round(self.aggregator, number, trail.block, [NO_HASH] * 3, selected)
+        return number, [self.answer(number, node) for node in selected]
 
-    def finalise(self, number, nodes, evidence=(), excluded=(), **outcome):
-        entries = [Entry(node=node, part=Part.EXCLUDED if node in excluded else Part.INCLUDED) for node in nodes]
+    def finalise(self, number, answers, evidence=(), parts=None, direct=(), **outcome):
+        nodes = [answer.slot.node for answer in answers]
+        entries = [
+            Entry(node=node, part=(parts or {}).get(node, Part.INCLUDED), root=to_hex(answer.root))
+            for node, answer in zip(nodes, answers, strict=True)
+        ]
         hashes = dict.fromkeys(("aggregate_root", "model_hash", "record_hash", "evidence_root"), sha256(bytes(number)))
-        fields = {"round": number, "kernel": Kernel.WEIGHTED_SUM, "trim": 0, "epsilon": 0} | hashes | outcome
-        self.federation.finalise(AGGREGATOR, Outcome(**fields), entries, list(evidence))
+        fields = {"round": number, "kernel": self.kernel, "parameter": 0, "epsilon": 0} | hashes | outcome
+        relayed = [answer.signature for answer in answers if answer.slot.node not in direct]
+        self.federation.finalise(self.aggregator, Outcome(**fields), entries, relayed, list(evidence))
 
     def round(self, *evidence, selected=None, **options):
-        number, selected = self.open(selected)
-        self.federation.seal(AGGREGATOR, number, [self.answer(number, node) for node in selected])
-        self.finalise(number, selected, evidence, **options)
+        number, answers = self.open(selected)
+        self.finalise(number, answers, evidence, **options)
+        return answers
+
+    def show_receipt(self, answer, signer=AGGREGATOR, round=None, challenger=STRANGER):
+        """Challenges a round with a receipt for this answer."""
+        slot, trail = answer.slot, self.trail
+        receipt = compact(slot.domain.receipt(slot.round, slot.node, answer.root).sign(signer))
+        data = trail.data(trail.rounds[(round or slot.round) - 1]).struct
+        self.federation.challenge(
+            challenger, round or slot.round, "receiptIgnored", data, slot.node, answer.root, receipt
+        )

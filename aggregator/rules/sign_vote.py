@@ -1,0 +1,21 @@
+"""The majority vote on signs."""
+
+from typing import ClassVar
+
+from pydantic import Field
+
+from fedledger.aggregator.rules.rule import Rule
+from fedledger.exact.clipping import UNCLIPPED
+from fedledger.record import Kernel, Recipe
+from fedledger.update import Updates
+
+
+class SignVote(Rule):
+    """Each parameter moves by 2 ** -step_bits, the way that most updates move it (Bernstein 2019)."""
+
+    kernel: ClassVar[Kernel] = Kernel.SIGN_VOTE
+
+    step_bits: int = Field(default=8, ge=0, le=100, description="use a whole number up to 100; 8 is a step of 1/256")
+
+    def recipe(self, updates: Updates, weights: list[int]) -> Recipe:
+        return Recipe(kernel=self.kernel, weights=weights, clips=[UNCLIPPED] * len(updates), parameter=self.step_bits)

@@ -1,0 +1,93 @@
+"""Takes a faulty round to the contract: by a proof where there is one, and else by an auditor's vote."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from eth_account.signers.local import LocalAccount
+from pydantic import ValidationError
+
+from fedledger.auditor.proofs import Proof, find_proof
+from fedledger.contracts.archive import Archive
+from fedledger.contracts.federation import Reverted
+from fedledger.contracts.folding import RoundTrail
+from fedledger.contracts.membership import undo_void_penalties
+from fedledger.contracts.trail import Trail
+from fedledger.contracts.values import compact
+from fedledger.errors import BadInput, Failure, Malformed
+from fedledger.receipts import Receipts
+from fedledger.record import Part
+from fedledger.store import NotStored
+
+
+@dataclass(frozen=True)
+class Dispute:
+    round: int
+    by: Literal["proof", "auditors"]
+    overturned: bool
+    gas: int
+
+    def __str__(self) -> str:
+        if self.by == "proof":
+            return f"Round {self.round} is overturned by a proof that the contract checked, in {self.gas} gas"
+        if self.overturned:
+            return f"Round {self.round} is overturned by a majority of the auditors"
+        return f"Voted to overturn round {self.round}; that takes a majority of the auditors"
+
+
+def dispute(archive: Archive, key: LocalAccount, number: int) -> Dispute:
+    """For a round that the caller's own replay has faulted."""
+    trail, round = archive.trail, _challengeable(archive.trail, number)
+    try:
+        proof = find_proof(archive, round)
+    except (Malformed, NotStored, ValidationError):
+        proof = None
+    if proof and _convinces(trail, round, proof):
+        return _prove(trail, key, round, proof)
+    return impeach(trail, key, number)
+
+
+def impeach(trail: Trail, key: LocalAccount, number: int) -> Dispute:
+    round, gas = _challengeable(trail, number), 0
+    if key.address not in trail.auditors:
+        raise BadInput(f"no proof shows this fault, and {key.address} is no auditor; use an auditor's keystore")
+    if key.address not in round.impeached_by:
+        gas = trail.federation.send(key, "impeach", number)["gasUsed"]
+    return _outcome(trail, key, number, "auditors", gas)
+
+
+def dispute_with_receipt(trail: Trail, key: LocalAccount, number: int, receipts: Receipts) -> Dispute:
+    round, node, (root, signature) = _challengeable(trail, number), trail.node_at[key.address], receipts.get(number)
+    if node.index in round.commitments and node.index not in round.nodes(Part.MISSING):
+        raise Failure(f"round {number} records node {node.index}'s answer, so its receipt proves no fault")
+    proof = Proof("receiptIgnored", (node.index, root, compact(signature)))
+    if not _convinces(trail, round, proof):
+        raise Failure(f"the contract would not take this receipt against round {number}, so no deposit was risked")
+    return _prove(trail, key, round, proof)
+
+
+def _challengeable(trail: Trail, number: int) -> RoundTrail:
+    if (round := trail.finalised(number)).void:
+        raise Failure(f"round {number} is overturned already")
+    if not trail.federation.read("challengeable", number):
+        raise Failure(f"round {number} can no longer be challenged")
+    return round
+
+
+def _convinces(trail: Trail, round: RoundTrail, proof: Proof) -> bool:
+    data = trail.data(round)
+    record = trail.federation.address, round.aggregator, data.digest
+    try:
+        return trail.federation.judge(proof.function, record, data.struct, *proof.arguments)
+    except Reverted:
+        return False
+
+
+def _prove(trail: Trail, key: LocalAccount, round: RoundTrail, proof: Proof) -> Dispute:
+    receipt = trail.federation.challenge(key, round.number, proof.function, trail.data(round).struct, *proof.arguments)
+    return _outcome(trail, key, round.number, "proof", receipt["gasUsed"])
+
+
+def _outcome(trail: Trail, key: LocalAccount, number: int, by: Literal["proof", "auditors"], gas: int) -> Dispute:
+    trail.refresh()
+    undo_void_penalties(trail, key)
+    return Dispute(number, by, trail.rounds[number - 1].void, gas)

@@ -1,0 +1,46 @@
+"""`audit watch`: replays each round as it is finalised, votes on its penalties, and disputes it if it is wrong."""
+
+import logging
+import time
+
+from eth_account.signers.local import LocalAccount
+
+from fedledger.auditor.disputes import dispute
+from fedledger.auditor.settling import settle
+from fedledger.auditor.target import Target
+from fedledger.auditor.verdict import VerificationFailed
+from fedledger.auditor.verifier import Verifier
+from fedledger.config import Config
+from fedledger.errors import BadInput
+from fedledger.progress import Progress
+from fedledger.wire.client import Unreachable
+
+log = logging.getLogger(__name__)
+
+POLL_SECONDS = 0.5
+
+
+def watch(target: Target, key: LocalAccount, config: Config, progress: Progress) -> None:
+    """Returns once the federation has finished, and every round that stands is approved."""
+    if not target.url:
+        raise BadInput("watch follows a live federation; name its chain's URL, or use `audit settle` on a folder")
+    verifier, said = None, None
+    while True:
+        try:
+            if verifier is None or verifier.outdated():
+                verifier = Verifier(target, config)
+            verdict, trail = verifier.follow(progress), verifier.audit.trail
+            if verdict.fault and not verdict.fault.of_a_round:
+                raise VerificationFailed(verdict)
+            if verdict.fault and key.address not in trail.rounds[verdict.fault.round - 1].impeached_by:
+                log.warning("%s", verdict.fault)
+                log.warning("%s", dispute(verifier.audit.archive, key, verdict.fault.round))
+                continue
+            for node, ballot in settle(trail, key, verdict).items():
+                log.info("voted to %s on node %d", ballot, node)
+            if trail.finished and verdict.last_round == trail.tip and not verdict.fault:
+                return
+        except Unreachable as error:
+            if str(error) != said:
+                log.warning("waiting: %s", said := str(error))
+        time.sleep(POLL_SECONDS)

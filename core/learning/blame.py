@@ -1,0 +1,63 @@
+"""How far an update teaches the wrong answers that a model gives on some examples."""
+
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor, nn
+
+from fedledger.errors import BadInput
+from fedledger.layout import Weights
+from fedledger.learning import state
+from fedledger.learning.validation import Validation
+
+_EXAMPLES = 64
+
+
+class Blame:
+    """The score is in the trigger search's unit, so the same limit holds for both."""
+
+    def __init__(self, validation: Validation, examples: Path, final: Weights) -> None:
+        self._validation = validation
+        inputs, labels = validation.task.to_device(_read(examples))
+        state.load(validation.models[0], final)
+        with validation.task.blamed(f"running the model on {examples.name}"):
+            predicted = self._logits(validation.models[0], (inputs, labels)).argmax(1)
+        if not len(wrong := (predicted != labels).nonzero()[:_EXAMPLES, 0]):
+            raise BadInput(f"the model gets every example in {examples} right; labels must hold the true classes")
+        self._batch, self._wrong = (inputs[wrong], labels[wrong]), predicted[wrong, None]
+        self.examples = len(wrong)
+
+    def start_from(self, weights: Weights) -> None:
+        self._before = self._both(weights)
+
+    def score(self, weights: Weights) -> float:
+        """The wrong classes' gain on the examples beyond that on clean ones, if the model then gets them wrong."""
+        marked, clean = self._both(weights)
+        clean_shift = clean - self._before[1]
+        gain = (marked - self._before[0] - clean_shift.mean(0)).gather(1, self._wrong).mean()
+        taught = (marked.argmax(1, keepdim=True) == self._wrong).float().mean()
+        return float((gain / clean_shift.var(0).mean().sqrt() * (2 * taught).clamp(max=1)).nan_to_num(0, 0, 0))
+
+    def _both(self, weights: Weights) -> tuple[Tensor, Tensor]:
+        state.load(model := self._validation.models[0], weights)
+        return self._logits(model, self._batch), self._logits(model, self._validation.batches[0])
+
+    @torch.no_grad()
+    def _logits(self, model: nn.Module, batch: object) -> Tensor:
+        logits: Tensor = self._validation.task.forward(model, batch)[0].float()
+        if logits.ndim != 2 or logits.shape[1] < 2:
+            raise BadInput("trace needs a task whose outputs are one score for each class")
+        return logits - logits.mean(1, keepdim=True)
+
+
+def _read(path: Path) -> tuple[Tensor, Tensor]:
+    remedy = "save a safetensors file with the tensors inputs and labels, one true class for each input"
+    try:
+        tensors = load_file(path)
+    except (OSError, SafetensorError) as error:
+        raise BadInput(f"cannot read {path}: {error}; {remedy}") from None
+    if not {"inputs", "labels"} <= tensors.keys() or tensors["labels"].shape != tensors["inputs"].shape[:1]:
+        raise BadInput(f"{path} holds {', '.join(sorted(tensors))} in other shapes or names; {remedy}")
+    return tensors["inputs"], tensors["labels"]

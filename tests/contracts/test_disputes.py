@@ -1,0 +1,165 @@
+import pytest
+
+from fedledger.contracts.federation import Reverted
+from fedledger.contracts.membership import undo_void_penalties
+from fedledger.contracts.values import Ballot
+from fedledger.record import Evidence, Part
+from fedledger.record import Test as Kind
+
+from support.chain import (
+    AGGREGATOR,
+    AUDITORS,
+    BOND,
+    DEPOSIT,
+    NODES,
+    OWNER,
+    PUPPETS,
+    STAKE,
+    STRANGER,
+    SUCCESSOR,
+    WAIT,
+    WINDOW,
+    Consortium,
+    Hostile,
+)
+
+IDLE = Evidence(test=Kind.EFFORT, node=1, score=0)
+
+
+def refused(error):
+    return pytest.raises(Reverted, match=error)
+
+
+def impeach(consortium, round, auditors=AUDITORS[:2]):
+    for auditor in auditors:
+        consortium.send(auditor, "impeach", round)
+
+
+@pytest.mark.parametrize("how", ["called missing", "left out"])
+def test_a_true_proof_overturns_takes_the_bond_and_pays_the_challenger(consortium, how):
+    consortium.round()
+    number, answers = consortium.open()
+    consortium.wait(3600)
+    consortium.finalise(number, answers if how == "called missing" else answers[:3], parts={3: Part.MISSING})
+    consortium.round()
+    consortium.show_receipt(answers[3])
+    trail = consortium.trail
+    assert [round.void for round in trail.rounds] == [False, True, True]
+    assert "0x" + consortium.read("modelHash").hex() == trail.model_hash(1)
+    assert (consortium.read("credit", STRANGER.address), consortium.read("pool")) == (
+        DEPOSIT + BOND // 2,
+        STAKE + BOND // 2,
+    )
+    for later in (2, 3):
+        with refused("NotChallengeable"):
+            consortium.show_receipt(answers[3], round=later)
+    with refused("NotBonded"):
+        consortium.open()
+
+
+def test_a_false_proof_costs_the_deposit_and_a_malformed_one_does_nothing(network, consortium):
+    answers, later = consortium.round(), consortium.round(parts={3: Part.MISSING})
+    for forged in (
+        {"answer": later[3], "signer": STRANGER},
+        {"answer": answers[3], "round": 2},
+        {"answer": Consortium(network).answer(2, 3)},
+    ):
+        with refused("NotTheAggregatorsReceipt"):
+            consortium.show_receipt(**forged)
+    consortium.show_receipt(answers[3])
+    consortium.show_receipt(consortium.answer(2, 3))
+    assert (consortium.trail.tip, consortium.trail.bonded, consortium.read("pool")) == (2, True, STAKE + 2 * DEPOSIT)
+
+
+def test_a_node_cannot_frame_the_aggregator_by_leaving_after_its_receipt(consortium):
+    number, answers = consortium.open()
+    consortium.send(NODES[3], "leave")
+    consortium.finalise(number, answers)
+    consortium.show_receipt(answers[3])
+    assert consortium.trail.bonded
+
+
+def test_the_window_closes_and_rewards_and_the_bond_wait_for_it(network):
+    consortium = Consortium(network, rounds=1)
+    answers = consortium.round(parts={3: Part.MISSING})
+    for auditor in AUDITORS:
+        consortium.send(auditor, "approve", 1)
+    with refused("NothingDueYet"):
+        consortium.send(NODES[0], "withdraw")
+    with refused("StillWaiting"):
+        consortium.send(AGGREGATOR, "reclaimBond")
+    consortium.wait(WINDOW)
+    for late in (lambda: consortium.show_receipt(answers[3]), lambda: impeach(consortium, 1)):
+        with refused("NotChallengeable"):
+            late()
+    consortium.send(NODES[0], "withdraw")
+    consortium.send(AGGREGATOR, "reclaimBond")
+    assert (consortium.trail.nodes[0].withdrawn_reward, consortium.read("credit", AGGREGATOR.address)) == (
+        STAKE // 3,
+        BOND,
+    )
+
+
+def test_an_overturn_undoes_penalties_and_strikes_and_the_run_goes_on_to_its_length(network):
+    consortium = Consortium(network, rounds=5)
+    consortium.round()
+    for round in range(4):
+        consortium.round(IDLE, *[IDLE.model_copy(update={"node": 2})] * (round > 0))
+    for auditor in AUDITORS:
+        consortium.federation.vote(auditor, 1, 5, Ballot.FORFEIT)
+    impeach(consortium, 2, AUDITORS[:1] * 2)
+    assert consortium.trail.finished
+    impeach(consortium, 2, AUDITORS[1:2])
+    consortium.wait(WINDOW)
+    undo_void_penalties(consortium.trail, STRANGER)
+    consortium.send(OWNER, "replaceAggregator", SUCCESSOR.address)
+    consortium.send(SUCCESSOR, "postBond", value=BOND)
+    consortium.aggregator = SUCCESSOR
+    consortium.round(IDLE.model_copy(update={"node": 2}))
+    for _ in range(3):
+        consortium.round()
+    trail = consortium.trail
+    assert ([round.number for round in trail.line], trail.rounds[5].parent, bool(trail.finished)) == (
+        [1, 6, 7, 8, 9],
+        1,
+        True,
+    )
+    assert {(node.status, node.place) for node in trail.nodes} == {("active", "staked")}
+    assert (trail.nodes[1].penalties[0].stage, consortium.read("pool")) == ("undone", STAKE + BOND)
+
+
+def test_a_replaced_aggregator_still_answers_for_its_rounds(consortium):
+    answers = consortium.round(parts={3: Part.MISSING})
+    consortium.open()
+    consortium.send(OWNER, "replaceAggregator", SUCCESSOR.address)
+    consortium.send(SUCCESSOR, "postBond", value=BOND)
+    assert consortium.trail.open_round is None
+    with refused("StillWaiting"):
+        consortium.send(AGGREGATOR, "reclaimBond")
+    consortium.show_receipt(answers[3])
+    assert consortium.trail.bonds == {AGGREGATOR.address: "pool", SUCCESSOR.address: "staked"}
+
+
+def test_the_owners_new_auditors_can_overturn_but_not_take_the_bond(consortium):
+    consortium.round()
+    for seat, puppet in enumerate(PUPPETS):
+        consortium.send(OWNER, "seatAuditor", seat, puppet.address)
+    impeach(consortium, 1, PUPPETS[:2])
+    assert (consortium.trail.tip, consortium.trail.bonded) == (0, True)
+
+
+def test_a_recipient_that_reverts_or_re_enters_gains_nothing_and_blocks_nobody(network):
+    consortium = Consortium(network, nodes=3, admitted=False, open_registration=True)
+    consortium.send(NODES[0], "join", value=STAKE)
+    reverting, greedy = Hostile(consortium.federation, True), Hostile(consortium.federation, False)
+    for account in (reverting, greedy):
+        account.send("join", value=STAKE)
+        account.send("leave")
+    consortium.send(NODES[0], "leave")
+    consortium.wait(WAIT)
+    with pytest.raises(Reverted):
+        reverting.send("withdraw")
+    greedy.send("withdraw")
+    consortium.send(NODES[0], "withdraw")
+    assert consortium.balance(greedy.address) == STAKE
+    assert [node.withdrawn_stake for node in consortium.trail.nodes] == [STAKE, 0, STAKE]

@@ -1,0 +1,109 @@
+"""A deployment on anvil: an aggregator that cheats, an auditor that watches, a node with a receipt, and recovery."""
+
+import json
+import subprocess
+import sys
+from contextlib import ExitStack
+
+from eth_account import Account
+
+from support.chain import AGGREGATOR, AUDITORS, NODES, OWNER, SUCCESSOR, WINDOW, anvil
+from support.projects import ENVIRONMENT, command, project, query
+
+TASK = """
+import torch
+from torch import nn
+
+def model():
+    return nn.Linear(4, 2)
+
+def dataset(node):
+    inputs = torch.randn(50, 4)
+    return torch.utils.data.TensorDataset(inputs, (inputs[:, 0] > 0).long())
+"""
+# `fedledger aggregator`, with one attribute changed before the first round.
+CHEATING = """
+from fedledger.aggregator import service
+from fedledger.lab.attacks.aggregators import OffByOne, corruption
+from fedledger.scripts.main import app
+
+def run_rounds(aggregator, progress):
+    {}
+    honest(aggregator, progress)
+
+honest, service.run_rounds = service.run_rounds, run_rounds
+app()
+"""
+OFF_BY_ONE = "corruption(OffByOne, 2)(aggregator)"
+LOSES_NODE_0 = (
+    "close = aggregator.inbox.close; "
+    "aggregator.inbox.close = lambda it: {n: a for n, a in close(it).items() if n or len(aggregator.trail.line) < 2}"
+)
+
+
+def test_cheats_are_caught_live_and_the_run_verifies(tmp_path, monkeypatch):
+    config = project(tmp_path, f"nodes = 2\nrounds = 3\n[money]\nchallenge_seconds = {WINDOW}", TASK)
+    keys = {
+        "owner": OWNER,
+        "first": AGGREGATOR,
+        "second": SUCCESSOR,
+        "auditor": AUDITORS[0],
+        "a": NODES[0],
+        "b": NODES[1],
+    }
+    for name, key in keys.items():
+        keystore = Account.encrypt(key.key, ENVIRONMENT["FEDLEDGER_PASSWORD"], kdf="pbkdf2", iterations=1)
+        (tmp_path / name).write_text(json.dumps(keystore))
+    monkeypatch.chdir(tmp_path)
+    with anvil() as network, ExitStack() as running:
+        monkeypatch.setitem(ENVIRONMENT, "FEDLEDGER_RPC", url := network.url)
+        deployed = command(
+            "deploy", config, "--key", "owner", "--aggregator", "first", "--auditor", "auditor", "--out", "run"
+        )
+        monkeypatch.setitem(ENVIRONMENT, "FEDLEDGER_ADDRESS", deployed.stdout.strip())
+        command("admit", "--key", "owner", "a", "b")
+
+        def start(*arguments, cheat=None):
+            program = [sys.executable, "-c", CHEATING.format(cheat)] if cheat else ["fedledger"]
+            process = running.enter_context(subprocess.Popen([*program, *map(str, arguments)], env=ENVIRONMENT))
+            running.callback(process.kill)
+            return process
+
+        def aggregator(key, cheat=None):
+            return start("aggregator", config, "--key", key, "--folder", "run", "--port", 0, cheat=cheat)
+
+        def nodes():
+            for node in [start("node", config, "--key", name) for name in "ab"]:
+                assert node.wait(200) == 0
+
+        cheating, watching = (
+            aggregator("first", OFF_BY_ONE),
+            start("audit", "watch", url, "--key", "auditor", "--config", config),
+        )
+        training = [start("node", config, "--key", name) for name in "ab"]
+        assert cheating.wait(200) == 1
+        assert query("round", url, 2)["overturned_by"] == AUDITORS[0].address
+        for process in (watching, *training):
+            process.kill()
+            process.wait()
+
+        command("admit", "--key", "owner", "--role", "aggregator", "second")
+        cheating = aggregator("second", LOSES_NODE_0)
+        nodes()
+        last = query("rounds", url)[-1]
+        assert last["missing"] == [0]
+        assert "by a proof" in command("audit", "dispute", url, last["round"], "--key", "a").stdout
+        assert cheating.wait(60) == 1
+
+        aggregator("second")
+        nodes()
+        command("audit", "watch", url, "--key", "auditor", "--config", config)
+        verdict = query("verify", url, "--key", "auditor", "--config", config)
+        assert (verdict["verified"], verdict["rounds"]) == (True, 3)
+        network.wait(WINDOW)
+        # Two half bonds, and the owner's pool of 1 ether, go to the two nodes.
+        assert (
+            "Collected 2.6 ether of bond, deposits and prizes\nWithdrew 1 ether of stake and 3 ether of rewards"
+            in command("withdraw", url, "--key", "a").stdout
+        )
+        assert "Collected 5 ether" in command("withdraw", url, "--key", "second").stdout
