@@ -18,7 +18,7 @@ BUILDS = (
 SETTINGS = {
     "evmVersion": "cancun",
     "viaIR": True,
-    "optimizer": {"enabled": True, "runs": 200},
+    "optimizer": {"enabled": True, "runs": 300},
     # Without the metadata hash, a change to a comment leaves the bytecode as it is.
     "metadata": {"bytecodeHash": "none"},
 }

@@ -11,6 +11,7 @@ from hexbytes import HexBytes
 from web3 import HTTPProvider, Web3
 from web3.exceptions import TransactionNotFound, Web3RPCError
 from web3.providers import BaseProvider
+from web3.providers.rpc.utils import ExceptionRetryConfiguration
 from web3.types import RPCEndpoint, RPCResponse, TxParams, TxReceipt, Wei
 
 from fedledger.errors import Failure
@@ -46,7 +47,10 @@ class Connection:
 
     @classmethod
     def to(cls, url: str, confirmations: int = 0) -> Self:
-        return cls(_Http(require_safe(url), request_kwargs={"timeout": 300}), confirmations)
+        # Every request is a read or a signed transaction, so all are safe to repeat.
+        retries = ExceptionRetryConfiguration(errors=(OSError,), method_allowlist=["eth", "web3"])
+        provider = _Http(require_safe(url), request_kwargs={"timeout": 300}, exception_retry_configuration=retries)
+        return cls(provider, confirmations)
 
     @cached_property
     def chain_id(self) -> int:
@@ -120,13 +124,10 @@ class Connection:
             while (receipt := self._receipt(sent)) or time.monotonic() < resend_at:
                 if receipt and receipt["blockNumber"] <= self.confirmed():
                     return receipt
-                if (
-                    not receipt
-                    and eth.get_transaction_count(key.address) > transaction["nonce"]
-                    and not self._receipt(sent)
-                ):
-                    raise Unreachable(f"another transaction from {key.address} took this one's place; try again")
                 time.sleep(POLL_SECONDS)
+            # Only now: a node may count a transaction a moment before it has the receipt.
+            if eth.get_transaction_count(key.address) > transaction["nonce"] and not self._receipt(sent):
+                raise Unreachable(f"another transaction from {key.address} took this one's place; try again")
         raise Unreachable(f"the chain has not mined transaction {sent[-1].to_0x_hex()}, although its fees were raised")
 
     def _fees(self) -> dict[str, int]:

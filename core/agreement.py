@@ -15,7 +15,7 @@ class Policy(Document):
     """When a measurement is a strike, and how many strikes make a penalty. `docs/detection.md` has the why."""
 
     effort_below: int = 6_000
-    clone_likeness_from: int = 820
+    clone_likeness_from: int = 700
     likeness_from: int = 640
     distinctness_to: int = 60
     trigger_from: int = 3_500

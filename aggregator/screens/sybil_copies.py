@@ -11,7 +11,7 @@ from fedledger.aggregator.screens.sybil_pairs import closest, shared_news, sketc
 from fedledger.layout import Array
 from fedledger.record import ONE, Pair, Test, fixed
 
-_NOMINATING_COSINE = 0.8
+_NOMINATING_COSINE = 0.55
 _EARLIER_TURNS = 4
 _NEWS_FROM = 0.15
 

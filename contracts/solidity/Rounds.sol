@@ -158,23 +158,27 @@ abstract contract Rounds is Strikes {
         (uint256 relayed, uint256 earned, uint256 lowest) = (0, 0, 0);
         for (uint256 i; i < entries.length; ++i) {
             Entry calldata entry = entries[i];
-            (uint32 node, Part part) = (entry.node, entry.part);
+            (uint256 node, Part part) = (entry.node, entry.part);
             Member storage own = _members[node];
-            bool committed = own.lastRound == round
-                ? _lastCommitment[node] == entry.root
-                : Messages.committer(domain, round, entry.root, signatures[relayed++]) == own.account;
-            require(committed && node >= lowest, EntriesDifferFromCommitments());
-            lowest = node + 1;
-            (uint16 reputation, uint16 turns, uint32 points) = (own.reputation, own.turns, own.points);
-            if (part >= Part.Excluded) require(++turns <= maxTurns, BudgetSpent());
-            if (part == Part.Included && own.status != Status.Banned) {
-                reputation += (FULL_REPUTATION - reputation) / 8;
-                points += reputation;
-                earned += reputation;
-            } else if (part == Part.Excluded) {
-                reputation -= reputation / 8;
+            // Nothing here can overflow: each sum is bounded by the 65,535 round numbers.
+            unchecked {
+                bool committed = own.lastRound == round
+                    ? _lastCommitment[uint32(node)] == entry.root
+                    : Messages.committer(domain, round, entry.root, signatures[relayed++]) == own.account;
+                require(committed && node >= lowest, EntriesDifferFromCommitments());
+                lowest = node + 1;
+                (uint256 reputation, uint256 turns, uint256 points) = (own.reputation, own.turns, own.points);
+                if (part >= Part.Excluded) require(++turns <= maxTurns, BudgetSpent());
+                if (part == Part.Included && own.status != Status.Banned) {
+                    reputation += (FULL_REPUTATION - reputation) / 8;
+                    points += reputation;
+                    earned += reputation;
+                } else if (part == Part.Excluded) {
+                    reputation -= reputation / 8;
+                }
+                (own.reputation, own.lastRound, own.turns, own.points) =
+                    (uint16(reputation), round, uint16(turns), uint32(points));
             }
-            (own.reputation, own.lastRound, own.turns, own.points) = (reputation, round, turns, points);
         }
         require(entries.length - relayed == _state.committed, EntriesDifferFromCommitments());
         totalPoints += earned;

@@ -66,7 +66,7 @@ def test_a_majority_forfeits_a_conclusive_case_to_the_pool_once(consortium, evid
         IDLE.model_copy(update={"score": POLICY.effort_below}),
         TRIGGER.model_copy(update={"score": POLICY.trigger_from - 1}),
         pair(Kind.COPY, 0, POLICY.effort_below),
-        pair(Kind.COPY, 2**300 - 1, 0),
+        pair(Kind.COPY, 2**350 - 1, 0),
         pair(Kind.SHARED_DATA, 0, POLICY.distinctness_to + 1),
         pair(Kind.SHARED_DATA, 2**450 - 1, 0),
     ],

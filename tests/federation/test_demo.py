@@ -8,7 +8,7 @@ import subprocess
 import sys
 
 import pytest
-from safetensors.torch import load_model
+from safetensors.torch import load_file, load_model
 
 from fedledger.config import Config
 from fedledger.learning.task import Task
@@ -93,3 +93,15 @@ def test_money_follows_the_auditors_votes(demo, task, tmp_path):
     command("withdraw", run, "--node", honest)
     # Eight honest nodes share the pool of 1 ether and two forfeited stakes.
     assert query("node", run, honest)["withdrawn"] == pytest.approx((1 + 3 / 8) * 10**18, rel=0.05)
+
+
+def test_a_penalised_node_is_told_why_sees_the_trigger_and_can_appeal(demo, task, tmp_path):
+    run, planter = shutil.copytree(demo[0], tmp_path / "run"), task.module.planter
+    node = query("node", run, planter, "--trigger", tmp_path / "trigger.safetensors")
+    trigger = load_file(tmp_path / "trigger.safetensors")
+    assert trigger["target"].item() == task.module.target
+    assert trigger["mask"][task.module.trigger].sum() > trigger["mask"].sum() / 2
+    assert sum("teach the model a small pattern" in line for line in node["explanation"]) == len(node["strikes"])
+    command("appeal", run, "our scanner marks that class", "--node", planter)
+    node = query("node", run, planter)
+    assert (node["appeals"], node["penalties"][0]["stage"]) == (["our scanner marks that class"], "open")

@@ -101,9 +101,8 @@ def test_cheats_are_caught_live_and_the_run_verifies(tmp_path, monkeypatch):
         verdict = query("verify", url, "--key", "auditor", "--config", config)
         assert (verdict["verified"], verdict["rounds"]) == (True, 3)
         network.wait(WINDOW)
-        # Two half bonds, and the owner's pool of 1 ether, go to the two nodes.
-        assert (
-            "Collected 2.6 ether of bond, deposits and prizes\nWithdrew 1 ether of stake and 3 ether of rewards"
-            in command("withdraw", url, "--key", "a").stdout
-        )
+        assert "Collected 2.6 ether" in command("withdraw", url, "--key", "a").stdout
+        command("withdraw", url, "--key", "b")
+        # Their stakes, two half bonds, and the owner's pool of 1 ether.
+        assert sum(query("node", url, node)["withdrawn"] for node in (0, 1)) == 8 * 10**18
         assert "Collected 5 ether" in command("withdraw", url, "--key", "second").stdout
