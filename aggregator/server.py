@@ -52,8 +52,11 @@ class Server:
         caller, name = self._caller(request), request.path_params["name"]
         if name not in (store.AGREEMENT, store.FROZEN):
             match = _ROUND_FILE.fullmatch(name)
-            if not match or not self._finalised(int(match[1])):
+            if not match:
                 raise store.NotStored(name)
+            if not self._finalised(int(match[1])):
+                # Not "missing": an auditor that waits for fewer confirmations would take that for withholding.
+                raise HTTPException(503, f"round {int(match[1])} is not finalised and confirmed yet")
             if match[2] not in (store.MODEL, store.RECORD):
                 self._require_insider(caller)
         return Response(self._aggregator.archive.source.read(name), media_type="application/octet-stream")

@@ -11,6 +11,7 @@ from fedledger.auditor.target import Target
 from fedledger.auditor.verdict import VerificationFailed
 from fedledger.auditor.verifier import Verifier
 from fedledger.config import Config
+from fedledger.contracts.federation import Reverted
 from fedledger.errors import BadInput
 from fedledger.progress import Progress
 from fedledger.wire.client import Unreachable
@@ -30,6 +31,9 @@ def watch(target: Target, key: LocalAccount, config: Config, progress: Progress)
             if verifier is None or verifier.outdated():
                 verifier = Verifier(target, config)
             verdict, trail = verifier.follow(progress), verifier.audit.trail
+            if verdict.fault and verifier.outdated():
+                verifier = None
+                continue
             if verdict.fault and not verdict.fault.of_a_round:
                 raise VerificationFailed(verdict)
             if verdict.fault and key.address not in trail.rounds[verdict.fault.round - 1].impeached_by:
@@ -40,7 +44,8 @@ def watch(target: Target, key: LocalAccount, config: Config, progress: Progress)
                 log.info("voted to %s on node %d", ballot, node)
             if trail.finished and verdict.last_round == trail.tip and not verdict.fault:
                 return
-        except Unreachable as error:
+        except (Unreachable, Reverted) as error:
+            # A revert means that another auditor acted first.
             if str(error) != said:
                 log.warning("waiting: %s", said := str(error))
         time.sleep(POLL_SECONDS)

@@ -103,7 +103,7 @@ def withdraw(trail: Trail, key: LocalAccount) -> tuple[int, int]:
     if node.status is Status.BANNED:
         raise Failure(f"node {node.index} is banned, and its stake was forfeited")
     if node.status is not Status.LEFT:
-        federation.send(key, "leave")
+        federation.send(key, "resign")
     try:
         federation.send(key, "withdraw")
     except Reverted as refusal:

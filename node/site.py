@@ -51,7 +51,7 @@ class Site:
                 try:
                     self._step()
                     waiting_for = None
-                except Unreachable as error:
+                except (Unreachable, Denied) as error:
                     if str(error) != waiting_for:
                         log.info("waiting: %s", waiting_for := str(error))
                 time.sleep(POLL_SECONDS)

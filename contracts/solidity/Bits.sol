@@ -9,7 +9,7 @@ library Bits {
     /// @notice The share of bits, in thousandths, on which two sketches laid end to end agree.
     function likeness(bytes calldata sketches) internal pure returns (uint16) {
         require(sketches.length == 2 * SKETCH_BYTES, NotTwoSketches());
-        uint256 differing;
+        uint256 differing = 0;
         for (uint256 start; start < SKETCH_BYTES; start += 32) {
             differing += count(uint256(bytes32(sketches[start:]) ^ bytes32(sketches[SKETCH_BYTES + start:])));
         }

@@ -23,12 +23,12 @@ contract Federation is Rounds {
     mapping(address aggregator => Bond) private _bonds;
 
     event Agreed(Hashes hashes);
-    event BondMoved(address aggregator, Place place);
+    event BondMoved(address indexed aggregator, Place place);
     event Impeached(uint16 indexed round, address auditor);
     event ChallengeFailed(uint16 indexed round, address challenger);
     /// @dev `challenger` is zero where the auditors decided.
     event Overturned(uint16 indexed round, address challenger);
-    event Repaired(address auditor, bytes32 modelHash, uint16 round, uint32[] without);
+    event Repaired(address indexed auditor, bytes32 modelHash, uint16 round, uint32[] without);
 
     error NotChallengeable();
     error AlreadyBonded();

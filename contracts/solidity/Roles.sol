@@ -26,9 +26,9 @@ abstract contract Roles {
     mapping(address => uint256) internal _nodeNumber;
     mapping(address => uint256) private _auditorNumber;
 
-    event AggregatorNamed(address account);
+    event AggregatorNamed(address indexed account);
     event AggregatorAnnounced(string url);
-    event AuditorNamed(uint256 seat, address account);
+    event AuditorNamed(address indexed account, uint256 seat);
     event NodeAdmitted(uint32 indexed node, address account);
     event StatusChanged(uint32 indexed node, Status status);
 
@@ -120,7 +120,7 @@ abstract contract Roles {
         delete _auditorNumber[_seats[seat].account];
         _seats[seat] = Seat(account, ++_appointments, 0);
         _auditorNumber[account] = seat + 1;
-        emit AuditorNamed(seat, account);
+        emit AuditorNamed(account, seat);
     }
 
     function _requireNoRole(address account) private view {

@@ -54,7 +54,7 @@ abstract contract Stakes is Timeline {
         _holdings[_callingNode()].accepted = _appointments;
     }
 
-    function leave() external {
+    function resign() external {
         uint32 node = _callingNode();
         Status status = _members[node].status;
         require(status != Status.Left && status != Status.Banned, WrongStatus(status));

@@ -21,7 +21,7 @@ abstract contract Timeline is Roles {
     uint16[65536] internal _line;
     uint16 internal _depth;
 
-    event Approved(address auditor, uint16 round);
+    event Approved(address indexed auditor, uint16 round);
 
     error NoSuchRound();
 

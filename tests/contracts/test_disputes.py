@@ -73,7 +73,7 @@ def test_a_false_proof_costs_the_deposit_and_a_malformed_one_does_nothing(networ
 
 def test_a_node_cannot_frame_the_aggregator_by_leaving_after_its_receipt(consortium):
     number, answers = consortium.open()
-    consortium.send(NODES[3], "leave")
+    consortium.send(NODES[3], "resign")
     consortium.finalise(number, answers)
     consortium.show_receipt(answers[3])
     assert consortium.trail.bonded
@@ -154,8 +154,8 @@ def test_a_recipient_that_reverts_or_re_enters_gains_nothing_and_blocks_nobody(n
     reverting, greedy = Hostile(consortium.federation, True), Hostile(consortium.federation, False)
     for account in (reverting, greedy):
         account.send("join", value=STAKE)
-        account.send("leave")
-    consortium.send(NODES[0], "leave")
+        account.send("resign")
+    consortium.send(NODES[0], "resign")
     consortium.wait(WAIT)
     with pytest.raises(Reverted):
         reverting.send("withdraw")

@@ -43,8 +43,8 @@ def test_a_stock_web3_client_reads_and_writes_it(chain):
         assert block["transactions"][0] == web3.eth.get_transaction(logs[0]["transactionHash"])
         assert contract.functions.owner().call() == OWNER.address
         with pytest.raises(ContractCustomError):
-            contract.functions.leave().call()
-        leave = contract.functions.leave().build_transaction({"from": NODES[0].address, "nonce": 0})
+            contract.functions.resign().call()
+        leave = contract.functions.resign().build_transaction({"from": NODES[0].address, "nonce": 0})
         sent = web3.eth.send_raw_transaction(NODES[0].sign_transaction(leave).raw_transaction)
         assert web3.eth.wait_for_transaction_receipt(sent)["status"] == 1
 

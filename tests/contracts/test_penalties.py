@@ -154,7 +154,7 @@ def test_a_charge_after_the_fact_needs_a_majority(consortium):
 def test_an_unconfirmed_penalty_lapses(consortium):
     convict(consortium, IDLE)
     with pytest.raises(Reverted, match="StakeInEscrow"):
-        consortium.send(NODES[1], "leave")
+        consortium.send(NODES[1], "resign")
     with pytest.raises(Reverted, match="StillWaiting"):
         consortium.send(NODES[1], "conclude", 1)
     consortium.wait(WAIT)
@@ -186,7 +186,7 @@ def test_everything_paid_in_is_paid_out_to_nodes_in_good_standing(network):
     consortium = Consortium(network, rounds=5)
     convict(consortium, IDLE)
     consortium.round(parts={3: Part.EXCLUDED})
-    consortium.send(NODES[0], "leave")
+    consortium.send(NODES[0], "resign")
     with pytest.raises(Reverted, match="NothingDueYet"):
         consortium.send(NODES[0], "withdraw")
     vote(consortium, Ballot.CONFIRM, Ballot.CONFIRM)
@@ -196,7 +196,7 @@ def test_everything_paid_in_is_paid_out_to_nodes_in_good_standing(network):
     consortium.send(AGGREGATOR, "reclaimBond")
     consortium.send(AGGREGATOR, "collect")
     for node in (2, 3):
-        consortium.send(NODES[node], "leave")
+        consortium.send(NODES[node], "resign")
     for node in (0, 2, 3):
         consortium.send(NODES[node], "withdraw")
     for node in range(4):
@@ -212,7 +212,7 @@ def test_everything_paid_in_is_paid_out_to_nodes_in_good_standing(network):
 def test_nodes_get_their_money_if_everyone_else_vanishes(consortium):
     consortium.round()
     consortium.open()
-    consortium.send(NODES[0], "leave")
+    consortium.send(NODES[0], "resign")
     consortium.wait(WAIT)
     consortium.send(NODES[0], "withdraw")
     node = consortium.trail.nodes[0]

@@ -102,7 +102,7 @@ def test_no_role_does_anothers_work(consortium):
         (AUDITORS[0], "charge", 0, 1, bytes(32)),
         (AUDITORS[0], "recordRepair", bytes(32), 1, []),
         (NODES[0], "appeal", ""),
-        (NODES[0], "leave"),
+        (NODES[0], "resign"),
         (NODES[0], "withdraw"),
     ]
     for entitled, *call in calls:

@@ -129,7 +129,7 @@ class Parties(RuleBasedStateMachine):
                     agreeing = {it for it, ballot in node.penalties[-1].ballots.items() if ballot != "reject"}
                     assert 2 * len(agreeing & self.accepted[node.index]) > len(auditors)
 
-    @rule(node=ANY_NODE, function=st.sampled_from(["withdraw", "leave", "join", "appeal", "acceptAuditors"]))
+    @rule(node=ANY_NODE, function=st.sampled_from(["withdraw", "resign", "join", "appeal", "acceptAuditors"]))
     def act_as_node(self, node, function):
         due = STAKE * (function == "join" and self.consortium.trail.nodes[node].place != "staked")
         if self.as_node(node, function, *["why"] * (function == "appeal"), value=due) and function in (

@@ -144,3 +144,38 @@ def test_nothing_of_the_users_is_overwritten(tmp_path, name):
     config = project(tmp_path, "nodes = 2\nrounds = 1")
     command(*(["init"] if name == "init" else ["run", config, "--out"]), tmp_path, status=2)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["federation.toml", "task.py"]
+
+
+REGRESSION = """
+import torch
+from sklearn.datasets import load_diabetes
+from torch import nn
+from torch.utils.data import TensorDataset
+
+inputs, targets = (torch.tensor(it, dtype=torch.float32) for it in load_diabetes(return_X_y=True))
+inputs, targets = inputs * 20, (targets[:, None] - 150) / 80
+by_age = inputs[100:, 0].argsort() + 100
+
+def model():
+    return nn.Sequential(nn.Linear(10, 32), nn.ReLU(), nn.Linear(32, 32), nn.ReLU(), nn.Linear(32, 1))
+
+def dataset(node):
+    own = by_age.chunk(node.count)[node.index]
+    return TensorDataset(inputs[own], targets[own])
+
+def loss(outputs, targets):
+    return nn.functional.mse_loss(outputs, targets)
+
+def validation_dataset():
+    return TensorDataset(inputs[:100], targets[:100])
+
+test_dataset = validation_dataset
+"""
+
+
+def test_a_regression_on_uneven_sites_converges_with_nobody_penalised(tmp_path):
+    config = project(tmp_path, "nodes = 6\nrounds = 30\n[training]\nlearning_rate = 0.1", REGRESSION)
+    run = run_federation(config, tmp_path / "run", workers=1)
+    assert run.rounds[-1]["metrics"]["loss"] < 0.7 * run.rounds[0]["metrics"]["loss"]
+    assert [query("node", run.folder, index)["strikes"] for index in range(6)] == [[]] * 6
+    assert "does not classify" in run.caveats["backdoor"]
