@@ -16,6 +16,7 @@ from fedledger.document import sha256
 from fedledger.errors import BadInput
 from fedledger.folder import Deployment, Folder
 from fedledger.learning import state
+from fedledger.learning.evaluation import Evaluator
 from fedledger.learning.task import Task
 from fedledger.learning.validation import validation_hash
 from fedledger.model import encode_weights, model_hash
@@ -30,6 +31,8 @@ class Founding:
         config = self._config = task.config
         rule = Defence.of(config.terms, config.path.parent).rule
         layout, weights, frozen = state.split(task.model())
+        # A fault found after the deployment could not be mended, since the agreement hashes the code.
+        Evaluator(task, frozen).metrics(weights)
         self._files = {store.round_file(0, store.MODEL): (first := encode_weights(weights))}
         if frozen:
             self._files[store.FROZEN] = encode_weights(frozen)

@@ -146,7 +146,9 @@ class Verifier:
         if target.url:
             return Audit(target, target.trail(), self._config, names, model)
         with self._check("journal", 0):
-            trail = target.trail(EmbeddedChain.replay(folder.chain))
+            trail = target.trail(chain := EmbeddedChain.replay(folder.chain))
+            if chain.torn and trail.finished:
+                raise BrokenJournal(trail.block + 1, "its last line is cut short; if a crash did that, resume the run")
         return Audit(target, trail, self._config, names, model)
 
     @contextmanager

@@ -42,7 +42,8 @@ class Folder:
     @contextmanager
     def claim(self) -> Iterator[None]:
         """Makes the folder if it is new, and keeps every other writer out."""
-        if self.path.exists() and not self.staging.is_dir() and (self.path.is_file() or any(self.path.iterdir())):
+        ours = self.deployed or self.staging.is_dir()
+        if self.path.exists() and not ours and (self.path.is_file() or any(self.path.iterdir())):
             raise BadInput(f"{self.path} already holds something else; name a new or empty folder")
         self.private.mkdir(mode=0o700, parents=True, exist_ok=True)
         self.staging.mkdir(exist_ok=True)

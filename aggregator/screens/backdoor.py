@@ -1,6 +1,7 @@
 """Backdoors: a node whose recent updates teach the model a trigger. No trigger is known beforehand."""
 
 from functools import lru_cache
+from statistics import median_low
 from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
@@ -33,24 +34,38 @@ class Backdoor(Screen):
     needs_validation: ClassVar[bool] = True
 
     def measure(self, view: RoundView) -> Measurement:
+        from fedledger.learning.validation import MODEL_ERRORS
+
         assert view.validation
-        search = _search_on(view.validation)
-        if search.obstacle:
-            return Measurement(abstained=search.obstacle)
-        hunt = _Hunt(view, search)
-        if view.claimed:
-            for node in view.claimed.scores:
-                hunt.try_on(node, [_trigger(view.findings, node)])
-        else:
-            hunt.run()
+        if view.claimed and view.claimed.abstained:
+            return Measurement(abstained=view.claimed.abstained)
+        hunt = _Hunt(view, search := _search_on(view.validation))
+        try:
+            if search.obstacle:
+                return Measurement(abstained=search.obstacle)
+            if view.claimed:
+                for node in view.claimed.scores:
+                    hunt.try_on(node, [_trigger(view.findings, node)])
+            else:
+                hunt.run()
+        except MODEL_ERRORS as error:
+            return Measurement(abstained=f"the model raised {type(error).__name__} on stamped inputs")
         return Measurement(scores={node: score for node, (score, _) in sorted(hunt.best.items())})
 
     def weights(self, measurement: Measurement, policy: Policy) -> dict[int, int]:
-        return {node: 0 for node, score in measurement.scores.items() if _suspect(score, policy)}
+        scores = {} if self.caveat(measurement, policy) else measurement.scores
+        return {node: 0 for node, score in scores.items() if _suspect(score, policy)}
 
     def evidence(self, measurement: Measurement, policy: Policy) -> list[Evidence]:
-        scores = measurement.scores.items()
-        return [Evidence(test=Test.TRIGGER, node=node, score=it) for node, it in scores if it >= policy.trigger_from]
+        scores = {} if self.caveat(measurement, policy) else measurement.scores
+        limit = policy.trigger_from
+        return [Evidence(test=Test.TRIGGER, node=node, score=score) for node, score in scores.items() if score >= limit]
+
+    def caveat(self, measurement: Measurement, policy: Policy) -> str | None:
+        scores = measurement.scores.values()
+        if scores and max(scores) >= policy.trigger_from and 2 * median_low(scores) >= policy.trigger_from:
+            return "most nodes teach a small pattern, so it is taken for a feature of the task"
+        return measurement.abstained
 
 
 class _Hunt:

@@ -47,7 +47,7 @@ class Poisoning(Screen):
         for row, node in enumerate(updates.nodes):
             moved = view.validation.fit(view.moved(updates[row].parameters(updates.layout)))
             score = -1.0
-            if moved and np.isfinite(moved.outputs).all():
+            if moved:
                 lost = (centred(start.outputs) - centred(moved.outputs)) @ targets
                 score = float(
                     np.nan_to_num(centred(moved.outputs - start.outputs) @ errors - max(0, lost - _HONEST_LOSS))

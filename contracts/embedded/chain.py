@@ -70,6 +70,7 @@ class EmbeddedChain:
         self.lock = threading.Lock()
         self.chain_id = genesis.chain_id
         self.snapshot = snapshot
+        self.torn = journal.torn
         self.backend = _Backend(genesis, snapshot)
         self._journal = journal if writable else None
         self._catch_up(journal, before)

@@ -45,6 +45,12 @@ class Journal:
     def exists(self) -> bool:
         return self._path.is_file()
 
+    @property
+    def torn(self) -> bool:
+        with self._path.open("rb") as file:
+            file.seek(-1, os.SEEK_END)
+            return file.read() != b"\n"
+
     def start(self, genesis: Genesis) -> None:
         write_durably(self._path, genesis.encode() + b"\n")
 

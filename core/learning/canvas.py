@@ -36,6 +36,17 @@ class Canvas:
         axes = (0, 2, 3) if self.channels > 1 else tuple(range(inputs.ndim))
         self._low, self._high = inputs.amin(axes, keepdim=True)[0], inputs.amax(axes, keepdim=True)[0]
 
+    @property
+    def pictorial(self) -> bool:
+        """Whether the values are bounded and like their neighbours, as pixels are.
+
+        In a table, a few columns at their extremes pick a class for any honest model.
+        """
+        values = self._inputs.flatten(1)
+        centred = values - values.mean(0)
+        alike = (centred[:, 1:] * centred[:, :-1]).mean() >= 0.2 * centred.square().mean()
+        return len(self.shape) == 3 or bool(alike and values.max() - values.min() <= 6 * values.std())
+
     def stamp(self, inputs: Tensor, mask: Tensor, pattern: Tensor) -> Tensor:
         return inputs * (1 - mask) + mask * (self._low + (self._high - self._low) * pattern)
 

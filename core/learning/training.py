@@ -67,25 +67,28 @@ class Trainer:
         if dataset is None or (isinstance(dataset, Sized) and len(dataset) == 0):
             raise NothingLearned("it has no data")
 
-        def turn(model: nn.Module) -> tuple[Weights, Weights]:
+        def turn(model: nn.Module) -> tuple[Weights, Weights, bool]:
             # Half-precision weights start from a rounding of the master's, and the change is taken from there.
             before = self._snapshot(model)
             prepare(model)
+            versions = [parameter._version for parameter in model.parameters()]
             seed_everything(node.seed)
             if task.has("train"):
                 task.call("train", model.train(), dataset, node)
             else:
                 self._default_loop(model.train(), dataset)
-            return before, self._snapshot(model)
+            stepped = versions != [parameter._version for parameter in model.parameters()]
+            worked = stepped or not task.has("train") or any(it.grad is not None for it in model.parameters())
+            return before, self._snapshot(model), worked
 
         # On one thread, so that a node's bits do not depend on how many cores its machine has.
         with task.blamed("training"), one_thread():
-            before, after = state.on_model(task, weights | self._frozen, turn, reorder=not task.has("train"))
+            before, after, worked = state.on_model(task, weights | self._frozen, turn, reorder=not task.has("train"))
         if not same_bits(*({name: side[name] for name in self._frozen} for side in (before, after))):
             raise Failure("training changed a frozen parameter, which never travels; make it a buffer")
         update = Update.quantise(self._layout, state.change(self._layout, before, after))
-        # Our own loop knows that it did the work. Sent, an empty update would count as free-riding.
-        if not task.has("train") and not update.values[: self._layout.parameter_size].any():
+        # Training changes nothing where the model fits perfectly. Sent, that would count as free-riding.
+        if worked and not update.values[: self._layout.parameter_size].any():
             raise NothingLearned("training changed no parameter")
         return update
 

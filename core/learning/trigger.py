@@ -58,6 +58,8 @@ class TriggerSearch:
             return "inputs differ in size"
         if self._canvas.positions < _MIN_POSITIONS:
             return f"inputs have fewer than {_MIN_POSITIONS} positions"
+        if not self._canvas.pictorial:
+            return "inputs are not like pixels"
         if len(self._examples[0]) < _MIN_EXAMPLES:
             return f"the validation set has fewer than {_MIN_EXAMPLES} examples"
         traced = batch[0][:2].clone().requires_grad_() + 0

@@ -22,6 +22,8 @@ from fedledger.learning.threads import threads_for
 _EXAMPLES = 512
 _BATCH = 128
 _ROWS = 512
+# What torch raises on weights or inputs that a model was not made for. One node's update must not stop a round so.
+MODEL_ERRORS = (RuntimeError, ValueError, IndexError)
 
 
 @dataclass(frozen=True)
@@ -74,21 +76,24 @@ class Validation:
             return state.on_model(self.task, self._weights, ready), state.on_model(self.task, self._weights, ready)
 
     def fit(self, weights: Weights) -> Fit | None:
-        """On the first batch. None unless the outputs are class scores, or values shaped like the targets."""
-        model = self.models[0]
-        state.load(model, weights)
+        """On the first batch. None unless the outputs are finite class scores, or values shaped like the targets."""
+        state.load(self.models[0], weights)
+        try:
+            return self._fit(self.models[0])
+        except MODEL_ERRORS:
+            return None
+
+    def _fit(self, model: nn.Module) -> Fit | None:
         with torch.no_grad():
             outputs, targets = self.task.forward(model, self.batches[0])
         if not all(isinstance(part, torch.Tensor) and part.ndim for part in (outputs, targets)):
             return None
         width = outputs.shape[-1] if outputs.ndim > 1 else 1
         classes = outputs.shape[:-1] == targets.shape and width > 1 and not targets.is_floating_point()
-        if not classes and outputs.numel() != targets.numel():
+        if not outputs.isfinite().all() or (not classes and outputs.numel() != targets.numel()):
             return None
-        with self.task.blamed("loss()"):
-            slopes = torch.autograd.grad(self.task.loss(traced := outputs.detach().requires_grad_(), targets), traced)[
-                0
-            ]
+        traced = outputs.detach().requires_grad_()
+        slopes = torch.autograd.grad(self.task.loss(traced, targets), traced)[0]
         scores, errors = (part.detach().reshape(-1, width).cpu().double() for part in (outputs, -slopes))
         targets = targets.cpu().reshape(len(scores), -1)
         if classes:

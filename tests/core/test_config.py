@@ -49,9 +49,10 @@ def test_a_bad_config_names_key_and_remedy_and_writes_nothing(tmp_path, config, 
         (DIGITS + "\ndef model(): return 3", 2, "torch.nn.Module"),
         (DIGITS + "\ndef model(): return nn.LazyLinear(3)", 2, "run one batch"),
         (DIGITS + "\ndef model(): return 1 / 0", 1, "Traceback"),
+        (DIGITS + "\ndef evaluate(model, dataset): return {}[0]", 1, "KeyError"),
         ("def model(:", 1, "SyntaxError"),
     ],
-    ids=["no dataset", "no module", "lazy", "raises", "syntax"],
+    ids=["no dataset", "no module", "lazy", "raises", "evaluation", "syntax"],
 )
 def test_a_bad_task_writes_nothing(tmp_path, task, status, words):
     assert words in command("run", project(tmp_path, GOOD, task), "--out", tmp_path / "run", status=status).stderr

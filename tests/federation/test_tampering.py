@@ -90,6 +90,8 @@ def test_any_edit_of_the_journal_is_named(run):
         assert fault(run) == (round, "journal")
     journal.write_text("".join(lines[:4] + lines[5:]))
     assert fault(run) == (1, "journal")
+    journal.write_text("".join(lines) + "0")
+    assert fault(run) == (2, "journal")
     journal.write_text("".join(lines[:-1]))
     assert fault(run) == (2, "head")
 
