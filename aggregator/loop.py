@@ -10,7 +10,7 @@ from eth_account.signers.local import LocalAccount
 from fedledger import store
 from fedledger.aggregator.defence import Defence
 from fedledger.aggregator.inbox import Inbox
-from fedledger.aggregator.step import Attendance, Step
+from fedledger.aggregator.step import Attendance, Judgement, Step
 from fedledger.contracts.archive import Archive
 from fedledger.contracts.federation import Reverted
 from fedledger.contracts.folding import RoundTrail
@@ -19,6 +19,7 @@ from fedledger.contracts.trail import Trail
 from fedledger.contracts.values import Outcome, SealedEvidence, Status, compact
 from fedledger.document import NO_HASH, to_hex
 from fedledger.errors import BadInput, Failure
+from fedledger.exact.aggregate import Aggregate
 from fedledger.exact.step import next_model
 from fedledger.folder import Deployment, Folder
 from fedledger.layout import Weights
@@ -27,7 +28,7 @@ from fedledger.learning.task import Task
 from fedledger.learning.validation import Validation, validation_hash
 from fedledger.model import encode_weights, model_hash, read_weights
 from fedledger.progress import Progress
-from fedledger.record import Kernel, Part, RoundRecord, Workings
+from fedledger.record import Entry, Kernel, Part, Recipe, RoundRecord, Workings
 from fedledger.seeds import Secrets, derive
 
 log = logging.getLogger(__name__)
@@ -124,41 +125,49 @@ class Aggregator:
         aggregate = step.aggregate(view, attendance, recipe, self.secrets.seed("noise", number))
         weights = next_model(view.model, aggregate)
         entries, evidence = step.entries(updates, attendance, recipe), step.evidence(judgement.measurements)
+        salt = to_hex(derive(self.secrets.seed("screens", number), "salt"))
+        private = agreement.mechanism is not None
+        outcome = Outcome(
+            round=number,
+            kernel=recipe.kernel,
+            parameter=recipe.parameter,
+            epsilon=self._epsilon(number, entries),
+            aggregate_root=aggregate.root,
+            model_hash=model_hash(agreement.layout, weights),
+            record_hash=self._write(number, salt, judgement, recipe, aggregate, weights),
+            evidence_root=SealedEvidence(number, salt, evidence).root if private else NO_HASH,
+        )
+        relayed = [answers[node].signature for node in sorted(answers.keys() - direct.keys())]
+        self.trail.federation.finalise(self._key, outcome, entries, relayed, [] if private else evidence)
+        return recipe.kernel
+
+    def _epsilon(self, round: int, entries: list[Entry]) -> int:
+        if (mechanism := self.archive.agreement.mechanism) is None:
+            return 0
+        turns = self.trail.most_turns(round, {entry.node for entry in entries if entry.part is Part.INCLUDED})
+        # This machine may round the budget's last millionth the other way than the owner's did.
+        return min(mechanism.spent(turns), self.trail.federation.terms.epsilon)
+
+    def _write(
+        self, round: int, salt: str, judgement: Judgement, recipe: Recipe, aggregate: Aggregate, weights: Weights
+    ) -> str:
+        """Writes a round's files over any from an earlier attempt, and gives the record's hash."""
 
         def write(name: str, data: bytes) -> str:
-            return self._folder.store.write(store.round_file(number, name), data)
+            return self._folder.store.write(store.round_file(round, name), data)
 
-        workings = Workings(
-            salt=to_hex(derive(self.secrets.seed("screens", number), "salt")),
-            measurements=judgement.measurements,
-            recipe=recipe,
-            findings_file=write(store.FINDINGS, encode_weights(judgement.findings)) if judgement.findings else None,
-        )
+        self._folder.write(self._folder.screen_state(round), encode_weights(judgement.state))
+        self._folder.store.remove(store.round_file(round, store.FINDINGS))
+        findings = write(store.FINDINGS, encode_weights(judgement.findings)) if judgement.findings else None
+        workings = Workings(salt=salt, measurements=judgement.measurements, recipe=recipe, findings_file=findings)
         record = RoundRecord(
-            round=number,
+            round=round,
             model_file=write(store.MODEL, encode_weights(weights)),
             aggregate_file=write(store.AGGREGATE, aggregate.encode()),
             workings_file=write(store.WORKINGS, workings.encode()),
             metrics=self._evaluator.metrics(weights),
         )
-        if judgement.state:
-            self._folder.write(self._folder.screen_state(number), encode_weights(judgement.state))
-        mechanism, joining = (agreement.mechanism, {entry.node for entry in entries if entry.part is Part.INCLUDED})
-        outcome = Outcome(
-            round=number,
-            kernel=recipe.kernel,
-            parameter=recipe.parameter,
-            epsilon=min(mechanism.spent(self.trail.most_turns(number, joining)), self.trail.federation.terms.epsilon)
-            if mechanism
-            else 0,
-            aggregate_root=aggregate.root,
-            model_hash=model_hash(agreement.layout, weights),
-            record_hash=write(store.RECORD, record.encode()),
-            evidence_root=SealedEvidence(number, workings.salt, evidence).root if mechanism else NO_HASH,
-        )
-        relayed = [answers[node].signature for node in sorted(answers.keys() - direct.keys())]
-        self.trail.federation.finalise(self._key, outcome, entries, relayed, [] if mechanism else evidence)
-        return recipe.kernel
+        return write(store.RECORD, record.encode())
 
     def _wrap_up(self) -> None:
         """What follows a finalised round. All of it can be done twice, since a crash may have cut it short."""
@@ -202,5 +211,4 @@ class Aggregator:
         self.trail.refresh()
 
     def _screen_state(self, round: int) -> Weights:
-        path = self._folder.screen_state(round)
-        return read_weights(path) if path.is_file() else {}
+        return read_weights(self._folder.screen_state(round)) if round else {}

@@ -109,6 +109,11 @@ class Queries:
             raise Failure(f"{path} is no model of this federation: {error}") from None
         changing = {tensor.name for tensor in layout.tensors}
         if same_bits({name: array for name, array in weights.items() if name not in changing}, archive.frozen):
+            if found == trail.model_hash(0):
+                return {"round": 0, "model_hash": found}
+            for round in (*trail.line, *trail.rounds):
+                if round.outcome and round.outcome.model_hash == found:
+                    return self._round(round)
             if repair := trail.repairs.get(found):
                 return {
                     "round": repair.round,
@@ -116,11 +121,6 @@ class Queries:
                     "repaired_by": repair.auditor,
                     "without": repair.without,
                 }
-            if found == trail.model_hash(0):
-                return {"round": 0, "model_hash": found}
-            for round in (*trail.line, *trail.rounds):
-                if round.outcome and round.outcome.model_hash == found:
-                    return self._round(round)
         raise Failure(f"no round of this federation made {path}")
 
     @cached_property

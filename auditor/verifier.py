@@ -142,7 +142,8 @@ class Verifier:
             names = set(source.names()) if source else None
             trail.refresh()
             return Audit(target, trail, self._config, names, None)
-        names, model = (set(folder.store.names()), folder.model.read_bytes() if folder.model.is_file() else None)
+        names = set(folder.store.names())
+        model = folder.model.read_bytes() if folder.model.is_file() else None
         if target.url:
             return Audit(target, target.trail(), self._config, names, model)
         with self._check("journal", 0):

@@ -52,14 +52,21 @@ def _logs(federation: Federation, first: int, last: int) -> Iterator[Any]:
 
 @cache
 def _declared() -> dict[str, tuple[str, list[Any], list[str]]]:
+    """Strings are read as bytes: the chain does not check that they are UTF-8, and a bad one must stop no reader."""
     return {
-        to_hex(event_abi_to_log_topic(event)): (name, event["inputs"], list(map(collapse_if_tuple, event["inputs"])))
+        to_hex(event_abi_to_log_topic(event)): (
+            name,
+            event["inputs"],
+            [collapse_if_tuple(field).replace("string", "bytes") for field in event["inputs"]],
+        )
         for name, event in abi("event").items()
     }
 
 
 def _by_name(inputs: list[Any], decoded: tuple[Any, ...]) -> dict[str, Any]:
     def field(described: Any, value: Any) -> Any:
+        if described["type"] == "string":
+            return value.decode(errors="replace")
         if described["type"] == "tuple[]":
             return [_by_name(described["components"], item) for item in value]
         return _by_name(described["components"], value) if described["type"] == "tuple" else value

@@ -1,5 +1,6 @@
 """How far an update teaches the wrong answers that a model gives on some examples."""
 
+import copy
 from pathlib import Path
 
 import torch
@@ -46,7 +47,7 @@ class Blame:
 
     @torch.no_grad()
     def _logits(self, model: nn.Module, batch: object) -> Tensor:
-        logits: Tensor = self._validation.task.forward(model, batch)[0].float()
+        logits: Tensor = self._validation.forward(model, copy.deepcopy(batch))[0].float()
         if logits.ndim != 2 or logits.shape[1] < 2:
             raise BadInput("trace needs a task whose outputs are one score for each class")
         return logits - logits.mean(1, keepdim=True)

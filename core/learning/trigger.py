@@ -63,7 +63,7 @@ class TriggerSearch:
         if len(self._examples[0]) < _MIN_EXAMPLES:
             return f"the validation set has fewer than {_MIN_EXAMPLES} examples"
         traced = batch[0][:2].clone().requires_grad_() + 0
-        outputs = self._validation.task.forward(self._validation.models[0], (traced, batch[1][:2]))[0]
+        outputs = self._validation.forward(self._validation.models[0], (traced, batch[1][:2]))[0]
         if not isinstance(outputs, Tensor) or outputs.ndim != 2 or outputs.shape[1] < 2 or not outputs.requires_grad:
             return "the model gives no class scores that follow its input smoothly"
         return None
@@ -179,5 +179,5 @@ class TriggerSearch:
 
     def _logits(self, model: nn.Module, inputs: Tensor) -> Tensor:
         batch = inputs.to(self._validation.batches[0][0].dtype, copy=True), self._examples[1].new_zeros(len(inputs))
-        logits: Tensor = self._validation.task.forward(model, batch)[0].float()
+        logits: Tensor = self._validation.forward(model, batch)[0].float()
         return logits - logits.mean(1, keepdim=True)

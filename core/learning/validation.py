@@ -1,5 +1,6 @@
 """The validation set that the aggregator and auditors hold, and models to try on it."""
 
+import copy
 import hashlib
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager
@@ -69,11 +70,18 @@ class Validation:
         """Two models to load weights into."""
 
         def ready(model: nn.Module) -> nn.Module:
-            self.task.forward(model.eval().requires_grad_(False), self.batches[0])
+            self.forward(model.eval().requires_grad_(False), copy.deepcopy(self.batches[0]))
             return model
 
         with self.task.blamed("running the model on validation_dataset()"):
             return state.on_model(self.task, self._weights, ready), state.on_model(self.task, self._weights, ready)
+
+    def forward(self, model: nn.Module, batch: Any) -> tuple[Any, Any]:
+        """From one seed, so that a model that draws random numbers even in eval mode scores the same for an auditor."""
+        torch.default_generator.manual_seed(0)
+        if self.task.device.type != "cpu":
+            torch.get_device_module(self.task.device).manual_seed(0)
+        return self.task.forward(model, batch)
 
     def fit(self, weights: Weights) -> Fit | None:
         """On the first batch. None unless the outputs are finite class scores, or values shaped like the targets."""
@@ -85,7 +93,7 @@ class Validation:
 
     def _fit(self, model: nn.Module) -> Fit | None:
         with torch.no_grad():
-            outputs, targets = self.task.forward(model, self.batches[0])
+            outputs, targets = self.forward(model, copy.deepcopy(self.batches[0]))
         if not all(isinstance(part, torch.Tensor) and part.ndim for part in (outputs, targets)):
             return None
         width = outputs.shape[-1] if outputs.ndim > 1 else 1

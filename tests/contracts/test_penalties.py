@@ -3,7 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fedledger.agreement import Policy
-from fedledger.contracts.federation import Reverted
+from fedledger.contracts.federation import Reverted, calldata
 from fedledger.contracts.membership import conclude
 from fedledger.contracts.values import Ballot
 from fedledger.record import MAX_PAIRS, SKETCH_BITS, Evidence, Pair, Part
@@ -123,6 +123,13 @@ def test_an_appeal_wipes_the_ballots_and_needs_a_deliberate_vote(consortium):
     assert outcome(consortium) == ("suspended", "escrow")
     vote(consortium, Ballot.FORFEIT, Ballot.FORFEIT)
     assert outcome(consortium) == ("banned", "pool")
+
+
+def test_an_appeal_that_is_not_text_stops_no_reader(consortium):
+    convict(consortium, TRIGGER)
+    data = calldata("appeal", ["bad ?"]).replace(b"bad ?", b"bad \xff")
+    consortium.federation.connection.send(NODES[1], {"to": consortium.federation.address, "data": data})
+    assert consortium.trail.nodes[1].penalties[0].appeal == "bad \ufffd"
 
 
 def test_the_owners_new_auditors_take_no_stake_until_the_node_accepts_them(consortium):

@@ -58,6 +58,9 @@ def train(model, dataset, node):
     optimizer.zero_grad()
 """,
     "every node has the same data": DIGITS + VALIDATION + "def dataset(node): return share(0, 6)",
+    "a model with dropout in eval mode, that changes its input": DIGITS
+    + VALIDATION
+    + "def forward(model, batch): return model(nn.functional.dropout(batch[0].mul_(2), 0.3)), batch[1]",
     "every node adds noise": DIGITS
     + VALIDATION
     + """
