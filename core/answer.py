@@ -62,7 +62,7 @@ class Answer:
             values = np.frombuffer(data, "<i2", layout.size, HEADER_SIZE)
             update = Update(values, np.frombuffer(data, np.int8, offset=HEADER_SIZE + values.nbytes))
             update.check(layout)
-        signature, salt_key = (data[len(MAGIC) : HEADER_SIZE - KEY_SIZE], data[HEADER_SIZE - KEY_SIZE : HEADER_SIZE])
+        signature, salt_key = data[len(MAGIC) : HEADER_SIZE - KEY_SIZE], data[HEADER_SIZE - KEY_SIZE : HEADER_SIZE]
         root = merkle.root(_leaves(slot, _chunks(layout, update, salt_key)))
         if slot.domain.commitment(slot.round, root).signer(signature) != address:
             raise Malformed(f"not what node {slot.node} signed for round {slot.round}")

@@ -20,11 +20,11 @@ abstract contract Roles {
     Terms internal _terms;
     Member[] internal _members;
     Seat[] internal _seats;
-    /// @dev Counts appointments of auditors. A party's money answers only to those that it has accepted.
-    uint32 internal _appointments;
     /// @dev Both hold an index plus one, so that zero means none.
     mapping(address => uint256) internal _nodeNumber;
     mapping(address => uint256) private _auditorNumber;
+    /// @dev Counts appointments of auditors. A party's money answers only to those that it has accepted.
+    uint32 internal _appointments;
 
     event AggregatorNamed(address indexed account);
     event AggregatorAnnounced(string url);

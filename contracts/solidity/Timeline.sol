@@ -15,11 +15,12 @@ abstract contract Timeline is Roles {
         uint32 impeaching;
     }
 
+    /// @dev Declared first, to share a slot that is already in use.
+    uint16 internal _depth;
     /// @dev Round 0 holds the starting model.
     mapping(uint16 round => Round) internal _rounds;
     /// @dev The standing rounds, in order, up to `_depth`.
     uint16[65536] internal _line;
-    uint16 internal _depth;
 
     event Approved(address indexed auditor, uint16 round);
 
