@@ -15,6 +15,7 @@ from fedledger.lab.attacks.attack import Attack, Cast
 from fedledger.lab.federation.run import Run, run_on
 from fedledger.lab.grid.plan import Cell
 from fedledger.lab.grid.theatre import Theatre
+from fedledger.lab.grid.turns import SharedTurns
 from fedledger.learning.state import on_model
 from fedledger.learning.task import Task
 from fedledger.learning.threads import one_thread
@@ -51,8 +52,10 @@ def play(cell: Cell, out: Path) -> None:
     for name, text in cell.files.items():
         write_durably(_home(cell, out) / name, text.encode())
     attack, cast = _parts(cell, out)
+    followed = cell.attack.use in ("absent", "none") and not cast.task.terms.privacy
+    turns = SharedTurns(out / "turns" / cell.baseline.name, keep=followed)
     with one_thread():
-        run = run_on(Theatre(attack, cast), cast.task.config, Folder(_home(cell, out) / "run"), silent)
+        run = run_on(Theatre(attack, cast, turns), cast.task.config, Folder(_home(cell, out) / "run"), silent)
     write_durably(_home(cell, out) / _RESULT, _score(run, attack, cast).encode())
 
 

@@ -1,5 +1,6 @@
 """Hosts a cell's nodes in its own process, the players last, so that an attack may know the honest updates."""
 
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,7 @@ from fedledger.folder import Folder
 from fedledger.lab.attacks.attack import Attack, Cast, Scene
 from fedledger.lab.federation.keyring import Keyring, account
 from fedledger.lab.federation.workers import outbox_of
+from fedledger.lab.grid.turns import SharedTurns
 from fedledger.layout import Weights
 from fedledger.learning.training import Trainer
 from fedledger.node.participant import Participant
@@ -23,26 +25,29 @@ class _Players(Trainer):
 
     scene: Scene
 
-    def __init__(self, attack: Attack, cast: Cast, archive: Archive) -> None:
+    def __init__(self, attack: Attack, cast: Cast, archive: Archive, turns: SharedTurns) -> None:
         super().__init__(cast.task, archive.agreement.layout, archive.frozen)
         self._attack = attack
+        self._turns = turns
 
     def train(self, index: int, data: Path | None, round: int, weights: Weights) -> Update:
         if index not in self.scene.cast.players or not self._attack.acts_in(round):
-            return super().train(index, data, round, weights)
+            archive, honestly = self.scene.archive, partial(super().train, index, data, round, weights)
+            return self._turns.take(index, round, archive.trail.model_hash(archive.parent(round)), honestly)
         change = self._attack.change(self.scene, index).astype(np.float32)
         return Update.quantise(self._layout, np.pad(change, (0, self._layout.size - len(change))))
 
 
 class Theatre:
-    def __init__(self, attack: Attack, cast: Cast) -> None:
+    def __init__(self, attack: Attack, cast: Cast, turns: SharedTurns) -> None:
         self._attack = attack
+        self._turns = turns
         self._cast = cast
 
     def brief(self, aggregator: Aggregator, folder: Folder, url: str) -> None:
         archive = aggregator.archive
         self._aggregator, self._keys = aggregator, [account(key) for key in Keyring.of(folder).nodes]
-        self._trainer = _Players(self._attack, self._cast, archive)
+        self._trainer = _Players(self._attack, self._cast, archive, self._turns)
         self._participant = Participant(self._cast.task, archive, outbox_of(folder, archive), self._trainer)
 
     def gather(self, round: RoundTrail) -> None:

@@ -41,6 +41,17 @@ def test_cheaters_are_caught_under_the_right_name_and_poison_costs_only_weight(t
         assert (row["honest_penalised"], row["accuracy"] > row["unattacked_accuracy"] - 0.02) == (0, True)
 
 
+def test_a_cell_that_reuses_turns_ends_with_the_bits_of_one_that_trains(tmp_path):
+    models = []
+    for folder, first in ((tmp_path / "shared", '"none", '), (tmp_path / "alone", "")):
+        folder.mkdir()
+        text = f'{FEDERATION}rounds = 3\nattacks = [{first}{{ use = "noisy-labels", start = 3 }}]'
+        row = rows_of(folder, text)["noisy-labels start=3"]
+        models.append((folder / "out/cells" / row["cell"] / "run/model.safetensors").read_bytes())
+    assert [(tmp_path / name / "out/turns").exists() for name in ("shared", "alone")] == [True, False]
+    assert models[0] == models[1]
+
+
 def test_unusual_and_imitated_nodes_are_never_penalised(tmp_path):
     attacks = '[{ use = "twins", negative = true }, "miscoded", "framing"]'
     rows = rows_of(
