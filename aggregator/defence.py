@@ -10,7 +10,7 @@ from typing import Any, Self
 from fedledger.aggregator.rules import DEFAULT_RULE, RULES
 from fedledger.aggregator.rules.custom import CustomRule
 from fedledger.aggregator.rules.rule import Rule
-from fedledger.aggregator.screens import DEFAULT_SCREENS, SCREENS
+from fedledger.aggregator.screens import DEFAULT_SCREENS, SCREENS, sparse_mask
 from fedledger.aggregator.screens.custom import CustomScreen
 from fedledger.aggregator.screens.screen import Screen
 from fedledger.code import load_module
@@ -28,9 +28,14 @@ class Defence:
         """`folder` holds the caller's copy of the user's own methods. Without it they cannot be run."""
         named = terms.aggregation
         method = named.rule or Method(use=DEFAULT_RULE)
-        if terms.privacy and named.rule and method.use != "mean":
+        if terms.central and named.rule and method.use != "mean":
             raise BadInput(
                 f'aggregation.rule: central privacy is not proven for {method.use}; use "mean" or leave it out'
+            )
+        if named.hiding and (named.screens or (named.rule and method.use != "mean")):
+            raise BadInput(
+                "aggregation.hiding: screens and robust rules cannot see hidden updates; remove hiding, or leave out "
+                "screens and rule"
             )
         rule = _build(method, "aggregation.rule", RULES, CustomRule, folder, arguments=2)
         if terms.round_size < rule.fewest_nodes():
@@ -38,13 +43,15 @@ class Defence:
                 f"aggregation.rule: {method.use} needs {rule.fewest_nodes()} nodes a round with these settings, and "
                 f"there are {terms.round_size}; lower hostile, add nodes or choose another rule"
             )
-        default = [] if named.rule else [Method(use=name) for name in DEFAULT_SCREENS]
+        default = [] if named.rule or named.hiding else [Method(use=name) for name in DEFAULT_SCREENS]
         methods = default if named.screens is None else named.screens
         screens = {
             it.use: _build(it, "aggregation.screens", SCREENS, CustomScreen, folder, arguments=1) for it in methods
         }
         if len(screens) < len(methods):
             raise BadInput("aggregation.screens: a screen is named twice; name each one once")
+        if terms.privacy and terms.privacy.kept_share < 1:
+            screens[sparse_mask.NAME] = sparse_mask.SparseMask(kept_share=terms.privacy.kept_share)
         return cls(rule, screens)
 
     @property

@@ -15,9 +15,12 @@ from fedledger.contracts.values import Hashes
 from fedledger.document import sha256
 from fedledger.errors import BadInput
 from fedledger.folder import Deployment, Folder
+from fedledger.hiding import homomorphic
+from fedledger.layout import parameters_of
 from fedledger.learning import state
 from fedledger.learning.evaluation import Evaluator
 from fedledger.learning.task import Task
+from fedledger.learning.training import require_trainable
 from fedledger.learning.validation import validation_hash
 from fedledger.model import encode_weights, model_hash
 from fedledger.record import Kernel
@@ -29,23 +32,32 @@ class Founding:
 
     def __init__(self, task: Task, auditors_close_windows: bool = False) -> None:
         config = self._config = task.config
-        rule = Defence.of(config.terms, config.path.parent).rule
-        layout, weights, frozen = state.split(task.model())
+        terms, rule = config.terms, Defence.of(config.terms, config.path.parent).rule
+        layout, weights, frozen = state.split(model := task.model())
+        require_trainable(task, model)
+        if terms.aggregation.hiding == "homomorphic":
+            homomorphic.library()
+        if terms.privacy and terms.privacy.kept_share < 1 and not task.has("validation_dataset"):
+            raise BadInput("privacy.kept_share: the mask comes from public data; add validation_dataset() to the task")
         # A fault found after the deployment could not be mended, since the agreement hashes the code.
         Evaluator(task, frozen).metrics(weights)
         self._files = {store.round_file(0, store.MODEL): (first := encode_weights(weights))}
         if frozen:
             self._files[store.FROZEN] = encode_weights(frozen)
         self.agreement = Agreement(
-            terms=config.terms,
+            terms=terms,
             code=code_hash(config.code_files),
             validation=validation_hash(task),
             layout=layout,
             first_model_file=sha256(first),
             frozen_file=sha256(self._files[store.FROZEN]) if frozen else None,
             policy=Policy(),
-            mechanism=Mechanism.for_terms(config.terms),
-            kernel=Kernel.NOISY_SUM if config.terms.privacy else rule.kernel,
+            mechanism=Mechanism.for_terms(terms, parameters_of(layout, weights)),
+            kernel=Kernel.HIDDEN_SUM
+            if terms.aggregation.hiding
+            else Kernel.NOISY_SUM
+            if terms.central
+            else rule.kernel,
             auditors_close_windows=auditors_close_windows,
         )
         self._files[store.AGREEMENT] = self.agreement.encode()

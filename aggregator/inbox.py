@@ -45,7 +45,7 @@ class Inbox:
     def accept(self, number: int, node: NodeTrail, data: bytes) -> bytes:
         """Gives the receipt. Sending the same answer again gives it again."""
         domain = self._trail.federation.domain
-        answer = Answer.decode(self._archive.agreement.layout, Slot(domain, number, node.index), data, node.address)
+        answer = self._archive.decode(Slot(domain, number, node.index), data)
         with self._lock:
             round = self.wanted(number, node)
             earlier = self._load(round).get(node.index)

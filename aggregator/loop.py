@@ -8,9 +8,12 @@ from functools import cache
 from eth_account.signers.local import LocalAccount
 
 from fedledger import store
+from fedledger.aggregator.board import Board
 from fedledger.aggregator.defence import Defence
+from fedledger.aggregator.hiding import Ask, Hiding
 from fedledger.aggregator.inbox import Inbox
 from fedledger.aggregator.step import Attendance, Judgement, Step
+from fedledger.answer import hidden_updates
 from fedledger.contracts.archive import Archive
 from fedledger.contracts.federation import Reverted
 from fedledger.contracts.folding import RoundTrail
@@ -27,6 +30,7 @@ from fedledger.learning.evaluation import Evaluator
 from fedledger.learning.task import Task
 from fedledger.learning.validation import Validation, validation_hash
 from fedledger.model import encode_weights, model_hash, read_weights
+from fedledger.notebook import Notebook
 from fedledger.progress import Progress
 from fedledger.record import Entry, Kernel, Part, Recipe, RoundRecord, Workings
 from fedledger.seeds import Secrets, derive
@@ -47,6 +51,7 @@ class Aggregator:
         self.inbox = Inbox(self.archive, folder, key)
         agreement = self.archive.agreement
         agreement.require(task.config)
+        self.board = Board(agreement.terms.deadline_seconds)
         if validation_hash(task) != agreement.validation:
             raise BadInput("validation_dataset() does not give the agreed validation set; restore its data")
         if not trail.rounds and folder.secrets() is None:
@@ -66,9 +71,13 @@ class Aggregator:
             self.trail.federation.send(self._key, "postBond", value=self.trail.federation.terms.bond)
             self.trail.refresh()
 
-    def run(self, gather: Callable[[RoundTrail], None], progress: Progress) -> None:
-        """`gather` returns once every selected node's answer is in the inbox, or its deadline has passed."""
+    def run(self, gather: Callable[[RoundTrail], None], progress: Progress, ask: Ask | None = None) -> None:
+        """`gather` returns once every selected node's answer is in the inbox, or its deadline has passed.
+
+        `ask` carries the stages of hiding, if the parties do not fetch them from the board.
+        """
         trail, skipped = self.trail, 0
+        hiding = Hiding(self.archive, Notebook(self._folder.private / "stages"), ask or self.board.ask)
         while True:
             trail.refresh()
             if trail.aggregator != self._key.address:
@@ -87,10 +96,11 @@ class Aggregator:
             seen = trail.block
             try:
                 if round := trail.open_round or self._open():
+                    hiding.prepare(round)
                     gather(round)
                     seen = trail.block
                     if round is trail.open_round:
-                        skipped = skipped + 1 if self._finalise(round) is Kernel.SKIPPED else 0
+                        skipped = skipped + 1 if self._finalise(round, hiding) is Kernel.SKIPPED else 0
             except Reverted as refusal:
                 # A late commitment, an overturn or a reorganisation came between reading the chain and writing to it.
                 trail.refresh()
@@ -112,16 +122,20 @@ class Aggregator:
         trail.refresh()
         return trail.open_round
 
-    def _finalise(self, round: RoundTrail) -> Kernel:
+    def _finalise(self, round: RoundTrail, hiding: Hiding) -> Kernel:
         number, step, agreement = round.number, self.step, self.archive.agreement
         answers = self.inbox.close(round)
         updates = self.archive.updates(answers)
         direct = dict(round.commitments)
         signed = {node: answer.root for node, answer in answers.items()}
-        attendance = Attendance(len(round.selected), direct | signed, frozenset(answers))
+        hidden = hidden_updates(answers)
+        total, transcript = hiding.reveal(round, answers)
+        attendance = Attendance(len(round.selected), direct | signed, frozenset(answers), frozenset(hidden), total)
         view = step.view(number, updates, self.archive, self._validation, self.secrets)
         judgement = step.judge(view, self._screen_state(round.parent))
-        recipe = step.recipe(updates, attendance, judgement.measurements)
+        judgement.findings.update(transcript)
+        view = step.masked(view, judgement.findings)
+        recipe = step.recipe(view.updates, attendance, judgement.measurements)
         aggregate = step.aggregate(view, attendance, recipe, self.secrets.seed("noise", number))
         weights = next_model(view.model, aggregate)
         entries, evidence = step.entries(updates, attendance, recipe), step.evidence(judgement.measurements)
@@ -142,11 +156,9 @@ class Aggregator:
         return recipe.kernel
 
     def _epsilon(self, round: int, entries: list[Entry]) -> int:
-        if (mechanism := self.archive.agreement.mechanism) is None:
-            return 0
-        turns = self.trail.most_turns(round, {entry.node for entry in entries if entry.part is Part.INCLUDED})
+        spent = self.archive.spent(round, {entry.node for entry in entries if entry.part is Part.INCLUDED})
         # This machine may round the budget's last millionth the other way than the owner's did.
-        return min(mechanism.spent(turns), self.trail.federation.terms.epsilon)
+        return min(spent, self.trail.federation.terms.epsilon)
 
     def _write(
         self, round: int, salt: str, judgement: Judgement, recipe: Recipe, aggregate: Aggregate, weights: Weights

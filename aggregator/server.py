@@ -15,10 +15,10 @@ from starlette.routing import Route
 from fedledger import store
 from fedledger.aggregator.inbox import NotWanted
 from fedledger.aggregator.loop import Aggregator
-from fedledger.answer import answer_size
 from fedledger.contracts.folding import NodeTrail
 from fedledger.document import from_hex, to_hex
 from fedledger.errors import Malformed
+from fedledger.hiding.stages import HOLDER, largest_answer, largest_reply
 from fedledger.wire.client import Unreachable
 from fedledger.wire.server import read_body
 
@@ -30,6 +30,7 @@ _STATUS = {store.NotStored: 404, NotWanted: 409, Malformed: 400, Unreachable: 50
 
 class Server:
     def __init__(self, aggregator: Aggregator) -> None:
+        self._board = aggregator.board
         self._aggregator = aggregator
         self._trail = aggregator.trail
         self._nonces: OrderedDict[str, float] = OrderedDict()
@@ -45,6 +46,8 @@ class Server:
             Route("/secrets", self._secrets),
             Route("/rounds/{round:int}/answer", self._has_answer),
             Route("/rounds/{round:int}/answer", self._upload, methods=["PUT"]),
+            Route("/rounds/{round:int}/question", self._question),
+            Route("/rounds/{round:int}/replies/{stage}", self._reply, methods=["PUT"]),
         ]
         return Starlette(routes=routes, exception_handlers=dict.fromkeys(_STATUS, _refusal))
 
@@ -86,8 +89,28 @@ class Server:
         inbox, round = self._aggregator.inbox, request.path_params["round"]
         node = await run_in_threadpool(self._node, request)
         inbox.wanted(round, node)
-        data = await read_body(request, answer_size(self._aggregator.archive.agreement.layout))
+        data = await read_body(request, largest_answer(self._aggregator.archive.agreement))
         return PlainTextResponse(to_hex(await run_in_threadpool(inbox.accept, round, node, data)))
+
+    def _question(self, request: Request) -> Response:
+        if asked := self._board.question(request.path_params["round"], self._party(request)):
+            return Response(asked[1], headers={"fedledger-stage": asked[0]}, media_type="application/octet-stream")
+        return Response(status_code=204)
+
+    async def _reply(self, request: Request) -> Response:
+        round, stage = request.path_params["round"], request.path_params["stage"]
+        self._board.require(round, stage, party := await run_in_threadpool(self._party, request))
+        reply = await read_body(request, largest_reply(self._aggregator.archive.agreement, party))
+        self._board.take(round, stage, party, reply)
+        return Response(status_code=204)
+
+    def _party(self, request: Request) -> int:
+        caller, trail = self._caller(request), self._trail
+        if node := trail.node_at.get(caller):
+            return node.index
+        if caller != trail.auditors[0]:
+            raise HTTPException(403, "only a node or the first auditor takes part in hiding")
+        return HOLDER
 
     def _node(self, request: Request, in_good_standing: bool = True) -> NodeTrail:
         if node := self._trail.node_at.get(self._caller(request, in_good_standing)):

@@ -7,12 +7,13 @@ from itertools import chain
 from typing import TYPE_CHECKING
 
 from fedledger.aggregator.defence import Defence
-from fedledger.aggregator.rules.custom import CustomRule
 from fedledger.aggregator.screens.screen import History, RoundView
+from fedledger.aggregator.screens.sparse_mask import kept
 from fedledger.agreement import Agreement
 from fedledger.document import to_hex
 from fedledger.exact.aggregate import Aggregate, combine, noisy_mean, private_clips
 from fedledger.exact.threads import one_blas_thread
+from fedledger.hiding.grid import Total
 from fedledger.layout import Weights
 from fedledger.record import ONE, Entry, Evidence, Kernel, Measurement, Offence, Part, Recipe
 from fedledger.seeds import Secrets, derive
@@ -33,11 +34,16 @@ class Judgement:
 
 @dataclass(frozen=True)
 class Attendance:
-    """Every root that a node committed or signed, and the nodes whose answers came, abstentions too."""
+    """Every root that a node committed or signed, and the nodes whose answers came, abstentions too.
+
+    Under hiding, `concealed` holds the nodes that sent a hidden update, and `total` their sum if it could be opened.
+    """
 
     selected: int
     commitments: dict[int, bytes]
     answered: frozenset[int]
+    concealed: frozenset[int] = frozenset()
+    total: Total | None = None
 
 
 @dataclass(frozen=True)
@@ -57,6 +63,7 @@ class Step:
         measurements = {}
         findings: Weights = {}
         next_state: Weights = {}
+        doubted = set[int]()
         for name, screen in self.defence.screens.items():
             own = replace(
                 view,
@@ -64,21 +71,29 @@ class Step:
                 state=_part(state, name),
                 findings=_part(claimed.findings, name) if claimed else {},
                 claimed=claimed.measurements.get(name, Measurement()) if claimed else None,
+                doubted=frozenset(doubted),
             )
-            if not len(view.updates):
+            if screen.needs_updates and not len(view.updates):
                 measurements[name] = Measurement(abstained="no updates")
             elif screen.needs_validation and view.validation is None:
                 measurements[name] = Measurement(abstained="the task has no validation_dataset()")
             else:
                 with one_blas_thread(), view.validation.threads() if view.validation else nullcontext():
                     measurements[name] = screen.measure(own)
+            doubted |= {node for node, it in screen.weights(measurements[name], view.policy).items() if not it}
             findings |= {f"{name}|{key}": array for key, array in own.findings.items()}
             next_state |= {f"{name}|{key}": array for key, array in own.state.items()}
         return Judgement(measurements, findings, next_state)
 
+    def masked(self, view: RoundView, findings: Weights) -> RoundView:
+        """The view that is combined: under Fed-SMP, with the updates cut to the round's mask."""
+        return replace(view, updates=view.updates.within(kept(view.updates.layout, findings)), findings=findings)
+
     def evidence(self, measurements: dict[str, Measurement]) -> list[Evidence]:
+        """The limits are calibrated on plain updates, so blurred ones cost stake only where no noise could mislead."""
         policy, screens = self.agreement.policy, self.defence.screens
-        return list(chain.from_iterable(screens[name].evidence(measurements[name], policy) for name in screens))
+        found = chain.from_iterable(screens[name].evidence(measurements[name], policy) for name in screens)
+        return [it for it in found if it.certain or not self.agreement.terms.blurred]
 
     def streak(
         self, node: int, offence: Offence, turns: list[int], evidence: Callable[[int], list[Evidence]]
@@ -100,6 +115,8 @@ class Step:
         skipped = Recipe(kernel=Kernel.SKIPPED, weights=[0] * count, clips=[0] * count)
         if len(attendance.answered) < self.agreement.terms.quorum_of(attendance.selected):
             return skipped
+        if self.agreement.terms.aggregation.hiding:
+            return Recipe(kernel=Kernel.HIDDEN_SUM, weights=[], clips=[]) if attendance.total else skipped
         if mechanism := self.agreement.mechanism:
             return Recipe(kernel=Kernel.NOISY_SUM, weights=[1] * count, clips=private_clips(updates, mechanism))
         weights = dict.fromkeys(updates.nodes, ONE)
@@ -122,9 +139,12 @@ class Step:
         if mechanism and recipe.kernel is Kernel.NOISY_SUM:
             # Bound to the inputs, so that not even a copy of the run, resumed twice, adds one noise to two sums.
             inputs = (f"{node}:{attendance.commitments[node].hex()}" for node in sorted(attendance.answered))
-            return noisy_mean(updates, recipe.clips, mechanism, derive(noise_seed, *inputs))
-        if isinstance(rule, CustomRule) and recipe.kernel is Kernel.CUSTOM:
-            return combine(updates, recipe, rule.change(view, recipe.weights))
+            mask = kept(updates.layout, view.findings)
+            return noisy_mean(updates, recipe.clips, mechanism, derive(noise_seed, *inputs), mask)
+        if attendance.total and recipe.kernel is Kernel.HIDDEN_SUM:
+            return attendance.total.mean
+        if recipe.kernel is Kernel.CUSTOM:
+            return combine(updates, recipe, rule.change(view, recipe))
         return combine(updates, recipe)
 
     def entries(self, updates: Updates, attendance: Attendance, recipe: Recipe) -> list[Entry]:
@@ -136,6 +156,9 @@ class Step:
         else:
             parts |= dict.fromkeys(attendance.answered, (Part.ABSTAINED, 0, 0))
             parts |= zip(updates.nodes, zip(recipe.parts(), recipe.weights, recipe.clips, strict=True), strict=True)
+            parts |= dict.fromkeys(attendance.concealed, (Part.UNUSED, 0, 0))
+            if attendance.total and recipe.kernel is Kernel.HIDDEN_SUM:
+                parts |= dict.fromkeys(attendance.total.nodes, (Part.INCLUDED, 1, 0))
         return [
             Entry(node=node, part=part, weight=weight, clip=clip, root=to_hex(attendance.commitments[node]))
             for node, (part, weight, clip) in sorted(parts.items())

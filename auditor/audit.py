@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING
 from fedledger.aggregator.defence import Defence
 from fedledger.aggregator.screens.screen import RoundView
 from fedledger.aggregator.step import Attendance, Step
-from fedledger.answer import Answer
+from fedledger.answer import Answer, hidden_updates
+from fedledger.auditor.holding import KeyHolder
 from fedledger.auditor.target import Target
 from fedledger.config import Config
 from fedledger.contracts.archive import Archive
@@ -17,6 +18,8 @@ from fedledger.contracts.values import Outcome
 from fedledger.document import NO_HASH
 from fedledger.errors import Failure
 from fedledger.exact.aggregate import Aggregate
+from fedledger.hiding.grid import Total
+from fedledger.hiding.unmasking import Transcript
 from fedledger.layout import Weights
 from fedledger.record import Evidence, Kernel, Workings
 from fedledger.seeds import Secrets
@@ -131,7 +134,28 @@ class Replay:
 
     @property
     def attendance(self) -> Attendance:
-        return Attendance(len(self.round.selected), self.round.commitments, frozenset(self.answers))
+        round, concealed = self.round, frozenset(hidden_updates(self.answers))
+        return Attendance(len(round.selected), round.commitments, frozenset(self.answers), concealed, self.total)
+
+    @cached_property
+    def findings(self) -> Weights:
+        return self.audit.inner_archive.findings(self.round.number)
+
+    @cached_property
+    def total(self) -> Total | None:
+        """The sum of a round's hidden updates, opened again."""
+        archive, number, target = self.audit.archive, self.round.number, self.audit.target
+        hiding = archive.agreement.terms.aggregation.hiding
+        if hiding is None or self.outcome.kernel is Kernel.SKIPPED:
+            return None
+        circle, hidden = archive.circle(number), hidden_updates(self.answers)
+        if hiding == "masking":
+            nodes, sums = Transcript.within(self.findings).unmask(circle, hidden, archive.agreement.layout.size)
+        elif opened := KeyHolder.replay(target.holder_folder, archive, circle, hidden):
+            nodes, sums = opened
+        else:
+            raise Skipped("needs the first auditor's sum key")
+        return archive.grid(number).total(nodes, sums)
 
     def view(self, screening: bool) -> RoundView:
         audit, updates = self.audit, self.updates
@@ -142,4 +166,5 @@ class Replay:
     def aggregate(self) -> Aggregate:
         recipe = self.workings.recipe
         noise = self.audit.secrets.seed("noise", self.round.number) if recipe.kernel is Kernel.NOISY_SUM else b""
-        return self.audit.step.aggregate(self.view(recipe.kernel is Kernel.CUSTOM), self.attendance, recipe, noise)
+        view = self.audit.step.masked(self.view(recipe.kernel is Kernel.CUSTOM), self.findings)
+        return self.audit.step.aggregate(view, self.attendance, recipe, noise)

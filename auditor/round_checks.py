@@ -47,7 +47,7 @@ def updates(replay: Replay) -> None:
 def screens(replay: Replay) -> None:
     """The screens give the recorded scores, within tolerance."""
     audit, recorded = replay.audit, replay.workings.measurements
-    findings = audit.inner_archive.findings(replay.round.number)
+    findings = replay.findings
     require(recorded.keys() == audit.step.defence.screens.keys(), "other screens ran than the agreed ones")
     if not recorded:
         return
@@ -63,7 +63,8 @@ def screens(replay: Replay) -> None:
 def weights(replay: Replay) -> None:
     """Weights and clip factors follow exactly from the recorded scores and the agreed rule."""
     computation, workings, outcome = replay.audit.step, replay.workings, replay.outcome
-    recipe = computation.recipe(replay.updates, replay.attendance, workings.measurements)
+    masked = computation.masked(replay.view(False), replay.findings).updates
+    recipe = computation.recipe(masked, replay.attendance, workings.measurements)
     same = recipe == workings.recipe and (recipe.kernel, recipe.parameter) == (outcome.kernel, outcome.parameter)
     require(same, "the agreed rule does not give the recorded weights and clip factors")
     entries = computation.entries(replay.updates, replay.attendance, recipe)
@@ -105,8 +106,7 @@ def evidence(replay: Replay) -> None:
 def epsilon(replay: Replay) -> None:
     """The epsilon on chain is what the most-used node has spent."""
     audit, round = replay.audit, replay.round
-    mechanism = audit.archive.agreement.mechanism
-    spent = mechanism.spent(audit.trail.most_turns(round.number, set(round.nodes(Part.INCLUDED)))) if mechanism else 0
+    spent = audit.archive.spent(round.number, set(round.nodes(Part.INCLUDED)))
     require(abs(replay.outcome.epsilon - spent) <= 1, "the epsilon on chain is not the one spent")
 
 

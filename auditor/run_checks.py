@@ -29,7 +29,7 @@ def agreement(audit: Audit) -> None:
     """The agreement is the one on chain, and its noise keeps within the epsilon that it states."""
     agreed = audit.archive.agreement
     privacy, mechanism = agreed.terms.privacy, agreed.mechanism
-    require((privacy is None) == (mechanism is None), "the agreement's privacy has no mechanism to match")
+    require(agreed.terms.central == (mechanism is not None), "the agreement's privacy has no mechanism to match")
     if privacy and mechanism:
         within = mechanism.spent(mechanism.turns) <= privacy.epsilon * MICRO + 1
         require(within and mechanism.delta == privacy.delta, "the agreed noise is too weak for the stated epsilon")

@@ -24,13 +24,17 @@ from fedledger.wire.keys import address_of
 
 @dataclass(frozen=True)
 class Target:
-    """With a URL, files come from the aggregator's server as far as `key` may read them, or from `folder`."""
+    """With a URL, files come from the aggregator's server as far as `key` may read them, or from `folder`.
+
+    `home` is the caller's own folder, where an auditor keeps the key to homomorphic sums.
+    """
 
     url: str | None = None
     address: str | None = None
     key: LocalAccount | None = None
     folder: Folder | None = None
     confirmations: int = 0
+    home: Path | None = None
 
     @classmethod
     def named(
@@ -40,6 +44,7 @@ class Target:
         key: LocalAccount | None = None,
         folder: Path | str | None = None,
         confirmations: int = 0,
+        home: Path | None = None,
     ) -> "Target":
         if "://" not in str(name):
             run = Folder(name)
@@ -48,8 +53,12 @@ class Target:
             return cls(address=run.deployment().address, key=key, folder=run)
         held = Folder(folder) if folder else None
         if contract := address or (held.deployment().address if held else None):
-            return cls(str(name), address_of(contract), key, held, confirmations)
+            return cls(str(name), address_of(contract), key, held, confirmations, home)
         raise BadInput("a chain's URL needs the contract too; give --address")
+
+    @property
+    def holder_folder(self) -> Path | None:
+        return self.home or (self.folder.private if self.folder else None)
 
     def trail(self, chain: EmbeddedChain | None = None) -> Trail:
         """For reading, unless `chain` is open for writing."""

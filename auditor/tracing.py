@@ -14,8 +14,8 @@ from fedledger.contracts.trail import Trail
 from fedledger.disk import write_durably
 from fedledger.document import Document, Hash, from_hex, sha256
 from fedledger.errors import BadInput
-from fedledger.exact.aggregate import Aggregate, combine
-from fedledger.layout import Array, moved
+from fedledger.exact.aggregate import combine
+from fedledger.layout import moved
 from fedledger.model import encode_weights, model_hash
 from fedledger.progress import Progress
 from fedledger.record import Kernel, Recipe, fixed
@@ -89,14 +89,14 @@ def repair(audit: Audit, nodes: Collection[int], out: Path, progress: Progress) 
     if out.exists():
         raise BadInput(f"{out} exists, and is never overwritten; name another file")
     if archive.agreement.kernel is Kernel.CUSTOM:
-        raise BadInput("repair cannot combine rounds again under a rule from a file; it needs a built-in rule")
+        raise BadInput("repair cannot combine rounds again under this rule; it needs one that a contract can prove")
     correction = np.zeros(layout.size)
     for done, round in enumerate(trail.line, 1):
         assert round.outcome
         if any(entry.weight and entry.node in nodes for entry in round.entries):
             replay = Replay(audit, round, round.outcome)
             without = _without(replay.workings.recipe, [node in nodes for node in replay.updates.nodes])
-            correction += _floats(combine(replay.updates, without)) - _floats(replay.aggregate)
+            correction += combine(replay.updates, without).floats() - replay.aggregate.floats()
         progress("Repairing", done, len(trail.line))
     original = archive.model(trail.tip)
     mended = mend(validation, moved(layout, original, correction) | archive.frozen, original | archive.frozen)
@@ -108,6 +108,8 @@ def _prepared(audit: Audit) -> "Validation":
     try:
         if audit.inner_archive.agreement.mechanism:
             raise BadInput("this reads single updates, so its result would lie outside the run's epsilon")
+        if audit.archive.agreement.terms.aggregation.hiding:
+            raise BadInput("this reads single updates, and this federation hides them")
         run_checks.task(audit)
         if validation := audit.any_validation:
             return validation
@@ -121,8 +123,3 @@ def _without(recipe: Recipe, dropped: list[bool]) -> Recipe:
     left = sum(map(bool, weights))
     trim = min(recipe.parameter, (left - 1) // 2) if recipe.kernel is Kernel.TRIMMED_SUM else recipe.parameter
     return Recipe(kernel=recipe.kernel if left else Kernel.SKIPPED, weights=weights, clips=recipe.clips, parameter=trim)
-
-
-def _floats(aggregate: Aggregate) -> Array:
-    floats: Array = np.ldexp(aggregate.values, aggregate.layout.spread(aggregate.exponents))
-    return floats

@@ -32,13 +32,15 @@ def verify(
     config: Path | str | None = None,
     head: str | None = None,
     confirmations: int = 0,
+    home: Path | None = None,
     progress: Progress = silent,
 ) -> Verdict:
     """Replays a run's folder, or the federation at `address` on the chain whose URL `run` is.
 
     Raises `VerificationFailed` if a check fails. The verdict lists any check that the caller had to skip.
+    `home` is the folder that holds the key to homomorphic sums.
     """
-    verdict = examine(Target.named(run, address, key, folder, confirmations), config, head, progress)
+    verdict = examine(Target.named(run, address, key, folder, confirmations, home), config, head, progress)
     if verdict.fault:
         raise VerificationFailed(verdict)
     return verdict

@@ -6,13 +6,16 @@ import time
 from eth_account.signers.local import LocalAccount
 
 from fedledger.auditor.disputes import dispute
+from fedledger.auditor.holding import KeyHolder
 from fedledger.auditor.settling import settle
 from fedledger.auditor.target import Target
 from fedledger.auditor.verdict import VerificationFailed
 from fedledger.auditor.verifier import Verifier
 from fedledger.config import Config
+from fedledger.contracts.archive import Archive
 from fedledger.contracts.federation import Reverted
 from fedledger.errors import BadInput
+from fedledger.hiding.stages import serve_question
 from fedledger.progress import Progress
 from fedledger.wire.client import Unreachable
 
@@ -42,6 +45,7 @@ def watch(target: Target, key: LocalAccount, config: Config, progress: Progress)
                 continue
             for node, ballot in settle(trail, key, verdict).items():
                 log.info("voted to %s on node %d", ballot, node)
+            _hold_the_key(target, verifier.audit.archive, key)
             if trail.finished and verdict.last_round == trail.tip and not verdict.fault:
                 return
         except (Unreachable, Reverted) as error:
@@ -49,3 +53,11 @@ def watch(target: Target, key: LocalAccount, config: Config, progress: Progress)
             if str(error) != said:
                 log.warning("waiting: %s", said := str(error))
         time.sleep(POLL_SECONDS)
+
+
+def _hold_the_key(target: Target, archive: Archive, key: LocalAccount) -> None:
+    trail, hiding = archive.trail, archive.agreement.terms.aggregation.hiding
+    if hiding == "homomorphic" and key.address == trail.auditors[0] and (round := trail.open_round):
+        client = target.client(trail)
+        assert client and target.holder_folder
+        serve_question(client, round.number, KeyHolder(target.holder_folder, archive, key, round.number).respond)

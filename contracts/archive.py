@@ -1,12 +1,16 @@
 """The store, read through the chain: every file is checked against the hash or commitment that binds it."""
 
+from collections.abc import Collection
 from functools import cached_property, lru_cache
 
 from fedledger import store
 from fedledger.answer import Answer, Slot
 from fedledger.contracts.trail import Trail
+from fedledger.document import from_hex
 from fedledger.errors import Malformed
 from fedledger.exact.aggregate import Aggregate
+from fedledger.hiding.circle import Circle
+from fedledger.hiding.grid import Grid
 from fedledger.layout import Weights
 from fedledger.model import decode_weights, encode_weights, model_hash
 from fedledger.record import Part, RoundRecord, Test, Workings
@@ -68,10 +72,24 @@ class Archive:
         """The whole model after a round, frozen tensors too, as `safetensors.torch.load_model` takes it."""
         return encode_weights(self.model(round) | self.frozen)
 
+    def decode(self, slot: Slot, data: bytes) -> Answer:
+        hiding = self.agreement.terms.aggregation.hiding is not None
+        return Answer.decode(self.agreement.layout, slot, data, self.trail.nodes[slot.node].address, hiding)
+
+    def circle(self, round: int) -> Circle:
+        trail, opened = self.trail, self.trail.rounds[round - 1]
+        members = {node: trail.nodes[node].address for node in opened.selected}
+        return Circle(trail.federation.domain, round, members, from_hex(trail.model_hash(opened.parent)))
+
+    def grid(self, round: int) -> Grid:
+        last = self.parent(round)
+        before, after = self.model(self.parent(last) if last else 0), self.model(last)
+        return Grid.after(self.agreement.layout, before, after, len(self.trail.rounds[round - 1].selected))
+
     def signed_answer(self, round: int, node: int) -> Answer:
         name, slot = update_file(round, node), Slot(self.trail.federation.domain, round, node)
         try:
-            return Answer.decode(self.agreement.layout, slot, self.source.read(name), self.trail.nodes[node].address)
+            return self.decode(slot, self.source.read(name))
         except Malformed as error:
             raise Malformed(f"{name}: {error}") from None
 
@@ -87,6 +105,14 @@ class Archive:
 
     def updates(self, answers: dict[int, Answer]) -> Updates:
         return Updates.stack(self.agreement.layout, {node: it.update for node, it in answers.items() if it.update})
+
+    def spent(self, round: int, included: Collection[int]) -> int:
+        """Epsilon in millionths after a round. Under local privacy an upload that went unused has been seen too."""
+        if (budget := self.agreement.budget) is None:
+            return 0
+        trail = self.trail
+        turns = trail.most_turns(round, included) if self.agreement.mechanism else trail.most_selections(round)
+        return budget.spent(min(turns, budget.turns))
 
     def turns(self, node: int) -> list[int]:
         return self.trail.nodes[node].standing_turns

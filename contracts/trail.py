@@ -1,7 +1,7 @@
 """A federation's history, folded from its events. Every party reads the chain through this."""
 
 import threading
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections.abc import Collection
 
 from fedledger.agreement import Agreement
@@ -107,3 +107,6 @@ class Trail(Folded):
     def most_turns(self, round: int, joining: Collection[int]) -> int:
         """The turns of the most-used node, once `joining` have taken part in `round`."""
         return max(bisect_left(node.turns, round) + (node.index in joining) for node in self.nodes)
+
+    def most_selections(self, round: int) -> int:
+        return max(bisect_right(node.selections, round) for node in self.nodes)

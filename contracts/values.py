@@ -90,15 +90,15 @@ class ChainTerms(NamedTuple):
 
     @classmethod
     def of(cls, agreement: Agreement) -> Self:
-        terms, money, mechanism = agreement.terms, agreement.terms.money, agreement.mechanism
+        terms, money, budget = agreement.terms, agreement.terms.money, agreement.budget
         return cls(
             wait_seconds=money.wait_seconds,
             round_seconds=terms.deadline_seconds,
             challenge_seconds=money.challenge_seconds,
             nodes=terms.nodes,
             rounds=terms.rounds,
-            turns=mechanism.turns if mechanism else 2**16 - 1,
-            epsilon=mechanism.spent(mechanism.turns) if mechanism else 0,
+            turns=budget.turns if budget else 2**16 - 1,
+            epsilon=budget.spent(budget.turns) if budget else 0,
             kernel=agreement.kernel,
             open_registration=terms.open_registration,
             penalties=terms.privacy.penalties if terms.privacy else True,

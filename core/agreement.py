@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from fedledger.accounting import Mechanism
+from fedledger.accounting import Allowance, Mechanism
 from fedledger.code import code_hash
 from fedledger.config import Config, Terms
 from fedledger.document import Document, Hash
@@ -41,6 +41,10 @@ class Agreement(Document):
     kernel: Kernel
     # Under `run` one user is every party, and the audit at the end leaves nothing to wait for.
     auditors_close_windows: bool
+
+    @property
+    def budget(self) -> Mechanism | Allowance | None:
+        return self.mechanism or Allowance.for_terms(self.terms)
 
     def require(self, config: Config) -> None:
         """Refuses a party's own config or code where it is not what was agreed."""

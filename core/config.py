@@ -15,6 +15,7 @@ MAX_NODES = 100_000
 MAX_NODES_PER_ROUND = 1_000
 # Round numbers have 16 bits, and an overturned round uses one up.
 MAX_ROUNDS = 60_000
+MIN_HIDING_NODES = 3
 DAY = 24 * 3600
 
 
@@ -58,6 +59,7 @@ class Training(Section):
     batch_size: int = Field(default=32, ge=1, description="use a whole number of examples, 1 or more")
     learning_rate: float = Field(default=0.03, gt=0, description="use a positive number, such as 0.03")
     momentum: float = Field(default=0.0, ge=0, lt=1, description="use a number from 0 to under 1")
+    protections: list[NamedMethod] = Field(default=[], description='list them by name, as in protections = ["noise"]')
 
 
 class Aggregation(Section):
@@ -65,6 +67,7 @@ class Aggregation(Section):
     screens: list[NamedMethod] | None = Field(
         default=None, description='list screens by name, as in screens = ["sybil"]'
     )
+    hiding: Literal["masking", "homomorphic"] | None = Field(default=None, description='use "masking" or "homomorphic"')
 
     @property
     def methods(self) -> list[Method]:
@@ -72,12 +75,14 @@ class Aggregation(Section):
 
 
 class Privacy(Section):
-    mode: Literal["central"] = Field(description='use mode = "central", the only mode there is')
+    mode: Literal["central", "local"] = Field(description='use mode = "central" or mode = "local"')
     epsilon: float = Field(ge=0.01, le=1000, description="use a number from 0.01 to 1000, such as 8.0")
-    delta: float = Field(default=1e-5, gt=0, lt=1, description="use a number well under 1/nodes, as 1e-5")
-    clip_norm: float = Field(
-        default=0.5, ge=1e-9, le=1e9, description="use the L2 norm of a typical update, such as 0.5"
+    delta: float = Field(default=1e-5, ge=1e-30, lt=1, description="use a number from 1e-30 to well under 1, as 1e-5")
+    clip_norm: float | None = Field(
+        default=None, ge=1e-9, le=1e9, description="use a positive L2 norm, or leave it out to have one chosen"
     )
+    server_rate: float = Field(default=1.0, ge=0.01, le=8, description="use a number from 0.01 to 8")
+    kept_share: float = Field(default=1.0, gt=0, le=1, description="use a share of the parameters, up to 1")
     penalties: bool = Field(default=True, description="use true or false")
 
 
@@ -141,7 +146,23 @@ class Terms(Section):
             raise ValueError(f"nodes_per_round: {self.round_size} is too many; set it to {most} or fewer")
         if (self.quorum or 0) > self.round_size:
             raise ValueError(f"quorum: more than a round's nodes; set it to {self.round_size} or fewer")
+        if self.privacy and self.privacy.mode == "local":
+            for key in (key for key in ("server_rate", "kept_share") if getattr(self.privacy, key) != 1):
+                raise ValueError(f"privacy.{key}: only central privacy has it; remove it")
+        if self.aggregation.hiding and self.central:
+            raise ValueError('aggregation.hiding: central privacy must see updates to clip them; use mode = "local"')
+        if self.aggregation.hiding and self.round_size < MIN_HIDING_NODES:
+            raise ValueError(f"aggregation.hiding: a sum of under {MIN_HIDING_NODES} updates hides none; add nodes")
         return self
+
+    @property
+    def central(self) -> bool:
+        return self.privacy is not None and self.privacy.mode == "central"
+
+    @property
+    def blurred(self) -> bool:
+        """Whether honest nodes add noise to their updates, or take parts out."""
+        return bool(self.training.protections) or (self.privacy is not None and not self.central)
 
     @property
     def round_size(self) -> int:

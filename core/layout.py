@@ -82,6 +82,11 @@ def flat(array: Array) -> Array:
     return values.view(values.real.dtype)
 
 
+def parameters_of(layout: Layout, weights: Weights) -> Array:
+    """As one float32 vector."""
+    return np.concatenate([flat(weights[it.name]) for it in layout.tensors if it.role == "parameter"], dtype=np.float32)
+
+
 def moved(layout: Layout, weights: Weights, change: Array) -> Weights:
     """The weights with a vector of floats added to the parameters."""
     result = dict(weights)

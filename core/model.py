@@ -44,6 +44,15 @@ def decode_weights(data: bytes) -> Weights:
         raise Malformed(f"not a safetensors file of master weights ({error})") from None
 
 
+def pack(parts: dict[str, bytes]) -> bytes:
+    """Named byte strings, as a safetensors file."""
+    return encode_weights({name: np.frombuffer(part, np.uint8) for name, part in parts.items()})
+
+
+def unpack(packed: bytes) -> dict[str, bytes]:
+    return {name: array.tobytes() for name, array in decode_weights(packed).items()}
+
+
 def read_weights(path: Path) -> Weights:
     return decode_weights(path.read_bytes())
 

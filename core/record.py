@@ -53,6 +53,7 @@ class Kernel(IntEnum):
     SIGN_VOTE = 3
     NOISY_SUM = 4
     CUSTOM = 5
+    HIDDEN_SUM = 6
 
 
 class Part(IntEnum):
@@ -123,6 +124,12 @@ class Evidence(Document):
     other: int = 0
     score: int
     sketches: str = "0x"
+
+    @property
+    def certain(self) -> bool:
+        """Whether no noise could explain it: an empty update, or an exact copy."""
+        first, second = self.sketches[2:][: SKETCH_BITS // 4], self.sketches[2:][SKETCH_BITS // 4 :]
+        return (self.test is Test.EFFORT and self.score == 0) or (self.test is Test.COPY and first == second)
 
     @property
     def accused(self) -> Iterable[int]:

@@ -82,6 +82,10 @@ class Updates:
             return self
         return Updates.stack(self.layout, {self.nodes[row]: self[row] for row in rows})
 
+    def within(self, kept: Array | None) -> "Updates":
+        """With zeros wherever `kept` is false."""
+        return self if kept is None else Updates(self.layout, self.nodes, self.values * kept, self.exponents)
+
     @cached_property
     def floats(self) -> Array:
         """The changes to the parameters as a float32 matrix."""

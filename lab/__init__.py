@@ -6,7 +6,7 @@ from fedledger.lab.federation.run import Run, run_federation
 from fedledger.progress import Progress, silent
 from fedledger.rows import Row
 
-__all__ = ["Run", "run_federation", "run_grid"]
+__all__ = ["Run", "run_federation", "run_grid", "run_leakage"]
 
 
 def run_grid(
@@ -17,3 +17,12 @@ def run_grid(
     from fedledger.lab.grid.run import run_cells
 
     return run_cells(Path(grid).resolve(), Path(out).resolve(), workers, progress)
+
+
+def run_leakage(
+    plan: Path | str, out: Path | str, *, workers: int | None = None, progress: Progress = silent
+) -> list[Row]:
+    """Writes `table.csv`, `table.json` and `sheet.png` in `out`, and gives the table. The same call resumes."""
+    from fedledger.lab.leakage.run import run_trials
+
+    return run_trials(Path(plan).resolve(), Path(out).resolve(), workers, progress)

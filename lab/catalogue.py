@@ -1,10 +1,24 @@
 """Every built-in method, described from its own class."""
 
+from collections.abc import Mapping
+
 from fedledger.aggregator.rules import RULES
 from fedledger.aggregator.screens import SCREENS
+from fedledger.config import Section
 from fedledger.lab.attacks import ATTACKS
 from fedledger.lab.datasets.splits import SPLITS
+from fedledger.lab.leakage import SNOOPS
+from fedledger.learning.protections import PROTECTIONS
 from fedledger.rows import Row
+
+_KINDS: dict[str, Mapping[str, type[Section]]] = {
+    "attack": ATTACKS,
+    "leakage": SNOOPS,
+    "rule": RULES,
+    "screen": SCREENS,
+    "protection": PROTECTIONS,
+    "split": SPLITS,
+}
 
 
 def catalogue() -> list[Row]:
@@ -15,6 +29,6 @@ def catalogue() -> list[Row]:
             "settings": {setting: field.default for setting, field in method.model_fields.items()},
             "about": (method.__doc__ or "").splitlines()[0],
         }
-        for kind, methods in (("attack", ATTACKS), ("rule", RULES), ("screen", SCREENS), ("split", SPLITS))
+        for kind, methods in _KINDS.items()
         for name, method in methods.items()
     ]

@@ -1,15 +1,18 @@
 """A node's answer to a round. `run` and `fedledger node` share this, and differ in how the answer travels."""
 
+from bisect import bisect_left
 from dataclasses import dataclass
 from pathlib import Path
 
 from eth_account.signers.local import LocalAccount
 
+from fedledger.accounting import Allowance
 from fedledger.answer import Answer
 from fedledger.contracts.archive import Archive
 from fedledger.errors import Failure
 from fedledger.learning.task import Task
 from fedledger.learning.training import Trainer
+from fedledger.node.hiding import hider_for
 from fedledger.node.outbox import Outbox
 
 
@@ -28,13 +31,29 @@ class Participant:
         archive.agreement.require(task.config)
         self._archive = archive
         self._outbox = outbox
+        self._allowance = Allowance.for_terms(task.terms)
         self._trainer = trainer or Trainer(task, archive.agreement.layout, archive.frozen)
 
     def answer(self, key: LocalAccount, index: int, data: Path | None, round: int) -> Turn:
         if kept := self._outbox.kept(key, index, round):
             return Turn(kept)
         weights = self._archive.model(self._archive.parent(round))
+        hider = hider_for(self._archive, self._outbox, key, index, round)
         try:
-            return Turn(self._outbox.sign(key, index, round, self._trainer.train(index, data, round, weights)))
+            spent = self._spent(index, round)
+            update = self._trainer.train(index, data, round, weights)
+            if self._allowance:
+                self._outbox.spend(index, spent + 1)
+            content = hider.hide(self._archive.grid(round).encode(update)) if hider else update
         except Failure as excuse:
             return Turn(self._outbox.sign(key, index, round, None), excuse)
+        return Turn(self._outbox.sign(key, index, round, content))
+
+    def _spent(self, index: int, round: int) -> int:
+        """The node's own count is written before an update leaves it. The chain's stands in if that file is lost."""
+        if self._allowance is None:
+            return 0
+        spent = max(self._outbox.spent(index), bisect_left(self._archive.trail.nodes[index].turns, round))
+        if spent >= self._allowance.turns:
+            raise Failure("its privacy budget is spent")
+        return spent

@@ -14,7 +14,9 @@ from fedledger.contracts.trail import Trail
 from fedledger.contracts.values import Place, Status
 from fedledger.errors import BadInput, Failure, Malformed, TaskFault
 from fedledger.folder import exclusive
+from fedledger.hiding.stages import serve_question
 from fedledger.learning.task import Task
+from fedledger.node.hiding import hider_for
 from fedledger.node.outbox import Outbox
 from fedledger.node.participant import Participant
 from fedledger.receipts import Receipts
@@ -84,15 +86,19 @@ class Site:
         if trail.url != self._url:
             self._connect(trail.url)
         round = trail.open_round
-        if round and round.number > self._answered and node.index in round.selected:
+        if round is None or node.index not in round.selected:
+            return
+        if hider := hider_for(self._archive, self._outbox, self._key, node.index, round.number):
+            serve_question(self._client, round.number, hider.respond)
+        if round.number > self._answered and (hider is None or hider.ready):
             self._take_turn(node.index, round)
             self._answered = round.number
 
     def _connect(self, url: str) -> None:
         domain = self._trail.federation.domain
         self._client = AggregatorClient(url, domain, self._key)
-        archive = Archive(self._trail, self._client)
-        self._outbox = Outbox(self._folder / "outbox", domain, archive.agreement.layout)
+        archive = self._archive = Archive(self._trail, self._client)
+        self._outbox = Outbox.of(self._folder, archive)
         self._participant = Participant(self._task, archive, self._outbox)
         self._url = url
 

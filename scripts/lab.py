@@ -11,12 +11,15 @@ from fedledger.scripts.output import show, table
 
 app = commands("Compare attacks and defences on simulated federations.")
 
+Out = Annotated[Path | None, typer.Option(help="Beside the file if left out. Naming it again resumes.")]
+Workers = Annotated[int | None, typer.Option(min=1, help="Experiments at a time; one a core if left out.")]
+
 
 @app.command()
 def run(
     grid: Annotated[Path, typer.Argument(help="A grid.toml.")],
-    out: Annotated[Path | None, typer.Option(help="Beside the grid if left out. Naming it again resumes.")] = None,
-    workers: Annotated[int | None, typer.Option(min=1, help="Cells at a time; one a core if left out.")] = None,
+    out: Out = None,
+    workers: Workers = None,
 ) -> None:
     """Run attacks by defences by splits by seeds, and write a table and plots."""
     from fedledger.lab import run_grid
@@ -29,9 +32,27 @@ def run(
     say(f"The whole table and its plots are in {out}")
 
 
+@app.command()
+def leakage(
+    plan: Annotated[Path, typer.Argument(help="A federation.toml, to which you may add attacks and defences.")],
+    out: Out = None,
+    workers: Workers = None,
+) -> None:
+    """Attack one node's privacy under each defence, and write a table and a sheet of pictures."""
+    from fedledger.lab import run_leakage
+
+    out = out or plan.with_name(f"{plan.stem}-leakage")
+    with progress_bar() as progress:
+        rows = run_leakage(plan, out, workers=workers, progress=progress)
+    table(
+        rows, [it for it in ("attack", "defence", "accuracy", "psnr", "guess_psnr", "auc", "likeness") if it in rows[0]]
+    )
+    say(f"The whole table and any pictures are in {out}")
+
+
 @app.command("list")
 def list_methods(as_json: Json = False, as_csv: Csv = False) -> None:
-    """Name every attack, rule, screen and split, with its paper and settings."""
+    """Name every attack, defence and split, with its paper and settings."""
     from fedledger.lab.catalogue import catalogue
 
     show(catalogue(), as_json, as_csv, ("kind", "name", "settings", "about"))

@@ -76,9 +76,12 @@ def _summarise(run: "Run") -> None:
         say(f"Screen {screen} held back: {caveat}")
     if privacy:
         outside = "; the penalties lie outside it" if privacy.penalties else ""
-        say(f"Privacy:   epsilon {last['epsilon']:.4g} at delta {privacy.delta:g} for each whole node{outside}")
+        unit = f"whole node{outside}" if run.terms.central else "record"
+        say(f"Privacy:   epsilon {last['epsilon']:.4g} at delta {privacy.delta:g} for each {unit}")
     else:
         say("Privacy:   no guarantee; the config has no [privacy] table")
+    if hiding := run.terms.aggregation.hiding:
+        say(f"Hidden:    hiding = {hiding!r} gives up screens, robust rules, fraud proofs and tracing")
     say(f"Audit:     verified, by {len(run.verdict.passed)} checks; the chain's head is {run.verdict.head}")
     say(f"Model:     {run.folder / 'model.safetensors'}")
 

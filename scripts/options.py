@@ -51,7 +51,9 @@ def unlock(keystore: Path) -> "LocalAccount":
 def target(run: str, address: str | None, key: Path | None, folder: Path | None = None) -> "Target":
     from fedledger.auditor.target import Target
 
-    return Target.named(run, address, unlock(key) if key else None, folder, confirmations())
+    return Target.named(
+        run, address, unlock(key) if key else None, folder, confirmations(), key and node_folder(key, None)
+    )
 
 
 def confirmations() -> int:

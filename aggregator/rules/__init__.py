@@ -5,6 +5,7 @@ from fedledger.aggregator.rules.mean import ClippedMean, Mean
 from fedledger.aggregator.rules.rule import Rule
 from fedledger.aggregator.rules.sign_vote import SignVote
 from fedledger.aggregator.rules.trimmed import Median, TrimmedMean
+from fedledger.aggregator.rules.weak_dp import WeakDp
 
 RULES: dict[str, type[Rule]] = {
     "mean": Mean,
@@ -14,5 +15,6 @@ RULES: dict[str, type[Rule]] = {
     "sign-vote": SignVote,
     "krum": Krum,
     "multi-krum": MultiKrum,
+    "weak-dp": WeakDp,
 }
 DEFAULT_RULE = "clipped-mean"

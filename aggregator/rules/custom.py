@@ -27,10 +27,10 @@ class CustomRule(Rule):
     def recipe(self, updates: Updates, weights: list[int]) -> Recipe:
         return Recipe(kernel=Kernel.CUSTOM, weights=weights, clips=[UNCLIPPED] * len(updates))
 
-    def change(self, view: RoundView, weights: list[int]) -> Update:
+    def change(self, view: RoundView, recipe: Recipe) -> Update:
         layout = view.updates.layout
         with users_code(self.name):
-            change = np.asarray(self.function(view, np.array(weights) / ONE), np.float32)
+            change = np.asarray(self.function(view, np.array(recipe.weights) / ONE), np.float32)
         if change.shape != (layout.parameter_size,):
             raise BadInput(f"{self.name} must return a vector as long as one row of view.updates.floats")
         return Update.quantise(layout, np.pad(change, (0, layout.size - len(change))))

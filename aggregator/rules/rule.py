@@ -4,9 +4,10 @@ from typing import ClassVar
 
 from pydantic import Field
 
+from fedledger.aggregator.screens.screen import RoundView
 from fedledger.config import Section
 from fedledger.record import Kernel, Recipe
-from fedledger.update import Updates
+from fedledger.update import Update, Updates
 
 
 class Rule(Section):
@@ -16,6 +17,10 @@ class Rule(Section):
 
     def recipe(self, updates: Updates, weights: list[int]) -> Recipe:
         """Exact integer arithmetic on the updates that the screens left a weight, and on those weights."""
+        raise NotImplementedError
+
+    def change(self, view: RoundView, recipe: Recipe) -> Update:
+        """The change to the parameters, for a rule whose kernel is `CUSTOM`."""
         raise NotImplementedError
 
     def fewest_nodes(self) -> int:

@@ -27,8 +27,8 @@ _SEARCH_BUDGET = 2_500_000
 class Backdoor(Screen):
     """Searches for a trigger that a node's updates teach (our own test, after Wang 2019).
 
-    A cheap scan of each update nominates a few nodes for a search, and the longest unsearched take a turn too.
-    Accomplices share a trigger, so one that is found is tried on the others.
+    A cheap scan of each update nominates a few nodes for a search, and the longest unsearched take a turn too,
+    sooner if another screen doubts them. Accomplices share a trigger, so one that is found is tried on the others.
     """
 
     needs_validation: ClassVar[bool] = True
@@ -88,9 +88,9 @@ class _Hunt:
             node for node in sorted(scans, key=lambda it: -scans[it].peak) if scans[node].peak >= _NOMINATING_PEAK
         ]
         searched = {*nominated[:room], *suspects.keys() & scans.keys()}
-        searched |= {
-            *self._longest_without("searched", [node for node in scans if node not in searched])[: -(-room // 2)]
-        }
+        for group in (view.doubted, scans):
+            waiting = [node for node in scans if node in group and node not in searched]
+            searched |= {*self._longest_without("searched", waiting)[: -(-room // 2)]}
         for node in sorted(searched):
             self._search_in(node, scans[node], [suspects[node]] if node in suspects else [])
         if self.best and (leader := max(self.best.values(), key=lambda it: it[0]))[0] >= view.policy.trigger_from:

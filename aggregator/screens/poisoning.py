@@ -4,7 +4,7 @@ An honest site with miscoded labels looks the same, so this costs weight and nev
 """
 
 from statistics import median_low
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 
@@ -14,11 +14,17 @@ from fedledger.agreement import Policy
 from fedledger.layout import Array
 from fedledger.record import Measurement, fixed
 
+if TYPE_CHECKING:
+    from fedledger.learning.validation import Fit
+
 _MIN_NODES = 3
 _MEMORY = 0.6
 # An honest site with few classes loses about this much correlation with the targets.
 _HONEST_LOSS = 0.2
 _LIMIT = -80
+_LEAST_FLOOR = 0.03
+_FLOOR_MULTIPLE = 20
+_FLOOR_MEMORY = 0.7
 
 
 class Poisoning(Screen):
@@ -26,14 +32,14 @@ class Poisoning(Screen):
 
     An update scores the correlation of its effect on the outputs with the model's errors, less any collapse in the
     model's fit. Unlike accuracy this ignores a shift towards the classes that a node holds, which every uneven site
-    causes. A node's score is a running average over its turns.
+    causes. A node's score is a running average over its turns, and is lower for a few turns after a high `floor`.
     """
 
     needs_validation: ClassVar[bool] = True
 
     def measure(self, view: RoundView) -> Measurement:
         assert view.validation
-        updates, scores = view.updates, {}
+        updates, floors = view.updates, {}
         if len(updates) < _MIN_NODES:
             return Measurement(abstained=f"fewer than {_MIN_NODES} updates")
         if (start := view.validation.fit(view.model)) is None:
@@ -54,7 +60,12 @@ class Poisoning(Screen):
                 )
             earlier = view.state.get(str(node), np.array([score]))
             view.state[str(node)] = _MEMORY * earlier + (1 - _MEMORY) * score
-            scores[node] = fixed(view.state[str(node)][0])
+            floors[node] = floor(moved) if moved else 0.0
+        limit, scores = max(_LEAST_FLOOR, _FLOOR_MULTIPLE * median_low(floors.values())), {}
+        for node, own in floors.items():
+            earlier = view.state.get(f"{node}/floor", np.zeros(1))
+            view.state[f"{node}/floor"] = doubt = np.maximum(_FLOOR_MEMORY * earlier, min(own / limit, 3))
+            scores[node] = fixed(min(view.state[str(node)][0], 1 - doubt[0]))
         return Measurement(scores=scores)
 
     def weights(self, measurement: Measurement, policy: Policy) -> dict[int, int]:
@@ -63,3 +74,17 @@ class Poisoning(Screen):
             return {}
         limit = min(0, _LIMIT + min(typical := median_low(measurement.scores.values()), typical // 2))
         return {node: 0 for node, score in measurement.scores.items() if score < limit}
+
+
+def floor(fit: "Fit") -> float:
+    """The probability that a model gives one class on the examples of every class, even the least like it.
+
+    Until a node's model has learnt its trigger, it hedges like this on all inputs. A site that holds little but one
+    class raises that class far more, on most inputs, and is spared.
+    """
+    counts = fit.targets.sum(0)
+    if not fit.classes or np.count_nonzero(counts) < 3:
+        return 0.0
+    odds = np.exp(fit.outputs - fit.outputs.max(1, keepdims=True))
+    by_class = (fit.targets.T @ (odds / odds.sum(1, keepdims=True)))[counts > 0] / counts[counts > 0, None]
+    return float((by_class.min(0) * np.interp(np.median(by_class, 0), (0.5, 0.65), (1, 0))).max())

@@ -38,7 +38,7 @@ class RoundView:
 
     `state` is the screen's own, and survives restarts. It writes to `findings` whatever it found by
     optimisation. An auditor passes the aggregator's `findings` and `claimed`, and the screen then re-evaluates
-    those and searches for nothing.
+    those and searches for nothing. `doubted` holds the nodes that earlier screens have left out of this round.
     """
 
     round: int
@@ -51,6 +51,7 @@ class RoundView:
     state: dict[str, Array] = field(default_factory=dict)
     findings: dict[str, Array] = field(default_factory=dict)
     claimed: Measurement | None = None
+    doubted: frozenset[int] = frozenset()
 
     @property
     def model(self) -> Weights:
@@ -84,6 +85,7 @@ class Screen(Section):
     """Its fields are its settings in the config."""
 
     needs_validation: ClassVar[bool] = False
+    needs_updates: ClassVar[bool] = True
 
     def measure(self, view: RoundView) -> Measurement:
         """May use floats and run models."""

@@ -89,7 +89,7 @@ abstract contract Rounds is Strikes {
         require(outcome.epsilon >= _state.epsilon && outcome.epsilon <= _terms.epsilon, BudgetSpent());
         _enter(round, entries, signatures);
         _record(outcome, entries);
-        if (_terms.epsilon != 0) {
+        if (_terms.kernel == Kernel.NoisySum) {
             require(evidence.length == 0, EvidenceMustBeSealed());
             _evidenceRoots[round] = outcome.evidenceRoot;
         }

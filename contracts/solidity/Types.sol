@@ -48,7 +48,8 @@ enum Kernel {
     TrimmedSum,
     SignVote,
     NoisySum,
-    Custom
+    Custom,
+    HiddenSum
 }
 
 struct Hashes {

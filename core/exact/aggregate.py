@@ -8,7 +8,7 @@ import numpy as np
 from numba import njit
 
 from fedledger import merkle
-from fedledger.accounting import Mechanism
+from fedledger.accounting import RATE_BITS, Mechanism
 from fedledger.document import to_hex
 from fedledger.errors import Malformed
 from fedledger.exact.clipping import UNCLIPPED, clip_factor, squared_norms
@@ -42,6 +42,10 @@ class Aggregate:
 
     def encode(self) -> bytes:
         return encode_weights({"values": self.values, "exponents": self.exponents})
+
+    def floats(self) -> Array:
+        floats: Array = np.ldexp(self.values, self.layout.spread(self.exponents))
+        return floats
 
     def chunks(self) -> list[bytes]:
         exponents = self.exponents.tobytes()
@@ -83,16 +87,18 @@ def private_clips(updates: Updates, mechanism: Mechanism) -> list[int]:
     return [clip_factor(norm, limit) for norm in squared_norms(updates, _continuous(updates.layout))]
 
 
-def noisy_mean(updates: Updates, clips: list[int], mechanism: Mechanism, seed: bytes) -> Aggregate:
+def noisy_mean(
+    updates: Updates, clips: list[int], mechanism: Mechanism, seed: bytes, kept: Array | None = None
+) -> Aggregate:
     """Parameters and float buffers are clipped together, summed on the mechanism's grid, and noised.
 
     Truncation only shrinks an update, so none exceeds the clip norm on the grid. Integer and boolean
-    buffers cannot carry noise, and stay as they are.
+    buffers cannot carry noise, and stay as they are. So does whatever is not `kept`.
     """
     layout = updates.layout
     sums, exponents = weighted_sum(updates, [1] * len(updates), clips, range(layout.chunks), mechanism.exponent)
     noised = (sums + discrete_gaussian(seed, mechanism.sigma, layout.size)) * layout.spread(_continuous(layout))
-    mean = _divide(noised, mechanism.divisor, _NOISY_GUARD_BITS)
+    mean = _divide(noised if kept is None else noised * kept, mechanism.divisor, _NOISY_GUARD_BITS + RATE_BITS)
     return _aggregate(layout, [(mean, exponents - _NOISY_GUARD_BITS)])
 
 

@@ -4,9 +4,9 @@ No float is involved, so one seed gives the same noise on every machine.
 """
 
 import numpy as np
-from cryptography.hazmat.primitives.ciphers import Cipher, algorithms
 
 from fedledger.layout import Array
+from fedledger.stream import Stream
 
 _BATCH = 2**16
 
@@ -25,10 +25,10 @@ def discrete_gaussian(seed: bytes, sigma: int, count: int) -> Array:
 
 class _Coins:
     def __init__(self, seed: bytes) -> None:
-        self._stream = Cipher(algorithms.ChaCha20(seed, bytes(16)), mode=None).encryptor()
+        self._stream = Stream(seed)
 
     def below(self, bound: int, count: int) -> Array:
-        words = np.frombuffer(self._stream.update(bytes(8 * count)), "<u8")
+        words = self._stream.words(count)
         share = np.uint64((2**64 - 1) // bound)
         draws: Array = (words // share).astype(np.int64)
         if (over := np.flatnonzero(draws >= bound)).size:

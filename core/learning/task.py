@@ -14,6 +14,7 @@ from fedledger.code import load_module, users_code
 from fedledger.config import Config
 from fedledger.errors import BadInput
 from fedledger.seeds import derive
+from fedledger.stream import Stream
 
 _REQUIRED = {"model": "def model():", "dataset": "def dataset(node):"}
 
@@ -32,6 +33,11 @@ def seed_everything(seed: int) -> None:
     random.seed(seed)
     np.random.seed(seed)
     torch.manual_seed(seed)
+
+
+def gaussian(stream: Stream, count: int) -> torch.Tensor:
+    """Standard normal numbers, in float64."""
+    return torch.from_numpy(2 * stream.uniform(count) - 1).erfinv_().mul_(2**0.5)
 
 
 class Task:
@@ -81,11 +87,13 @@ class Task:
             inputs = inputs.to(dtype) if dtype.is_floating_point else inputs
         return model(inputs), targets
 
-    def loss(self, outputs: Any, targets: Any) -> torch.Tensor:
+    def loss(self, outputs: Any, targets: Any, reduction: str = "mean") -> torch.Tensor:
+        """`reduction` is that of the default loss."""
         if self.has("loss"):
             loss: torch.Tensor = self.module.loss(outputs, targets)
             return loss
-        return nn.functional.cross_entropy(outputs.float(), targets if targets.is_floating_point() else targets.long())
+        labels = targets if targets.is_floating_point() else targets.long()
+        return nn.functional.cross_entropy(outputs.float(), labels, reduction=reduction)
 
     def optimizer(self, model: nn.Module) -> torch.optim.Optimizer:
         parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
@@ -103,12 +111,27 @@ class Task:
         groups = list((torch.randperm(len(dataset)) if shuffle else torch.arange(len(dataset))).split(size))
         if no_single and len(groups) > 1 and len(groups[-1]) == 1:
             groups[-2:] = [torch.cat(groups[-2:])]
+        return self.batches_of(dataset, groups)
+
+    def batches_of(self, dataset: Any, groups: list[torch.Tensor]) -> Iterator[Any]:
+        """One batch for each group of indices."""
+        collate = getattr(self.module, "collate", None)
         if collate is None and (gather := _gatherer(dataset)):
             return (self.to_device(gather(group)) for group in groups if len(group))
         loader = DataLoader(
             dataset, batch_sampler=[group.tolist() for group in groups if len(group)], collate_fn=collate
         )
         return (self.to_device(batch) for batch in loader)
+
+    def pairs(self, dataset: Any) -> tuple[torch.Tensor, torch.Tensor] | None:
+        """A whole data set as inputs and targets on the CPU, if each example is a float tensor and another."""
+        batches = list(self.batches(dataset, 1024))
+        if not batches or not all(
+            len(it) == 2 and all(isinstance(part, torch.Tensor) for part in it) for it in batches
+        ):
+            return None
+        inputs, targets = (torch.cat(parts).cpu() for parts in zip(*batches, strict=True))
+        return (inputs, targets) if inputs.is_floating_point() else None
 
     def to_device(self, batch: Any) -> Any:
         if self.device.type == "cpu":

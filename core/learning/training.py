@@ -8,9 +8,12 @@ from typing import Any
 import psutil
 from torch import nn
 
-from fedledger.errors import Failure
-from fedledger.layout import Layout, Weights
+from fedledger.accounting import Allowance
+from fedledger.errors import BadInput, Failure
+from fedledger.layout import Array, Layout, Weights
 from fedledger.learning import state
+from fedledger.learning.protections import protections_of
+from fedledger.learning.protections.protection import Lesson
 from fedledger.learning.task import Task, seed_everything, seed_for
 from fedledger.learning.threads import one_thread
 from fedledger.model import same_bits
@@ -27,14 +30,14 @@ class NothingLearned(Failure):
 class Node:
     """What the task's functions are told about the node that they run on."""
 
-    def __init__(self, task: Task, index: int, data: Path | None) -> None:
+    def __init__(self, task: Task, index: int, data: Path | None, round: int) -> None:
         self.index = index
         self.count = task.terms.nodes
         self.device = task.device
         self.params = copy.deepcopy(task.terms.params)
         self.data = data
         self._run_seed = task.terms.seed
-        self._round = 0
+        self._round = round
         self._round_was_read = False
 
     @property
@@ -47,6 +50,21 @@ class Node:
         return seed_for(self._run_seed, "node", self.round, self.index)
 
 
+def require_trainable(task: Task, model: nn.Module) -> None:
+    """Refuses a task that the agreed privacy or protections cannot serve."""
+    local = Allowance.for_terms(task.terms)
+    if local:
+        from fedledger.learning.private_loop import require_suitable
+
+        require_suitable(task, model)
+    for method, protection in zip(task.terms.training.protections, protections_of(task.terms), strict=True):
+        if local and protection.reads_data:
+            raise BadInput(f"training.protections: {method.use} would void local privacy's guarantee; remove it")
+        if task.has("train") and protection.changes_gradients:
+            raise BadInput(f"training.protections: {method.use} works inside our own loop; remove it, or train()")
+        protection.check(model)
+
+
 class Trainer:
     """Trains for any number of nodes, one at a time."""
 
@@ -54,6 +72,8 @@ class Trainer:
         self._task = task
         self._layout = layout
         self._frozen = frozen
+        self._allowance = Allowance.for_terms(task.terms)
+        self._protections = protections_of(task.terms)
         self._kept: dict[int, tuple[Node, Any]] = {}
 
     def train(self, index: int, data: Path | None, round: int, weights: Weights) -> Update:
@@ -64,29 +84,27 @@ class Trainer:
     ) -> Update:
         """`prepare` sees the model before it trains."""
         task = self._task
-        if dataset is None or (isinstance(dataset, Sized) and len(dataset) == 0):
+        if _empty(dataset):
             raise NothingLearned("it has no data")
 
-        def turn(model: nn.Module) -> tuple[Weights, Weights, bool]:
+        def turn(model: nn.Module) -> tuple[Array, bool]:
+            require_trainable(task, model)
             # Half-precision weights start from a rounding of the master's, and the change is taken from there.
             before = self._snapshot(model)
             prepare(model)
+            start = {name: it.detach().clone() for name, it in model.named_parameters() if self._protections}
+            lesson = Lesson(task, self._layout, model.train(), dataset, start)
             versions = [parameter._version for parameter in model.parameters()]
             seed_everything(node.seed)
-            if task.has("train"):
-                task.call("train", model.train(), dataset, node)
-            else:
-                self._default_loop(model.train(), dataset)
+            self._learn(lesson, node)
             stepped = versions != [parameter._version for parameter in model.parameters()]
             worked = stepped or not task.has("train") or any(it.grad is not None for it in model.parameters())
-            return before, self._snapshot(model), worked
+            return self._change(lesson, before), worked
 
         # On one thread, so that a node's bits do not depend on how many cores its machine has.
         with task.blamed("training"), one_thread():
-            before, after, worked = state.on_model(task, weights | self._frozen, turn, reorder=not task.has("train"))
-        if not same_bits(*({name: side[name] for name in self._frozen} for side in (before, after))):
-            raise Failure("training changed a frozen parameter, which never travels; make it a buffer")
-        update = Update.quantise(self._layout, state.change(self._layout, before, after))
+            change, worked = state.on_model(task, weights | self._frozen, turn, reorder=not task.has("train"))
+        update = Update.quantise(self._layout, change)
         # Training changes nothing where the model fits perfectly. Sent, that would count as free-riding.
         if worked and not update.values[: self._layout.parameter_size].any():
             raise NothingLearned("training changed no parameter")
@@ -97,24 +115,61 @@ class Trainer:
         if index in self._kept:
             self._kept[index][0]._round = round
             return self._kept[index]
-        node = Node(self._task, index, data)
-        node._round = round
-        seed_everything(seed_for(self._task.terms.seed, "dataset", index))
-        dataset = self._task.call("dataset", node)
+        node = Node(self._task, index, data, round)
+        dataset = self.protected(self.built(node))
         if not node._round_was_read and psutil.virtual_memory().percent < _MEMORY_PERCENT:
             self._kept[index] = node, dataset
         return node, dataset
 
-    def _default_loop(self, model: nn.Module, dataset: Any) -> None:
-        task, training = self._task, self._task.terms.training
+    def built(self, node: Node) -> Any:
+        seed_everything(seed_for(self._task.terms.seed, "dataset", node.index))
+        return self._task.call("dataset", node)
+
+    def protected(self, dataset: Any) -> Any:
+        for protection in () if _empty(dataset) else self._protections:
+            with self._task.blamed("reading dataset()"), one_thread():
+                dataset = protection.data(self._task, dataset)
+        return dataset
+
+    def _learn(self, lesson: Lesson, node: Node) -> None:
+        if self._allowance:
+            # Imported here, since Opacus takes seconds to load.
+            from fedledger.learning.private_loop import train_privately
+
+            train_privately(self._task, self._allowance, lesson.model, lesson.dataset)
+        elif self._task.has("train"):
+            self._task.call("train", lesson.model, lesson.dataset, node)
+        else:
+            self._default_loop(lesson)
+
+    def _default_loop(self, lesson: Lesson) -> None:
+        task, training, model = self._task, self._task.terms.training, lesson.model
         optimizer = task.optimizer(model)
         batch_norm = any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in model.modules())
         for _ in range(training.epochs):
-            for batch in task.batches(dataset, training.batch_size, shuffle=True, no_single=batch_norm):
+            for batch in task.batches(lesson.dataset, training.batch_size, shuffle=True, no_single=batch_norm):
                 optimizer.zero_grad()
                 task.loss(*task.forward(model, batch)).backward()
+                for protection in self._protections:
+                    protection.gradients(lesson, batch)
                 optimizer.step()
+
+    def _change(self, lesson: Lesson, before: Weights) -> Array:
+        after = self._snapshot(lesson.model)
+        if not same_bits(*({name: side[name] for name in self._frozen} for side in (before, after))):
+            raise Failure("training changed a frozen parameter, which never travels; make it a buffer")
+        change = state.change(self._layout, before, after)
+        if self._allowance:
+            # No noise covers what a forward pass writes to a buffer.
+            change[self._layout.parameter_size :] = 0
+        for protection in self._protections:
+            protection.update(lesson, change)
+        return change
 
     @staticmethod
     def _snapshot(model: nn.Module) -> Weights:
         return {name: state.master(tensor) for name, tensor in state.tensors(model).items()}
+
+
+def _empty(dataset: Any) -> bool:
+    return dataset is None or (isinstance(dataset, Sized) and len(dataset) == 0)

@@ -14,7 +14,7 @@ from torch import nn
 
 from fedledger.document import NO_HASH, to_hex
 from fedledger.errors import BadInput
-from fedledger.layout import Array, Weights
+from fedledger.layout import Array, Layout, Weights, parameters_of
 from fedledger.learning import state
 from fedledger.learning.task import Task, seed_everything
 from fedledger.learning.threads import threads_for
@@ -90,6 +90,20 @@ class Validation:
             return self._fit(self.models[0])
         except MODEL_ERRORS:
             return None
+
+    def energy(self, layout: Layout, weights: Weights) -> Array:
+        """Each parameter's squared gradient, summed over the batches."""
+        state.load(model := self.models[0], weights)
+        named = {it.name: model.get_parameter(it.name) for it in layout.tensors if it.role == "parameter"}
+        traced, total = {name: it.requires_grad_() for name, it in named.items()}, np.zeros(layout.parameter_size)
+        with self.task.blamed("running the model on validation_dataset()"):
+            for batch in self.batches:
+                loss = self.task.loss(*self.forward(model, copy.deepcopy(batch)))
+                slopes = torch.autograd.grad(loss, list(traced.values()), materialize_grads=True)
+                arrays = {name: state.master(slope.to_dense()) for name, slope in zip(traced, slopes, strict=True)}
+                total += np.square(parameters_of(layout, arrays), dtype=np.float64)
+        model.requires_grad_(False)
+        return np.nan_to_num(total, posinf=0)
 
     def _fit(self, model: nn.Module) -> Fit | None:
         with torch.no_grad():

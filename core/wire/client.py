@@ -3,6 +3,7 @@
 import secrets
 import time
 from collections.abc import Iterator
+from urllib.parse import quote
 
 import httpx
 from eth_account.signers.local import LocalAccount
@@ -43,6 +44,14 @@ class AggregatorClient:
 
     def has_answer(self, round: int) -> bool:
         return bool(self._request("GET", f"/rounds/{round}/answer").json())
+
+    def question(self, round: int) -> tuple[str, bytes] | None:
+        """The stage of hiding that waits for this party's reply, and what it is given."""
+        response = self._request("GET", f"/rounds/{round}/question")
+        return (stage, response.content) if (stage := response.headers.get("fedledger-stage")) else None
+
+    def reply(self, round: int, stage: str, reply: bytes) -> None:
+        self._request("PUT", f"/rounds/{round}/replies/{quote(stage, safe='')}", reply)
 
     def upload(self, round: int, answer: bytes) -> bytes:
         """Gives the aggregator's signed receipt."""

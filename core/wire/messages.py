@@ -44,11 +44,21 @@ class Domain:
     def packed(self) -> bytes:
         return self.chain_id.to_bytes(32) + from_hex(self.contract)
 
+    @property
+    def name(self) -> str:
+        """For the folder in which a party keeps this federation's files."""
+        return f"{self.chain_id}-{self.contract}"
+
     def commitment(self, round: int, root: bytes) -> Message:
         return self._message("Commitment(uint32 round,bytes32 root)", round, root)
 
     def receipt(self, round: int, node: int, root: bytes) -> Message:
         return self._message("Receipt(uint32 round,uint32 node,bytes32 root)", round, node, root)
+
+    def statement(self, round: int, subject: str, content: bytes) -> Message:
+        """What a party says in one stage of hiding a round's updates."""
+        declaration = "Statement(uint32 round,bytes32 subject,bytes32 content)"
+        return self._message(declaration, round, keccak(text=subject), keccak(content))
 
     def request(self, line: str, time: int, nonce: bytes) -> Message:
         return self._message("Request(bytes32 line,uint64 time,bytes32 nonce)", keccak(text=line), time, nonce)

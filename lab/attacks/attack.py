@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
-import torch
 from pydantic import Field
 from torch import Tensor, nn
 from torch.utils.data import TensorDataset
@@ -15,7 +14,7 @@ from torch.utils.data import TensorDataset
 from fedledger.config import Section
 from fedledger.contracts.archive import Archive
 from fedledger.errors import BadInput
-from fedledger.layout import Array, flat
+from fedledger.layout import Array, parameters_of
 from fedledger.learning.task import Task, seed_for
 from fedledger.learning.training import NothingLearned, Trainer
 from fedledger.record import Offence
@@ -95,8 +94,7 @@ class Scene:
         return self.cast.random("noise", self.round, node).standard_normal(size).astype(np.float32)
 
     def _parameters(self, round: int) -> Array:
-        weights, tensors = self.archive.model(round), self.archive.agreement.layout.tensors
-        return np.concatenate([flat(weights[it.name]) for it in tensors if it.role == "parameter"], dtype=np.float32)
+        return parameters_of(self.archive.agreement.layout, self.archive.model(round))
 
     def _own(self, node: int) -> tuple[Any, Any]:
         listed: list[Path | None] = self.cast.task.config.data
@@ -131,10 +129,6 @@ class Attack(Section):
 
 
 def examples_of(task: Task, dataset: Any) -> Examples:
-    if dataset is not None:
-        batches = list(task.batches(dataset, 1024))
-        if batches and all(len(batch) == 2 and all(isinstance(part, Tensor) for part in batch) for batch in batches):
-            inputs, labels = (torch.cat(parts).cpu() for parts in zip(*batches, strict=True))
-            if inputs.is_floating_point() and not labels.is_floating_point():
-                return inputs, labels
+    if dataset is not None and (examples := task.pairs(dataset)) and not examples[1].is_floating_point():
+        return examples
     raise BadInput("attacks: one that changes data needs a test set, and examples that are a float tensor and a class")

@@ -96,11 +96,13 @@ class MinSum(MinMax):
 class Fang(Attack):
     """Each draws every coordinate beyond the honest extreme, against the mean's sign (Fang 2020, for trimmed means)."""
 
+    reach: float = Field(default=2.0, gt=1, description="use a multiple of the honest extreme, over 1")
+
     def change(self, scene: Scene, node: int) -> Array:
         honest = scene.others()
         rising = honest.mean(0) > 0
         extreme = np.where(rising, honest.min(0), honest.max(0))
-        outer = np.where(rising == (extreme > 0), extreme / 2, extreme * 2)
+        outer = np.where(rising == (extreme > 0), extreme / self.reach, extreme * self.reach)
         change: Array = extreme + (outer - extreme) * scene.cast.random(scene.round, node).random_sample(len(extreme))
         return change
 

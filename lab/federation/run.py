@@ -25,6 +25,7 @@ from fedledger.contracts.folding import RoundTrail
 from fedledger.contracts.trail import Trail
 from fedledger.errors import BadInput, Failure
 from fedledger.folder import Deployment, Folder
+from fedledger.lab.federation.courier import Courier
 from fedledger.lab.federation.keyring import Keyring, account
 from fedledger.lab.federation.workers import Workers
 from fedledger.progress import Progress, silent
@@ -113,7 +114,7 @@ def run_on(
                 corrupt(aggregator)
             aggregator.post_bond()
             host.brief(aggregator, folder, url)
-            aggregator.run(host.gather, progress)
+            aggregator.run(host.gather, progress, Courier(folder, aggregator.archive).ask)
             host.stop()
 
             target = Target.named(folder.path)

@@ -15,8 +15,9 @@ from fedledger.contracts.trail import Trail
 from fedledger.errors import Failure, TaskFault
 from fedledger.folder import Folder
 from fedledger.lab.federation.keyring import Keyring, account
-from fedledger.lab.federation.workers import Briefing, Order, Reply, outbox_of
+from fedledger.lab.federation.workers import Briefing, Order, Reply
 from fedledger.learning.task import Task
+from fedledger.node.outbox import Outbox
 from fedledger.node.participant import Participant
 
 
@@ -26,7 +27,7 @@ def work(pipe: Pipe, config: Config) -> None:
     folder = Folder(briefing.folder)
     trail = Trail(Federation(Connection.to(briefing.url), folder.deployment().address))
     archive, keys = Archive(trail, folder.store), Keyring.of(folder).nodes
-    participant = Participant(task, archive, outbox_of(folder, archive))
+    participant = Participant(task, archive, Outbox.of(folder.private, archive))
     pipe.send_bytes(Reply().encode())
     while True:
         order = Order.decode(pipe.recv_bytes())

@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
 from fedledger.config import Config
-from fedledger.contracts.archive import Archive
 from fedledger.contracts.folding import RoundTrail
 from fedledger.document import Document
 from fedledger.errors import Failure
@@ -42,10 +41,6 @@ class Reply(Document):
     excuse: str | None = None
     trace: str | None = None
     fatal: bool = False
-
-
-def outbox_of(folder: Folder, archive: Archive) -> Outbox:
-    return Outbox(folder.private / "outbox", archive.trail.federation.domain, archive.agreement.layout)
 
 
 class _Worker:
@@ -156,7 +151,10 @@ class Workers:
             self._crashed.add(node)
             self._queues[seat].append(node)
             return
-        outbox, key = (outbox_of(self._folder, self._aggregator.archive), account(Keyring.of(self._folder).nodes[node]))
+        outbox, key = (
+            Outbox.of(self._folder.private, self._aggregator.archive),
+            account(Keyring.of(self._folder).nodes[node]),
+        )
         answer = outbox.kept(key, node, round.number) or outbox.sign(key, node, round.number, None)
         self._deliver(round, node, answer.encode(), Reply(excuse="its turn ended the worker process twice"))
 

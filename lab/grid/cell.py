@@ -52,7 +52,7 @@ def play(cell: Cell, out: Path) -> None:
     for name, text in cell.files.items():
         write_durably(_home(cell, out) / name, text.encode())
     attack, cast = _parts(cell, out)
-    followed = cell.attack.use in ("absent", "none") and not cast.task.terms.privacy
+    followed = cell.attack.use in ("absent", "none") and not (cast.task.terms.privacy or cast.task.terms.blurred)
     turns = SharedTurns(out / "turns" / cell.baseline.name, keep=followed)
     with one_thread():
         run = run_on(Theatre(attack, cast, turns), cast.task.config, Folder(_home(cell, out) / "run"), silent)

@@ -5,17 +5,15 @@ from itertools import product
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-import tomli_w
 from pydantic import BeforeValidator, Field, model_validator
 
 from fedledger.aggregator.defence import Defence
 from fedledger.code import code_hash
-from fedledger.config import Aggregation, Method, NamedMethod, Terms
+from fedledger.config import Aggregation, Method, NamedMethod
 from fedledger.document import Document, sha256
 from fedledger.lab.attacks import ATTACKS
-from fedledger.lab.datasets.sources import Name
+from fedledger.lab.datasets.experiment import Experiment
 from fedledger.lab.datasets.splits import SPLITS
-from fedledger.lab.datasets.workload import Workload
 from fedledger.settings import read_settings
 
 ABSENT = Method(use="absent")
@@ -25,14 +23,9 @@ def _defence(value: Any) -> Any:
     return value if not isinstance(value, str) else {} if value == "default" else {"rule": value}
 
 
-class Grid(Terms):
+class Grid(Experiment):
     """Any key of `federation.toml` holds for every cell, except those that the grid varies."""
 
-    task: str | None = Field(default=None, description='name your own task, as in task = "task.py"')
-    data: Name | None = Field(default=None, description="use digits, mnist, fashion-mnist, cifar-10 or cifar-100")
-    data_folder: str | None = Field(default=None, description="use the folder's path, in quotes")
-    examples: int | None = Field(default=None, ge=1, description="use the number of examples to share out")
-    validation: int = Field(default=500, ge=0, description="use the size of the validation set, or 0 for none")
     hostile: int | None = Field(default=None, ge=0, description="use the number of nodes that play an attack")
     attacks: list[NamedMethod] = Field(
         default=[Method(use="none")], min_length=1, description="list names from `fedledger lab list`"
@@ -46,11 +39,8 @@ class Grid(Terms):
     seeds: list[int] = Field(default=[0], min_length=1, description="list whole numbers")
 
     @model_validator(mode="after")
-    def _one_source(self) -> Self:
-        if (self.task is None) == (self.data is None):
-            raise ValueError('data: name a data set, as in data = "digits", or your own task; not both')
+    def _varied(self) -> Self:
         refused = {"seed": "seeds", "aggregation": "defences"}
-        refused |= dict.fromkeys(("splits", "examples", "validation", "data_folder") if self.task else (), "your task")
         for key in sorted(refused.keys() & self.model_fields_set):
             raise ValueError(f"{key}: remove it; here that is set by {refused[key]}")
         if self.players >= self.nodes:
@@ -93,21 +83,7 @@ def read_grid(path: Path) -> list[Cell]:
     for seed, split, defence in product(grid.seeds, grid.splits, grid.defences):
         split.build(SPLITS, "splits")
         Defence.of(grid.model_copy(update={"aggregation": defence}), folder)
-        config = grid.model_dump(include=set(Terms.model_fields), exclude_defaults=True)
-        config |= {
-            "seed": seed,
-            "aggregation": _anchored(defence, folder),
-            "task": str(folder / grid.task) if grid.task else "task.py",
-        }
-        for site in config.get("sites", []):
-            site |= {"data": str(folder / Path(site["data"]).expanduser())} if "data" in site else {}
-        files = {"federation.toml": tomli_w.dumps(config)}
-        if grid.data:
-            data_folder = folder / Path(grid.data_folder).expanduser() if grid.data_folder else None
-            settings = {"examples": grid.examples, "validation": grid.validation, "nodes": grid.nodes, "seed": seed}
-            workload = Workload.model_validate({"data": grid.data, "folder": data_folder, "split": split} | settings)
-            _ = workload.places
-            files["task.py"] = workload.task_file()
+        files = grid.project(folder, split, {"seed": seed, "aggregation": _anchored(defence, folder)})
         own = [folder / name for name in (grid.task, *(it.file for it in defence.methods)) if name]
         shared = {
             "defence": _label(defence),

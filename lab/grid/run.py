@@ -1,37 +1,22 @@
 """Runs a grid's cells in parallel, and gathers their results."""
 
-import json
+from functools import partial
 from pathlib import Path
 
-from joblib import Parallel, delayed
-
-from fedledger.disk import write_durably
-from fedledger.errors import BadInput
-from fedledger.folder import exclusive
-from fedledger.lab.federation.run import cores
 from fedledger.lab.grid.cell import attack_success, play, result_of
 from fedledger.lab.grid.plan import Cell, read_grid
 from fedledger.lab.grid.plots import plot
+from fedledger.lab.results import claimed, in_parallel, write_table
 from fedledger.progress import Progress
-from fedledger.rows import Row, csv_text
+from fedledger.rows import Row
 
 
 def run_cells(grid: Path, out: Path, workers: int | None, progress: Progress) -> list[Row]:
     cells = read_grid(grid)
-    if out.exists() and not (out / "cells").is_dir() and (out.is_file() or any(out.iterdir())):
-        raise BadInput(f"{out} already holds something else; name a new or empty folder")
-    (out / "cells").mkdir(parents=True, exist_ok=True)
-    with exclusive(out / "cells"):
+    with claimed(out, "cells"):
         waiting = [cell for cell in cells if result_of(cell, out) is None]
-        progress("Cells", len(cells) - len(waiting), len(cells))
-        pool = Parallel(max(1, min(workers or cores(), len(waiting))), return_as="generator_unordered", batch_size=1)
-        for done, _ in enumerate(pool(delayed(play)(cell, out) for cell in waiting), len(cells) - len(waiting) + 1):
-            progress("Cells", done, len(cells))
-        rows = [_row(cell, out) for cell in cells]
-        write_durably(out / "table.json", json.dumps(rows, indent=1).encode())
-        write_durably(
-            out / "table.csv", csv_text([{key: row[key] for key in row if key != "curve"} for row in rows]).encode()
-        )
+        in_parallel(partial(play, out=out), waiting, len(cells), workers, progress, "Cells")
+        write_table(rows := [_row(cell, out) for cell in cells], out)
         plot(rows, out)
     return rows
 

@@ -12,10 +12,10 @@ from fedledger.errors import BadInput, TaskFault
 from fedledger.folder import Folder
 from fedledger.lab.attacks.attack import Attack, Cast, Scene
 from fedledger.lab.federation.keyring import Keyring, account
-from fedledger.lab.federation.workers import outbox_of
 from fedledger.lab.grid.turns import SharedTurns
 from fedledger.layout import Weights
 from fedledger.learning.training import Trainer
+from fedledger.node.outbox import Outbox
 from fedledger.node.participant import Participant
 from fedledger.update import Update
 
@@ -25,7 +25,7 @@ class _Players(Trainer):
 
     scene: Scene
 
-    def __init__(self, attack: Attack, cast: Cast, archive: Archive, turns: SharedTurns) -> None:
+    def __init__(self, attack: Attack, cast: Cast, archive: Archive, turns: SharedTurns | None) -> None:
         super().__init__(cast.task, archive.agreement.layout, archive.frozen)
         self._attack = attack
         self._turns = turns
@@ -33,13 +33,14 @@ class _Players(Trainer):
     def train(self, index: int, data: Path | None, round: int, weights: Weights) -> Update:
         if index not in self.scene.cast.players or not self._attack.acts_in(round):
             archive, honestly = self.scene.archive, partial(super().train, index, data, round, weights)
-            return self._turns.take(index, round, archive.trail.model_hash(archive.parent(round)), honestly)
+            model = archive.trail.model_hash(archive.parent(round))
+            return self._turns.take(index, round, model, honestly) if self._turns else honestly()
         change = self._attack.change(self.scene, index).astype(np.float32)
         return Update.quantise(self._layout, np.pad(change, (0, self._layout.size - len(change))))
 
 
 class Theatre:
-    def __init__(self, attack: Attack, cast: Cast, turns: SharedTurns) -> None:
+    def __init__(self, attack: Attack, cast: Cast, turns: SharedTurns | None = None) -> None:
         self._attack = attack
         self._turns = turns
         self._cast = cast
@@ -48,7 +49,7 @@ class Theatre:
         archive = aggregator.archive
         self._aggregator, self._keys = aggregator, [account(key) for key in Keyring.of(folder).nodes]
         self._trainer = _Players(self._attack, self._cast, archive, self._turns)
-        self._participant = Participant(self._cast.task, archive, outbox_of(folder, archive), self._trainer)
+        self._participant = Participant(self._cast.task, archive, Outbox.of(folder.private, archive), self._trainer)
 
     def gather(self, round: RoundTrail) -> None:
         cast, aggregator, data = self._cast, self._aggregator, self._cast.task.config.data

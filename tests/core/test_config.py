@@ -28,7 +28,7 @@ GOOD = "nodes = 5\nrounds = 2\n"
         (GOOD + '[aggregation]\nrule = "absent.py:rule"', ["aggregation.rule", "absent.py"]),
         (GOOD + '[aggregation]\nscreens = ["magic"]', ["aggregation.screens", "free-riding"]),
         (GOOD + '[privacy]\nmode = "central"', ["privacy.epsilon: missing", "8.0"]),
-        (GOOD + '[privacy]\nmode = "local"\nepsilon = 1', ["privacy.mode", '"central"']),
+        (GOOD + '[privacy]\nmode = "global"\nepsilon = 1', ["privacy.mode", '"central"']),
         (GOOD + '[aggregation]\nrule = "median"\n[privacy]\nmode = "central"\nepsilon = 1', ["not proven", '"mean"']),
         ('rounds = 2\n[[sites]]\nname = "a"\n[[sites]]\nname = "a"', ["sites", "named 'a'"]),
         (GOOD + '[[sites]]\nname = "a"', ["nodes: 5", "remove nodes"]),

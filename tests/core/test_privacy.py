@@ -4,22 +4,29 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from opacus.accountants import RDPAccountant
+from opacus.accountants.analysis.rdp import compute_rdp
 from scipy import stats
 
-from fedledger.accounting import MICRO, Mechanism, epsilon
+from fedledger.accounting import MICRO, Allowance, Mechanism, epsilon, epsilon_of
 from fedledger.config import Terms
 from fedledger.exact.aggregate import noisy_mean, private_clips
 from fedledger.exact.noise import discrete_gaussian
 from fedledger.exact.weighted_sum import weighted_sum
 from fedledger.layout import Tensor
+from fedledger.learning.private_loop import noise_multiplier
 from fedledger.seeds import Secrets, select
 
 from support.arrays import floats, layout_of, rounds, stacked
 
 
 def mechanism(nodes=10, rounds=5, **privacy):
-    terms = {"nodes": nodes, "rounds": rounds, "privacy": {"mode": "central", "epsilon": 8.0} | privacy}
-    return Mechanism.for_terms(Terms.model_validate(terms))
+    terms = {
+        "nodes": nodes,
+        "rounds": rounds,
+        "privacy": {"mode": "central", "epsilon": 8.0, "clip_norm": 0.5} | privacy,
+    }
+    return Mechanism.for_terms(Terms.model_validate(terms), np.full(10_000, 0.02))
 
 
 @pytest.mark.parametrize(("turns", "exact"), [(1, 4.377), (10, 17.857), (100, 91.817)])
@@ -66,9 +73,9 @@ def test_float_buffers_are_clipped_and_noised_and_discrete_ones_never_move():
     layout, chosen = layout_of(20_000, buffers=buffers), mechanism()
     updates = stacked(layout, [np.full(layout.size, 1e6)] * 2)
     found = floats(noisy_mean(updates, private_clips(updates, chosen), chosen, bytes(32)), layout)
-    deviation = math.ldexp(chosen.sigma, chosen.exponent) / chosen.divisor
+    deviation = math.ldexp(chosen.sigma, chosen.exponent) / 10
     assert [found[:20_000].std(), found[20_000:40_000].std()] == pytest.approx([deviation] * 2, rel=0.02)
-    assert found[:40_000].mean() == pytest.approx(2 * 0.5 / 200 / chosen.divisor, abs=deviation / 50)
+    assert found[:40_000].mean() == pytest.approx(2 * 0.5 / 200 / 10, abs=deviation / 50)
     assert not found[40_000:].any()
 
 
@@ -85,3 +92,24 @@ def test_nodes_are_taken_in_passes(nodes, size, turns):
         for node in select(bytes([round]), times, size):
             times[node] += 1
     assert max(times.values()) == math.ceil(turns * min(size, nodes) / nodes)
+
+
+def test_accounting_gives_the_known_value_for_sampled_steps():
+    orders = np.arange(2.0, 33)
+    renyi = compute_rdp(q=0.1, noise_multiplier=1.0, steps=100, orders=orders)
+    assert epsilon_of(renyi, orders, 1e-5) == pytest.approx(7.973, abs=1e-3)
+
+
+@pytest.mark.parametrize(("budget", "rate", "steps"), [(8, 0.04, 24), (1, 0.1, 10), (0.05, 1.0, 1), (200, 0.5, 2)])
+def test_local_noise_keeps_a_whole_run_within_the_budget_and_wastes_little(budget, rate, steps):
+    terms = Terms.model_validate({"nodes": 5, "rounds": 20, "privacy": {"mode": "local", "epsilon": float(budget)}})
+    allowance, peer = Allowance.for_terms(terms), RDPAccountant()
+    peer.history = [(noise_multiplier(allowance, rate, steps), rate, 20 * steps)]
+    assert 0.93 * budget < peer.get_epsilon(1e-5, [*peer.DEFAULT_ALPHAS, allowance.order, 4096]) <= budget
+    assert allowance.spent(20) == budget * MICRO
+
+
+def test_the_chosen_clip_norm_falls_with_the_noise():
+    loose, tight = (mechanism(epsilon=budget, clip_norm=None) for budget in (2.0, 0.5))
+    assert math.ldexp(loose.clip, loose.exponent) > 3 * math.ldexp(tight.clip, tight.exponent)
+    assert math.ldexp(loose.sigma, loose.exponent) == pytest.approx(math.ldexp(tight.sigma, tight.exponent), rel=1e-3)

@@ -46,6 +46,9 @@ class Net(nn.Module):
 
 def model():
     return Net()
+
+def optimizer(parameters):
+    return torch.optim.Adam(parameters, 0.01)
 """
 BFLOAT16 = """
 images = images.bfloat16()

@@ -7,19 +7,11 @@ import pytest
 from fedledger.aggregator import loop
 from fedledger.auditor import VerificationFailed
 from fedledger.auditor.target import Target
-from fedledger.config import Config
-from fedledger.folder import Folder
 from fedledger.lab.attacks.aggregators import Cheat, OffByOne, corruption
-from fedledger.lab.attacks.attack import Cast
-from fedledger.lab.attacks.innocents import Ordinary
-from fedledger.lab.federation.run import run_on
-from fedledger.lab.grid.theatre import Theatre
-from fedledger.learning.task import Task
-from fedledger.progress import silent
 from fedledger.record import Kernel, Measurement
 from fedledger.store import update_file
 
-from support.projects import command, project, query
+from support.projects import command, project, query, run_here
 
 TINY = """
 import torch
@@ -35,6 +27,7 @@ def train(model, dataset, node):
     model.weight.data += torch.randn(2, 4)
 """
 PRIVATE = '[privacy]\nmode = "central"\nepsilon = 8.0'
+MASKED = '[aggregation]\nhiding = "masking"'
 
 
 class Dropped(Cheat):
@@ -109,17 +102,14 @@ def withheld_update(aggregator):
         pytest.param(corruption(OtherWeights, 2), "", "weights", "auditors", id="other weights"),
         pytest.param(corruption(InventedEvidence, 2), "", "screens", "auditors", id="invented evidence"),
         pytest.param(corruption(NoNoise, 2), PRIVATE, "aggregate", "auditors", id="skipped noise"),
+        pytest.param(corruption(OffByOne, 2), MASKED, "aggregate", "auditors", id="masked off by one"),
         pytest.param(withheld_update, "", "updates", "auditors", id="withheld update"),
     ],
 )
 def test_the_cheat_costs_the_bond_and_training_recovers(tmp_path, corrupt, config, check, caught_by):
-    loaded = Config.load(project(tmp_path, f"nodes = 3\nrounds = 5\n{config}", TINY))
-
-    def run(name, corrupt=None):
-        return run_on(Theatre(Ordinary(), Cast(Task(loaded), 0)), loaded, Folder(tmp_path / name), silent, corrupt)
-
+    path = project(tmp_path, f"nodes = 3\nrounds = 5\n{config}", TINY)
     with pytest.raises(VerificationFailed, match=f"round 2, check {check}"):
-        run("run", corrupt)
+        run_here(path, corrupt=corrupt)
     trail = Target.named(tmp_path / "run").trail()
     assert trail.rounds[1].overturned_by == {"proof": trail.auditors[0], "auditors": "auditors"}[caught_by]
     assert trail.bonds == {trail.aggregator: "pool"}
@@ -127,7 +117,7 @@ def test_the_cheat_costs_the_bond_and_training_recovers(tmp_path, corrupt, confi
     assert [it.stage for it in trail.nodes[1].penalties] == ["undone"] * (check == "screens")
     assert query("model", tmp_path / "run", tmp_path / "run/model.safetensors")["round"] == 1
 
-    resumed = run("run")
+    resumed = run_here(path)
     # Spent privacy is not refunded, so the private run has no turn left.
     standing = [1] if config == PRIVATE else [1, 6, 7, 8, 9]
     assert [row["round"] for row in resumed.rounds if not row["overturned"]] == standing

@@ -3,14 +3,17 @@
 import csv
 import json
 
+import numpy as np
 import pytest
 from safetensors.torch import load_model, save_file
 
+from fedledger.aggregator.screens.poisoning import floor
 from fedledger.config import Config
 from fedledger.lab import run_grid
 from fedledger.lab.attacks import ATTACKS
 from fedledger.lab.attacks.attack import Cast
 from fedledger.learning.task import Task
+from fedledger.learning.validation import Fit
 
 from support.projects import DIGITS, command, project, query
 
@@ -41,6 +44,17 @@ def test_cheaters_are_caught_under_the_right_name_and_poison_costs_only_weight(t
         assert (row["honest_penalised"], row["accuracy"] > row["unattacked_accuracy"] - 0.02) == (0, True)
 
 
+def test_a_backdoor_that_is_not_learnt_yet_is_kept_out_and_a_one_class_site_is_not():
+    targets = np.eye(10)[np.arange(100) % 10]
+
+    def floor_of(probabilities):
+        return floor(Fit(np.log(probabilities + 1e-9), targets, targets, classes=True))
+
+    assert floor_of(0.7 * targets + 0.3 * np.eye(10)[4]) == pytest.approx(0.3)
+    assert floor_of(0.05 * targets + 0.95 * np.eye(10)[4]) < 1e-6
+    assert floor_of(targets) < 1e-6
+
+
 def test_a_cell_that_reuses_turns_ends_with_the_bits_of_one_that_trains(tmp_path):
     models = []
     for folder, first in ((tmp_path / "shared", '"none", '), (tmp_path / "alone", "")):
@@ -61,7 +75,7 @@ def test_unusual_and_imitated_nodes_are_never_penalised(tmp_path):
 
 
 def test_every_attack_plays_and_a_grid_resumes(tmp_path):
-    small = FEDERATION.replace("12", "6") + "examples = 300\nrounds = 2\n"
+    small = FEDERATION.replace("12", "6") + "examples = 600\nrounds = 2\n"
     text = f'{small}defences = ["mean"]\nattacks = {json.dumps(list(ATTACKS))}'
     rows = rows_of(tmp_path, text)
     models = {name: (tmp_path / "out/cells" / row["cell"] / "run/model.safetensors") for name, row in rows.items()}

@@ -10,7 +10,7 @@ import pytest
 from fedledger.aggregator.inbox import Inbox
 from fedledger.lab import run_federation
 
-from support.projects import DIGITS, ENVIRONMENT, VALIDATION, command, fedledger, penalties, project, query
+from support.projects import DIGITS, ENVIRONMENT, VALIDATION, command, fedledger, project, query
 
 FAULTY = """
 import os, time
@@ -82,40 +82,6 @@ def test_the_bits_depend_on_neither_workers_nor_arrivals_nor_kills(tmp_path, mon
     assert resumed.verdict.verified
     assert [row["model_hash"] for row in resumed.rounds] == [row["model_hash"] for row in shuffled.rounds]
     assert (resumed.folder / "model.safetensors").read_bytes() == (shuffled.folder / "model.safetensors").read_bytes()
-
-
-RIDER = """
-def train(model, dataset, node):
-    if node.index == 7:
-        for parameter in model.parameters():
-            parameter.data += 0.01 * torch.randn_like(parameter)
-    elif node.index == 8:
-        raise RuntimeError("broken, not cheating")
-    else:
-        fit(model, dataset)
-"""
-PRIVACY = '[privacy]\nmode = "central"\nepsilon = 8.0\ndelta = 1e-5\n'
-
-
-def test_200_private_nodes_spend_their_epsilon_and_lose_only_the_free_rider(tmp_path):
-    run = run_federation(project(tmp_path, f"nodes = 200\nrounds = 5\n{PRIVACY}", DIGITS, RIDER), tmp_path / "run")
-    spent = [row["epsilon"] for row in run.rounds]
-    assert spent == sorted(set(spent))
-    assert 7.999 < spent[-1] <= 8
-    assert penalties(run.nodes) == {7: "free-riding"}
-    assert run.verdict.verified
-    # The chain shows no node's weight, norm or abstention, and evidence against the penalised alone.
-    first = query("round", run.folder, 1)
-    assert (first["included"], set(first["weights"].values())) == (list(range(200)), {1})
-    assert [it["nodes"] for it in first["evidence"]] == [[7]]
-
-
-def test_private_runs_differ_and_can_do_without_penalties(tmp_path):
-    config = project(tmp_path, f"nodes = 8\nrounds = 4\n{PRIVACY}penalties = false", DIGITS, RIDER)
-    first, second = (run_federation(config, tmp_path / name, workers=1) for name in ("first", "second"))
-    assert first.rounds[0]["model_hash"] != second.rounds[0]["model_hash"]
-    assert penalties(first.nodes) == {}
-    assert query("round", first.folder, 4)["evidence"] == []
 
 
 def test_a_users_own_methods_and_site_names(tmp_path):

@@ -110,7 +110,7 @@ class Consortium:
         money = {"wait_seconds": WAIT, "challenge_seconds": WINDOW}
         terms = Terms.model_validate({"nodes": nodes, "rounds": 12, "money": money} | terms)
         self.kernel, self.wait, self.aggregator = (
-            Kernel.NOISY_SUM if terms.privacy else kernel,
+            Kernel.NOISY_SUM if terms.central else kernel,
             network.wait,
             AGGREGATOR,
         )
@@ -122,7 +122,7 @@ class Consortium:
             first_model_file=NO_HASH,
             frozen_file=None,
             policy=Policy(),
-            mechanism=Mechanism.for_terms(terms),
+            mechanism=Mechanism.for_terms(terms, np.ones(4)),
             kernel=self.kernel,
             auditors_close_windows=False,
         )

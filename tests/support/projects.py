@@ -9,6 +9,14 @@ from pathlib import Path
 
 from typer.testing import CliRunner
 
+from fedledger.config import Config
+from fedledger.folder import Folder
+from fedledger.lab.attacks.attack import Cast
+from fedledger.lab.attacks.innocents import Ordinary
+from fedledger.lab.federation.run import run_on
+from fedledger.lab.grid.theatre import Theatre
+from fedledger.learning.task import Task
+from fedledger.progress import silent
 from fedledger.scripts.main import app
 
 ROOT = Path(__file__).parents[2]
@@ -60,6 +68,12 @@ def project(folder, config, *task):
     (folder / "task.py").write_text("\n".join(map(textwrap.dedent, task or [DIGITS])), "utf-8")
     (folder / "federation.toml").write_text('task = "task.py"\n' + textwrap.dedent(config), "utf-8")
     return folder / "federation.toml"
+
+
+def run_here(config, out="run", corrupt=None):
+    """With the nodes in this process, which spares the workers' imports."""
+    loaded = Config.load(config)
+    return run_on(Theatre(Ordinary(), Cast(Task(loaded), 0)), loaded, Folder(config.parent / out), silent, corrupt)
 
 
 def fedledger(*arguments, status=0, **options):

@@ -1,0 +1,58 @@
+"""The one public scale on which a round's hidden updates are summed."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from fedledger.exact.aggregate import Aggregate
+from fedledger.layout import Array, Layout, Weights, flat
+from fedledger.update import MAX_EXPONENT, MIN_EXPONENT, Update
+
+_FIRST_BOUND = 16.0
+_HEADROOM = 32
+
+
+class Total(NamedTuple):
+    nodes: list[int]
+    mean: Aggregate
+
+
+@dataclass(frozen=True)
+class Grid:
+    """Floats count steps of `2 ** exponent`, and integer buffers count ones. No sum of `count` passes 32 bits."""
+
+    layout: Layout
+    exponent: int
+    count: int
+
+    @classmethod
+    def after(cls, layout: Layout, before: Weights, after: Weights, count: int) -> Self:
+        """Sized by the last change to the model, which every member knows, with room for one node to have made it."""
+        with np.errstate(invalid="ignore", over="ignore"):
+            changes = [flat(after[it.name]) - flat(before[it.name]) for it in layout.tensors if not it.discrete]
+        peak = max(float(np.abs(change).max(initial=0, where=np.isfinite(change))) for change in changes)
+        exponent = math.frexp((max(_HEADROOM, count) * peak or _FIRST_BOUND) / _limit(count))[1]
+        return cls(layout, min(max(exponent, MIN_EXPONENT + count.bit_length()), MAX_EXPONENT), count)
+
+    def encode(self, update: Update) -> Array:
+        steps = np.ldexp(update.values.astype(np.float64), self.layout.spread(update.exponents - self._exponents))
+        values: Array = np.rint(steps, out=steps).clip(-_limit(self.count), _limit(self.count)).astype(np.int32)
+        return values
+
+    def total(self, nodes: list[int], sums: Array) -> Total:
+        guard = len(nodes).bit_length() - 1
+        mean = np.sign(sums) * ((np.abs(sums.astype(np.int64)) << guard) // len(nodes))
+        return Total(nodes, Aggregate(self.layout, mean.astype(np.int32), (self._exponents - guard).astype(np.int8)))
+
+    @property
+    def _exponents(self) -> Array:
+        exponents = np.full(self.layout.chunks, self.exponent, np.int32)
+        for tensor, _, chunks in self.layout.spans():
+            exponents[chunks] *= not tensor.discrete
+        return exponents
+
+
+def _limit(count: int) -> int:
+    return (2**31 - 1) // count

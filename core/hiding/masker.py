@@ -1,0 +1,110 @@
+"""A node's side of pairwise masking. It trusts nothing that the aggregator relays."""
+
+import secrets
+
+from cryptography.exceptions import InvalidTag
+from cryptography.hazmat.primitives.ciphers.aead import ChaCha20Poly1305
+from eth_account.signers.local import LocalAccount
+
+from fedledger.document import from_hex, sha256, to_hex
+from fedledger.errors import Malformed
+from fedledger.hiding import masks
+from fedledger.hiding.circle import Circle, TooFew
+from fedledger.hiding.masks import SECRET_SIZE, Advert, Parcels, Roster
+from fedledger.hiding.stages import Party, Stage
+from fedledger.layout import Array
+from fedledger.notebook import Notebook
+from fedledger.seeds import derive
+
+# Each key seals one message.
+_NONCE = bytes(12)
+
+
+def survivors_statement(group: Roster, survivors: list[int]) -> bytes:
+    return group.digest + b"".join(node.to_bytes(4) for node in sorted(survivors))
+
+
+class Masker(Party):
+    def __init__(self, circle: Circle, notebook: Notebook, key: LocalAccount, node: int) -> None:
+        stages = {
+            Stage.ADVERTISE: self._advertise,
+            Stage.SHARE: self._share,
+            Stage.RECEIVE: self._receive,
+            Stage.CONFIRM: self._confirm,
+            Stage.UNMASK: self._unmask,
+        }
+        super().__init__(circle, notebook, stages)
+        self._key = key
+        self._node = node
+
+    def hide(self, values: Array) -> bytes:
+        group, words = self._group(), values.astype("<u4")
+        masks.add_mask(words, self._secret("seed"))
+        others = self.circle.neighbours(self._node) & group.adverts.keys() - {self._node}
+        masks.add_pair_masks(words, self._node, self._secret("mask"), group.of(others))
+        return group.digest + words.tobytes()
+
+    def _advertise(self, _: bytes) -> bytes:
+        mask_key, cipher_key = (masks.public_key(self._secret(name)) for name in ("mask", "cipher"))
+        advert = Advert(mask_key=mask_key, cipher_key=cipher_key, seed_hash=sha256(self._secret("seed")))
+        signature = self.circle.statement("advert", advert.content).sign(self._key)
+        return advert.model_copy(update={"signature": to_hex(signature)}).encode()
+
+    def _share(self, question: bytes) -> bytes:
+        (roster := Roster.decode(question)).check(self.circle)
+        if self._node not in roster.adverts:
+            raise Malformed("the roster leaves this node out")
+        seeds, keys = (masks.split(self._secret(name), self.circle, self._node) for name in ("seed", "mask"))
+        sealed = {
+            other: to_hex(self._cipher(roster, self._node, other).encrypt(_NONCE, seeds[other] + keys[other], None))
+            for other in seeds.keys() & roster.adverts.keys()
+        }
+        return Parcels(parcels=sealed).encode()
+
+    def _receive(self, question: bytes) -> bytes:
+        delivery, roster = Parcels.decode(question), Roster.decode(self.asked(Stage.SHARE))
+        self._require_among(delivery.nodes, roster)
+        return b""
+
+    def _confirm(self, question: bytes) -> bytes:
+        survivors, group = Parcels.decode(question).nodes, self._group()
+        self._require_among(survivors, group)
+        return self.circle.statement("survivors", survivors_statement(group, survivors)).sign(self._key)
+
+    def _unmask(self, question: bytes) -> bytes:
+        """For each neighbour it gives up a share of one secret, and only if a quorum was shown the same survivors."""
+        survivors, group = Parcels.decode(self.asked(Stage.CONFIRM)).nodes, self._group()
+        statement, signatures = survivors_statement(group, survivors), Parcels.decode(question).parcels
+        agreeing = [
+            node
+            for node in signatures.keys() & survivors
+            if self.circle.signed(node, "survivors", statement, from_hex(signatures[node]))
+        ]
+        if len(agreeing) < self.circle.quorum:
+            raise TooFew(f"only {len(agreeing)} nodes confirmed these survivors, and {self.circle.quorum} are needed")
+        released, sealed = {}, Parcels.decode(self.asked(Stage.RECEIVE)).parcels
+        for other in sealed.keys() & group.adverts.keys():
+            try:
+                both = self._cipher(group, other, self._node).decrypt(_NONCE, from_hex(sealed[other]), None)
+            except InvalidTag:
+                continue
+            released[other] = to_hex(both[:SECRET_SIZE] if other in survivors else both[SECRET_SIZE:])
+        return Parcels(parcels=released).encode()
+
+    def _require_among(self, nodes: list[int], roster: Roster) -> None:
+        self.circle.require_enough(nodes)
+        if self._node not in nodes or not roster.adverts.keys() >= set(nodes):
+            raise Malformed("the list leaves this node out, or holds one that has no masks")
+        if len(self.circle.neighbours(self._node).intersection(nodes)) < self.circle.threshold:
+            raise TooFew("too few of this node's neighbours are left")
+
+    def _group(self) -> Roster:
+        """The nodes that shared their secrets, and so mask with each other."""
+        return Roster.decode(self.asked(Stage.SHARE)).of(Parcels.decode(self.asked(Stage.RECEIVE)).nodes)
+
+    def _cipher(self, roster: Roster, sender: int, receiver: int) -> ChaCha20Poly1305:
+        other = roster.adverts[receiver if sender == self._node else sender]
+        return ChaCha20Poly1305(masks.agreed(self._secret("cipher"), other.cipher_key, f"{sender} to {receiver}"))
+
+    def _secret(self, name: str) -> bytes:
+        return derive(self.notebook.once(self.circle.round, "secret", lambda: secrets.token_bytes(SECRET_SIZE)), name)

@@ -1,0 +1,114 @@
+"""The messages and keys of pairwise masking (Bonawitz 2017). Every secret has 256 bits."""
+
+import hashlib
+from collections.abc import Collection
+from functools import cached_property, lru_cache
+from typing import Annotated
+
+from Crypto.Protocol.SecretSharing import Shamir
+from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
+from pydantic import Field
+
+from fedledger.document import Document, Hash, from_hex, to_hex
+from fedledger.errors import Malformed
+from fedledger.hiding.circle import Circle
+from fedledger.layout import Array
+from fedledger.seeds import derive
+from fedledger.stream import Stream
+
+SECRET_SIZE = 32
+_HALVES = (slice(0, 16), slice(16, 32))
+# Masks are made in pieces that stay in the processor's cache.
+_PIECE = 2**15
+
+Hex = Annotated[str, Field(pattern=r"^0x([0-9a-f]{2})*$")]
+
+
+class Advert(Document):
+    """A node's public keys for one round, and the hash of the seed of its own mask."""
+
+    mask_key: Hash
+    cipher_key: Hash
+    seed_hash: Hash
+    signature: Hex = "0x"
+
+    @property
+    def content(self) -> bytes:
+        return from_hex(self.mask_key + self.cipher_key[2:] + self.seed_hash[2:])
+
+    def vouched(self, circle: Circle, node: int) -> bool:
+        return circle.signed(node, "advert", self.content, from_hex(self.signature)) and all(
+            map(_usable, (self.mask_key, self.cipher_key))
+        )
+
+
+class Roster(Document):
+    adverts: dict[int, Advert]
+
+    @cached_property
+    def digest(self) -> bytes:
+        """Each masked update starts with this, so that only updates under one set of masks are summed."""
+        return hashlib.sha256(
+            b"".join(it.to_bytes(4) + self.adverts[it].content for it in sorted(self.adverts))
+        ).digest()
+
+    def of(self, nodes: Collection[int]) -> "Roster":
+        return Roster(adverts={node: self.adverts[node] for node in nodes})
+
+    def check(self, circle: Circle) -> None:
+        circle.require_enough(self.adverts)
+        if forged := [node for node, advert in self.adverts.items() if not advert.vouched(circle, node)]:
+            raise Malformed(f"node {forged[0]} did not sign those keys")
+
+
+class Parcels(Document):
+    """Something for or from each of some nodes, with a list of nodes where the stage needs one."""
+
+    nodes: list[int] = []
+    parcels: dict[int, Hex] = {}
+
+
+def public_key(secret: bytes) -> str:
+    return to_hex(X25519PrivateKey.from_private_bytes(secret).public_key().public_bytes_raw())
+
+
+def agreed(secret: bytes, public: str, purpose: str) -> bytes:
+    private = X25519PrivateKey.from_private_bytes(secret)
+    return derive(private.exchange(X25519PublicKey.from_public_bytes(from_hex(public))), purpose)
+
+
+def add_mask(words: Array, seed: bytes, subtract: bool = False) -> None:
+    """In place, modulo 2 ** 32."""
+    stream = Stream(seed)
+    for start in range(0, len(words), _PIECE):
+        piece = words[start : start + _PIECE]
+        (piece.__isub__ if subtract else piece.__iadd__)(stream.words(len(piece), 4))
+
+
+def add_pair_masks(words: Array, node: int, secret: bytes, others: Roster) -> None:
+    """The lower node of a pair adds their mask, and the higher takes it away."""
+    for other, advert in others.adverts.items():
+        add_mask(words, agreed(secret, advert.mask_key, "mask"), subtract=other < node)
+
+
+def split(secret: bytes, circle: Circle, node: int) -> dict[int, bytes]:
+    """A share for each neighbour. The library shares 16 bytes at a time."""
+    holders = sorted(circle.neighbours(node))
+    halves = [Shamir.split(circle.threshold, len(holders), secret[half]) for half in _HALVES]  # type: ignore[call-arg]
+    return {holder: first[1] + second[1] for holder, first, second in zip(holders, *halves, strict=True)}
+
+
+def combine(shares: dict[int, bytes], circle: Circle, node: int) -> bytes:
+    places = {holder: place for place, holder in enumerate(sorted(circle.neighbours(node)), 1)}
+    chosen = sorted(shares.items())[: circle.threshold]
+    halves = ([(places[holder], share[half]) for holder, share in chosen] for half in _HALVES)
+    return b"".join(Shamir.combine(half) for half in halves)  # type: ignore[call-arg]
+
+
+@lru_cache(maxsize=4096)
+def _usable(public: str) -> bool:
+    """A key of small order agrees on zeros with anyone, and the library refuses it."""
+    try:
+        return bool(agreed(bytes(SECRET_SIZE), public, ""))
+    except ValueError:
+        return False

@@ -1,0 +1,53 @@
+"""What every lab file has: the terms of a federation, and either a built-in data set or the user's own task."""
+
+from pathlib import Path
+from typing import Any, Self
+
+import tomli_w
+from pydantic import Field, model_validator
+
+from fedledger.config import Method, Terms
+from fedledger.lab.datasets.sources import Name
+from fedledger.lab.datasets.workload import Workload
+
+
+class Experiment(Terms):
+    task: str | None = Field(default=None, description='name your own task, as in task = "task.py"')
+    data: Name | None = Field(default=None, description="use digits, mnist, fashion-mnist, cifar-10 or cifar-100")
+    data_folder: str | None = Field(default=None, description="use the folder's path, in quotes")
+    examples: int | None = Field(default=None, ge=1, description="use the number of examples to share out")
+    validation: int = Field(default=500, ge=0, description="use the size of the validation set, or 0 for none")
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        if (self.task is None) == (self.data is None):
+            raise ValueError('data: name a data set, as in data = "digits", or your own task; not both')
+        for key in sorted(
+            {"splits", "examples", "validation", "data_folder"} & self.model_fields_set if self.task else ()
+        ):
+            raise ValueError(f"{key}: remove it; here that is set by your task")
+        return self
+
+    def project(self, folder: Path, split: Method, changes: dict[str, Any]) -> dict[str, str]:
+        """The files of one federation: its config with `changes` and, for built-in data, a task.
+
+        They will lie elsewhere, so the user's own files in `folder` are named by their whole path.
+        """
+        config = self.model_dump(include=set(Terms.model_fields), exclude_defaults=True) | changes
+        config["task"] = str(folder / self.task) if self.task else "task.py"
+        for site in config.get("sites", []):
+            site |= {"data": str(folder / Path(site["data"]).expanduser())} if "data" in site else {}
+        files = {"federation.toml": tomli_w.dumps({key: value for key, value in config.items() if value is not None})}
+        if self.data:
+            workload = Workload(
+                data=self.data,
+                folder=folder / Path(self.data_folder).expanduser() if self.data_folder else None,
+                examples=self.examples,
+                validation=self.validation,
+                split=split,
+                nodes=self.nodes,
+                seed=config.get("seed", 0),
+            )
+            _ = workload.places
+            files["task.py"] = workload.task_file()
+        return files

@@ -1,0 +1,148 @@
+"""A small federation under one defence, in memory, on the real node's training and the real clipping and noise."""
+
+import secrets
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.data import TensorDataset
+
+from fedledger.accounting import RATE_BITS, Mechanism
+from fedledger.aggregator.rules.mean import Mean
+from fedledger.config import Section
+from fedledger.errors import BadInput
+from fedledger.exact.aggregate import Aggregate, combine, noisy_mean, private_clips
+from fedledger.exact.step import next_model
+from fedledger.layout import Array, Weights, moved, parameters_of
+from fedledger.learning import state
+from fedledger.learning.evaluation import Evaluator
+from fedledger.learning.task import Task, seed_for
+from fedledger.learning.training import Node, NothingLearned, Trainer, require_trainable
+from fedledger.update import Update, Updates
+
+Examples = tuple[Tensor, Tensor]
+VICTIM = 0
+_WATCHED_ROUNDS = 5
+
+
+@dataclass(frozen=True)
+class Leak:
+    """What an attack got. `pictures` holds the originals and what it made of them, scaled from 0 to 1."""
+
+    figures: dict[str, float]
+    pictures: tuple[Array, Array] | None = None
+
+
+class Snoop(Section):
+    """An attack on privacy. Its fields are its settings, and its docstring's first line names its paper."""
+
+    def run(self, bench: "Bench") -> Leak:
+        raise NotImplementedError
+
+
+@dataclass
+class History:
+    """`seen` holds the victim's model after each of the last few rounds, as far as the attacker can tell it."""
+
+    members: Tensor
+    final: Weights
+    seen: list[Weights] = field(default_factory=list)
+
+
+class Bench:
+    """The first node is the victim. The attacker is the aggregator or, under central privacy, another member."""
+
+    def __init__(self, task: Task) -> None:
+        self.task = task
+        self.layout, self.start, self._frozen = state.split(model := task.model())
+        require_trainable(task, model)
+        self._mechanism = Mechanism.for_terms(task.terms, parameters_of(self.layout, self.start))
+        self._trainer = Trainer(task, self.layout, self._frozen)
+        self._model = model.to(task.device).eval()
+        self._histories: dict[int, History] = {}
+        self.victim = self.examples(VICTIM)
+        self.low, self.high = float(self.victim[0].min()), float(self.victim[0].max())
+
+    def examples(self, node: int) -> Examples:
+        """A node's own, before any protection."""
+        listed = self.task.config.data
+        dataset = self._trainer.built(Node(self.task, node, listed[node] if listed else None, 1))
+        examples = None if dataset is None or self.task.has("collate") else self.task.pairs(dataset)
+        if examples is None or examples[1].is_floating_point() or examples[1].ndim != 1 or len(examples[1]) < 8:
+            raise BadInput(
+                f"task: the leakage lab needs at least 8 examples at node {node}, each a float tensor and a class, "
+                "and no collate()"
+            )
+        return examples[0].float(), examples[1].long()
+
+    def protect(self, examples: Examples) -> Any:
+        return self._trainer.protected(TensorDataset(*examples))
+
+    def model(self, weights: Weights) -> nn.Module:
+        """Always the same module, in eval mode."""
+        state.load(self._model, weights)
+        return self._model
+
+    def logits(self, model: nn.Module, inputs: Tensor) -> Tensor:
+        batch = self.task.to_device((inputs, torch.zeros(len(inputs), dtype=torch.long)))
+        logits: Tensor = self.task.forward(model, batch)[0].float().cpu()
+        return logits
+
+    def trained(self, model: nn.Module) -> list[nn.Parameter]:
+        return [model.get_parameter(it.name) for it in self.layout.tensors if it.role == "parameter"]
+
+    def update(self, node: int, round: int, dataset: Any, weights: Weights) -> Update:
+        try:
+            return self._trainer.fit(Node(self.task, node, None, round), dataset, weights)
+        except NothingLearned:
+            return Update.quantise(self.layout, np.zeros(self.layout.size, np.float32))
+
+    def observed(self, update: Update) -> Array:
+        """Under central privacy, a member who knew every other update would be left with this."""
+        if self._mechanism is None:
+            return update.parameters(self.layout)
+        scale = self._mechanism.divisor / 2**RATE_BITS
+        change: Array = self.combined({VICTIM: update}).floats()[: self.layout.parameter_size] * scale
+        return change.astype(np.float32)
+
+    def combined(self, by_node: dict[int, Update]) -> Aggregate:
+        updates, mechanism = Updates.stack(self.layout, by_node), self._mechanism
+        if mechanism:
+            return noisy_mean(updates, private_clips(updates, mechanism), mechanism, secrets.token_bytes(32))
+        return combine(updates, Mean().recipe(updates, [1] * len(updates)))
+
+    def history(self, draw: int = 0) -> History:
+        """Draw 0 is the run that is attacked, and the others are the attacker's shadows of it."""
+        if draw not in self._histories:
+            self._histories[draw] = self.federate(draw)
+        return self._histories[draw]
+
+    def federate(self, draw: int, tamper: Callable[[Weights, int], Weights] = lambda weights, _: weights) -> History:
+        """The victim trains on a random half of its examples. Each pair of shadows takes opposite halves."""
+        half = self.random("half", (draw + 1) // 2).permutation(len(self.victim[1])) % 2 == draw % 2
+        history, rounds = History(torch.from_numpy(half), self.start), self.task.terms.rounds
+        datasets = [self.protect((self.victim[0][history.members], self.victim[1][history.members])), *self._others]
+        for round in range(1, rounds + 1):
+            weights = tamper(history.final, rounds - round)
+            updates = {node: self.update(node, round, dataset, weights) for node, dataset in enumerate(datasets)}
+            history.final = next_model(weights, self.combined(updates))
+            own = history.final if self._mechanism else moved(self.layout, weights, self.observed(updates[VICTIM]))
+            history.seen = [*history.seen, own][-_WATCHED_ROUNDS:]
+        return history
+
+    def accuracy(self) -> float | None:
+        return Evaluator(self.task, self._frozen).metrics(self.history().final).get("accuracy")
+
+    def random(self, *labels: object) -> np.random.RandomState:
+        return np.random.RandomState(seed_for(self.task.terms.seed, "leakage", *labels))
+
+    def scaled(self, inputs: Tensor) -> Tensor:
+        return ((inputs - self.low) / (self.high - self.low or 1)).nan_to_num().clamp(0, 1)
+
+    @cached_property
+    def _others(self) -> list[Any]:
+        return [self.protect(self.examples(node)) for node in range(1, self.task.terms.nodes)]

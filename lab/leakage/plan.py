@@ -1,0 +1,77 @@
+"""`leakage.toml`, and one trial for each defence in it. A `federation.toml` serves as it is."""
+
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from fedledger.code import code_hash
+from fedledger.config import Method, NamedMethod, Privacy, Section, Terms
+from fedledger.document import Document, sha256
+from fedledger.lab.datasets.experiment import Experiment
+from fedledger.lab.leakage import SNOOPS
+from fedledger.learning.protections import protections_of
+from fedledger.settings import check_settings, read_settings
+
+_DEFAULT_ATTACKS = ("inverting-gradients", "loss-threshold", "white-box", "property")
+_DEFAULT_DEFENCES = ("noise", "clip", "compress")
+
+
+class Shield(Section):
+    protections: list[NamedMethod] = Field(default=[], description="list names from `fedledger lab list`")
+    privacy: Privacy | None = Field(default=None, description='use a table, as { mode = "local", epsilon = 8.0 }')
+
+    def __str__(self) -> str:
+        guarantee = [f"{self.privacy.mode} epsilon={self.privacy.epsilon:g}"] if self.privacy else []
+        return " + ".join([*map(str, self.protections), *guarantee]) or "none"
+
+
+def _shield(value: Any) -> Any:
+    if isinstance(value, dict) and "use" not in value:
+        return value
+    return {"protections": [] if value == "none" else value if isinstance(value, list) else [value]}
+
+
+class Plan(Experiment):
+    attacks: list[NamedMethod] = Field(
+        default=[Method(use=name) for name in _DEFAULT_ATTACKS],
+        min_length=1,
+        description="list names from `fedledger lab list`",
+    )
+    defences: list[Annotated[Shield, BeforeValidator(_shield)]] = Field(
+        default=[Shield(protections=[Method(use=name)]) for name in _DEFAULT_DEFENCES],
+        description="list protections, lists of them, or { protections = [...], privacy = {...} }",
+    )
+
+    @model_validator(mode="after")
+    def _two_parties(self) -> Self:
+        if self.nodes < 2:
+            raise ValueError("nodes: the lab needs a victim and another node; use 2 or more")
+        return self
+
+
+class Trial(Document):
+    defence: str
+    files: dict[str, str]
+    code: str | None
+
+    @property
+    def name(self) -> str:
+        return sha256(self.encode())[2:18]
+
+
+def read_plan(path: Path) -> tuple[list[Trial], list[Method]]:
+    """The undefended control comes first, and then the file's own privacy and protections, if it has any."""
+    plan, trials = read_settings(path, Plan), []
+    for method in plan.attacks:
+        method.build(SNOOPS, "attacks")
+    for shield in (Shield(), Shield(protections=plan.training.protections, privacy=plan.privacy), *plan.defences):
+        chosen = shield.model_dump(exclude_none=True)
+        training = plan.training.model_dump() | {"protections": chosen["protections"]}
+        changes = {"training": training, "privacy": chosen.get("privacy")}
+        # Every node trains in every round, and the attacker sees single updates.
+        changes |= dict.fromkeys(("nodes_per_round", "quorum", "aggregation"))
+        protections_of(check_settings({"nodes": 1, "rounds": 1, "training": training}, Terms, path.name))
+        files = plan.project(path.parent, Method(use="iid"), changes)
+        trials.append(Trial(defence=str(shield), files=files, code=plan.task and code_hash([path.parent / plan.task])))
+    return list({trial.name: trial for trial in trials}.values()), plan.attacks

@@ -1,0 +1,52 @@
+"""Tells from an update whether the batch behind it has a property that the task does not ask about."""
+
+import numpy as np
+import torch
+from pydantic import Field
+from torch.utils.data import Subset
+
+from fedledger.aggregator.screens.blocks import unit
+from fedledger.errors import BadInput
+from fedledger.lab.leakage.bench import VICTIM, Bench, Leak, Snoop
+from fedledger.lab.leakage.membership import forest, judged
+from fedledger.layout import Array
+
+
+class PropertyInference(Snoop):
+    """A forest that learns the property's trace from the attacker's own data, the second node's (Melis 2019).
+
+    An example has the property if its mean value, or the one at `column`, is above the median of its class.
+    """
+
+    column: int | None = Field(default=None, ge=0, description="use a place in the flattened input, from 0")
+    batches: int = Field(default=100, ge=4, description="use how many batches each side tries, 4 or more")
+
+    def run(self, bench: Bench) -> Leak:
+        (known, truths), (seen, truth) = self._observe(bench, VICTIM + 1), self._observe(bench, VICTIM)
+        return judged(truth, forest().fit(known, truths).predict_proba(seen)[:, 1])
+
+    def _observe(self, bench: Bench, node: int) -> tuple[Array, Array]:
+        (inputs, labels), weights, random = bench.examples(node), bench.history().final, bench.random("property", node)
+        if (self.column or 0) >= inputs[0].numel():
+            raise BadInput(f"attacks: property: column is past the input's {inputs[0].numel()} values; lower it")
+        values = inputs.flatten(1).mean(1) if self.column is None else inputs.flatten(1)[:, self.column]
+        has = torch.zeros(len(labels), dtype=torch.bool)
+        for label in labels.unique():
+            has[labels == label] = values[labels == label] > values[labels == label].quantile(0.5)
+        if not has.any():
+            raise BadInput(f"attacks: property: no example at node {node} has it; name a column that varies")
+        dataset, truths, features = bench.protect((inputs, labels)), np.arange(self.batches) % 2 == 1, []
+        for round, truth in enumerate(truths, 1):
+            rows = random.choice(np.flatnonzero(has == bool(truth)), bench.task.terms.training.batch_size).tolist()
+            features.append(_pooled(bench, bench.observed(bench.update(node, round, Subset(dataset, rows), weights))))
+        return np.array(features), truths
+
+
+def _pooled(bench: Bench, change: Array) -> Array:
+    """Each matrix's largest change in each row and in each column, and the other tensors as they are."""
+    parts = []
+    for tensor, values, _ in bench.layout.spans():
+        if tensor.role == "parameter" and tensor.size:
+            matrix = change[values].reshape(tensor.shape[0] if len(tensor.shape) > 1 else 1, -1)
+            parts += [matrix[0]] if len(matrix) == 1 else [np.abs(matrix).max(0), np.abs(matrix).max(1)]
+    return unit(np.concatenate(parts))

@@ -1,0 +1,61 @@
+"""A participant's GAN, which draws the look of a class that only the victim holds."""
+
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+
+from fedledger.errors import BadInput
+from fedledger.exact.step import next_model
+from fedledger.lab.leakage.bench import VICTIM, Bench, Leak, Snoop
+from fedledger.lab.leakage.reconstruction import psnr
+from fedledger.learning.task import seed_everything
+
+_LATENT = 32
+_BATCH = 32
+
+
+class Gan(Snoop):
+    """Trains a generator against the global model, and teaches that model to reject its fakes (Hitaj 2017).
+
+    The attacker has the second node's data, without the victim's commonest class. The victim's rarest class is taken
+    from both, and labels the fakes.
+    """
+
+    steps: int = Field(default=20, ge=1, description="use the generator's steps in each round, such as 20")
+
+    def run(self, bench: Bench) -> Leak:
+        (inputs, labels), (own_inputs, own_labels) = bench.victim, bench.examples(VICTIM + 1)
+        counts = labels.bincount(minlength=bench.logits(bench.model(bench.start), inputs[:1]).shape[1])
+        spare, *_, wanted = counts.argsort(stable=True).tolist()
+        if not (kept := (own_labels != wanted) & (own_labels != spare)).any():
+            raise BadInput("attacks: gan needs a third class at the second node, beside a wanted and a spare one")
+        victims, known = bench.protect((inputs[labels != spare], labels[labels != spare])), own_inputs[kept]
+        seed_everything(bench.random("generator").randint(2**31))
+        generator = nn.Sequential(nn.Linear(_LATENT, 128), nn.ReLU(), nn.Linear(128, inputs[0].numel()))
+        optimizer, weights = torch.optim.Adam(generator.parameters(), 0.002, (0.5, 0.999)), bench.start
+        # It starts from the mean of the attacker's own examples.
+        centre = bench.scaled(known).mean(0).logit(0.02)
+
+        def draw(count: int) -> Tensor:
+            shades: Tensor = (centre + generator(torch.randn(count, _LATENT)).view(count, *centre.shape)).sigmoid()
+            return bench.low + (bench.high - bench.low) * shades
+
+        for round in range(1, bench.task.terms.rounds + 1):
+            model = bench.model(weights)
+            for _ in range(self.steps if round > 1 else 0):
+                optimizer.zero_grad()
+                loss = nn.functional.cross_entropy(bench.logits(model, draw(_BATCH)), torch.full((_BATCH,), wanted))
+                loss.backward(inputs=list(generator.parameters()))
+                optimizer.step()
+            fakes = draw(max(1, len(known) // 8)).detach()
+            mixed = torch.cat([known, fakes]), torch.cat([own_labels[kept], torch.full((len(fakes),), spare)])
+            datasets = victims, torch.utils.data.TensorDataset(*mixed)
+            updates = {node: bench.update(node, round, dataset, weights) for node, dataset in enumerate(datasets)}
+            weights = next_model(weights, bench.combined(updates))
+        true, found, guess = (bench.scaled(it).mean(0) for it in (inputs[labels == wanted], draw(256).detach(), known))
+        figures = {
+            "psnr": psnr((true - found).square().mean()),
+            "guess_psnr": psnr((true - guess).square().mean()),
+            "likeness": torch.cosine_similarity((true - guess).flatten(), (found - guess).flatten(), 0),
+        }
+        return Leak({name: float(value) for name, value in figures.items()}, (true[None].numpy(), found[None].numpy()))

@@ -1,0 +1,134 @@
+"""Pairwise masking between real parties, and the homomorphic sum."""
+
+import numpy as np
+import pytest
+from eth_account import Account
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from scipy import stats
+
+from fedledger.document import to_hex
+from fedledger.errors import Malformed
+from fedledger.hiding import homomorphic, unmasking
+from fedledger.hiding.circle import Circle, TooFew, graph
+from fedledger.hiding.grid import Grid
+from fedledger.hiding.masker import Masker
+from fedledger.hiding.masks import Parcels, Roster
+from fedledger.hiding.stages import REFUSAL, Stage
+from fedledger.model import unpack
+from fedledger.notebook import Notebook
+from fedledger.update import Update
+from fedledger.wire.messages import Domain
+
+from support.arrays import layout_of
+
+SIZE = 300
+STEPS = [Stage.ADVERTISE, Stage.SHARE, Stage.RECEIVE, "upload", Stage.CONFIRM, Stage.UNMASK]
+
+
+class Round:
+    """`leaving` gives the step from which a node is silent. Each party is made anew for each step, as by a restart."""
+
+    def __init__(self, folder, count, leaving=None):
+        self.keys = [Account.from_key((node + 1).to_bytes(32)) for node in range(count)]
+        self.circle = Circle(Domain(1, self.keys[0].address), 1, dict(enumerate(it.address for it in self.keys)), b"")
+        self.values = np.random.default_rng(0).integers(-(2**31) // count + 1, 2**31 // count, (count, SIZE), np.int32)
+        self._folder, self._leaving = folder, leaving or {}
+
+    def masker(self, node):
+        return Masker(self.circle, Notebook(self._folder / str(node)), self.keys[node], node)
+
+    def present(self, nodes, step):
+        return [it for it in nodes if it not in self._leaving or STEPS.index(step) < STEPS.index(self._leaving[it])]
+
+    def exchange(self, stage, questions):
+        return {node: self.masker(node).respond(stage, questions[node]) for node in self.present(questions, stage)}
+
+    def upload(self):
+        self.group = unmasking.set_up(self.circle, self.exchange)
+        self.hidden = {it: self.masker(it).hide(self.values[it]) for it in self.present(self.group.adverts, "upload")}
+
+    def total(self):
+        self.upload()
+        self.transcript = unmasking.recover(self.circle, self.group, self.hidden, SIZE, self.exchange)
+        return self.transcript.unmask(self.circle, self.hidden, SIZE)
+
+
+@settings(max_examples=15)
+@given(st.integers(3, 9), st.lists(st.sampled_from(STEPS), min_size=3, max_size=3), st.randoms())
+def test_the_sum_is_exact_with_a_third_gone_at_any_stages(tmp_path_factory, count, steps, random):
+    leaving = dict(zip(random.sample(range(count), count // 3), steps, strict=False))
+    round = Round(tmp_path_factory.mktemp("round"), count, leaving)
+    nodes, sums = round.total()
+    assert nodes == round.present(range(count), "upload")
+    assert (sums == round.values[nodes].sum(0, dtype=np.int64)).all()
+
+
+@pytest.mark.parametrize("step", STEPS)
+def test_it_aborts_below_the_threshold(tmp_path, step):
+    with pytest.raises(TooFew, match=r"only 3 .* 4 are needed"):
+        Round(tmp_path, 6, dict.fromkeys(range(3), step)).total()
+
+
+def test_a_large_round_masks_on_a_sparse_graph(tmp_path, monkeypatch):
+    assert 2 * graph(1000)[0] < 200
+    monkeypatch.setattr("fedledger.hiding.circle.graph", lambda _: (5, 4))
+    round = Round(tmp_path, 24, {node: STEPS[node % 6] for node in range(8)})
+    nodes, sums = round.total()
+    assert len(round.circle.neighbours(0)) == 11
+    assert (sums == round.values[nodes].sum(0, dtype=np.int64)).all()
+    monkeypatch.setattr("fedledger.hiding.circle.graph", lambda _: (3, 2))
+    ring = round.circle._ring
+    with pytest.raises(TooFew, match="share no mask"):
+        round.circle.require_enough(ring[:9] + ring[12:21])
+
+
+def test_an_upload_looks_random_and_a_forged_secret_is_noticed(tmp_path):
+    round = Round(tmp_path, 3)
+    round.values[:] = 0
+    round.total()
+    assert stats.kstest(np.frombuffer(round.hidden[0], "<u4") / 2**32, "uniform").pvalue > 1e-7
+    forged = round.transcript.model_copy(update={"secrets": round.transcript.secrets | {1: to_hex(bytes(32))}})
+    with pytest.raises(Malformed, match="node 1"):
+        forged.unmask(round.circle, round.hidden, SIZE)
+
+
+def test_an_aggregator_that_tells_two_stories_gets_no_share(tmp_path):
+    (round := Round(tmp_path, 6)).upload()
+    stories = [Parcels(nodes=list(range(first, 6))).encode() for first in (0, 1)]
+    signed = round.exchange(Stage.CONFIRM, {node: stories[node > 2] for node in range(6)})
+    assert round.exchange(Stage.CONFIRM, dict.fromkeys(range(6), stories[1])) == signed
+    question = Parcels(parcels={node: to_hex(it) for node, it in signed.items()}).encode()
+    assert set(round.exchange(Stage.UNMASK, dict.fromkeys(range(6), question)).values()) == {REFUSAL}
+
+
+def test_a_node_refuses_keys_that_the_aggregator_made_up(tmp_path):
+    (round := Round(tmp_path / "first", 3)).upload()
+    adverts = round.group.adverts
+    swapped = Roster(adverts=adverts | {1: adverts[1].model_copy(update={"mask_key": adverts[2].mask_key})})
+    assert Round(tmp_path / "second", 3).masker(0).respond(Stage.SHARE, swapped.encode()) == REFUSAL
+
+
+@given(st.integers(3, 1000), st.floats(1e-20, 1e10))
+def test_the_public_scale_holds_a_last_change_finely_and_no_sum_overflows(count, peak):
+    layout = layout_of(SIZE)
+    name, change = layout.tensors[0].name, np.linspace(-peak, peak, SIZE, dtype=np.float32)
+    grid = Grid.after(layout, {name: np.zeros_like(change)}, {name: change}, count)
+    mean = grid.total(list(range(count)), count * grid.encode(Update.quantise(layout, change))).mean
+    assert mean.floats() == pytest.approx(change, abs=peak / 1000)
+    assert count * int(np.abs(grid.encode(Update.quantise(layout, change * 1e6))).max()) < 2**31
+
+
+def test_the_homomorphic_sum_is_exact_and_leaves_out_what_it_cannot_read():
+    keys, other = (unpack(homomorphic.new_key()) for _ in range(2))
+    values = np.random.default_rng(0).integers(-(2**31) // 3 + 1, 2**31 // 3, (3, 5000))
+    values[:, :2] = 2**31 // 3, -(2**31 // 3)
+    hidden = {node: homomorphic.encrypt(keys["public"], own) for node, own in enumerate(values)}
+    assert max(map(len, hidden.values())) <= homomorphic.largest(5000)
+    hidden[3], hidden[4] = homomorphic.encrypt(other["public"], values[0]), hidden[0][:-9]
+    hidden[5], hidden[6] = homomorphic.encrypt(keys["public"], values[0, :4500]), hidden[0][:300] + hidden[0][:299:-1]
+    nodes, total = homomorphic.add(keys["public"], hidden, 5000)
+    assert nodes == [0, 1, 2]
+    assert (homomorphic.decrypt(keys["secret"], total) == values.sum(0)).all()
+    with pytest.raises(ValueError, match="secret"):
+        homomorphic.decrypt(keys["public"], total)
