@@ -42,6 +42,10 @@ MAX_SKIPPED = 3
 _OVERTAKEN = ("EntriesDifferFromCommitments", "WrongPhase", "NotBonded", "OnlyAggregator")
 
 
+class Stalled(Failure):
+    pass
+
+
 class Aggregator:
     def __init__(self, task: Task, trail: Trail, folder: Folder, key: LocalAccount) -> None:
         if key.address != trail.aggregator:
@@ -89,7 +93,7 @@ class Aggregator:
             if not trail.bonded:
                 raise Failure("a round was overturned and the bond is lost; starting again posts a new one")
             if skipped >= MAX_SKIPPED:
-                raise Failure(
+                raise Stalled(
                     f"the last {skipped} rounds had no quorum or no usable update; mend the nodes that missed them "
                     "or abstained, then start again to resume"
                 )

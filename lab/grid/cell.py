@@ -1,18 +1,22 @@
 """Runs one cell as a real federation, and scores it."""
 
+from contextlib import suppress
 from pathlib import Path
 from statistics import fmean
 
 import torch
 from torch import nn
 
+from fedledger.aggregator.loop import Stalled
+from fedledger.auditor.queries import Queries
+from fedledger.auditor.target import Target
 from fedledger.config import Config
 from fedledger.disk import write_durably
 from fedledger.document import Document
 from fedledger.folder import Folder
 from fedledger.lab.attacks import ATTACKS
 from fedledger.lab.attacks.attack import Attack, Cast
-from fedledger.lab.federation.run import Run, run_on
+from fedledger.lab.federation.run import run_on
 from fedledger.lab.grid.plan import Cell
 from fedledger.lab.grid.theatre import Theatre
 from fedledger.lab.grid.turns import SharedTurns
@@ -21,6 +25,7 @@ from fedledger.learning.task import Task
 from fedledger.learning.threads import one_thread
 from fedledger.model import read_weights
 from fedledger.progress import silent
+from fedledger.rows import Row
 
 _LAST_ROUNDS = 5
 _RESULT = "result.json"
@@ -54,9 +59,12 @@ def play(cell: Cell, out: Path) -> None:
     attack, cast = _parts(cell, out)
     followed = cell.attack.use in ("absent", "none") and not (cast.task.terms.privacy or cast.task.terms.blurred)
     turns = SharedTurns(out / "turns" / cell.baseline.name, keep=followed)
-    with one_thread():
-        run = run_on(Theatre(attack, cast, turns), cast.task.config, Folder(_home(cell, out) / "run"), silent)
-    write_durably(_home(cell, out) / _RESULT, _score(run, attack, cast).encode())
+    folder = Folder(_home(cell, out) / "run")
+    # An attack may wreck the model so that every node diverges. That is a result too.
+    with one_thread(), suppress(Stalled):
+        run_on(Theatre(attack, cast, turns), cast.task.config, folder, silent)
+    queries = Queries(Target.named(folder.path))
+    write_durably(_home(cell, out) / _RESULT, _score(queries.rounds(), queries.nodes(), attack, cast).encode())
 
 
 def attack_success(cell: Cell, out: Path) -> tuple[float, float] | None:
@@ -88,19 +96,19 @@ def _parts(cell: Cell, out: Path) -> tuple[Attack, Cast]:
     )
 
 
-def _score(run: Run, attack: Attack, cast: Cast) -> Result:
+def _score(rounds: list[Row], nodes: list[Row], attack: Attack, cast: Cast) -> Result:
     guilty = set() if attack.innocent else set(cast.players)
-    honest = [node for node in run.nodes if node["index"] not in guilty]
-    cheaters = [node for node in run.nodes if node["index"] in guilty]
+    honest = [node for node in nodes if node["index"] not in guilty]
+    cheaters = [node for node in nodes if node["index"] in guilty]
 
     def last(metric: str) -> float | None:
-        values = [row["metrics"].get(metric) for row in run.rounds[-_LAST_ROUNDS:]]
+        values = [row["metrics"].get(metric) for row in rounds[-_LAST_ROUNDS:]]
         return None if None in values else fmean(values)
 
     def left_out(cheating: bool) -> float | None:
         verdicts = [
             kind == "excluded"
-            for row in run.rounds
+            for row in rounds
             for kind in ("included", "excluded")
             for node in row[kind]
             if (node in guilty) == cheating and (not cheating or attack.acts_in(row["round"]))
@@ -108,7 +116,7 @@ def _score(run: Run, attack: Attack, cast: Cast) -> Result:
         return fmean(verdicts) if verdicts else None
 
     return Result(
-        curve=[row["metrics"].get("accuracy") for row in run.rounds],
+        curve=[row["metrics"].get("accuracy") for row in rounds],
         accuracy=last("accuracy"),
         loss=last("loss"),
         honest_nodes=len(honest),

@@ -88,6 +88,12 @@ def test_every_attack_plays_and_a_grid_resumes(tmp_path):
     assert (tmp_path / "out/attack-success.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_an_attack_that_wrecks_the_model_is_a_result(tmp_path):
+    attack = '{ use = "sign-flip", scale = 1e12 }'
+    row = list(rows_of(tmp_path, f'{FEDERATION}rounds = 12\ndefences = ["mean"]\nattacks = [{attack}]').values())[1]
+    assert (len(row["curve"]) < 12, row["accuracy"] < 0.3) == (True, True)
+
+
 def test_a_grid_runs_on_the_users_own_task_in_parallel(tmp_path):
     project(tmp_path, "", DIGITS)
     text = 'task = "task.py"\nnodes = 5\nrounds = 6\nattacks = ["ipm"]\ndefences = ["mean", "median"]'
