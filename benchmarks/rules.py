@@ -1,23 +1,18 @@
 """The robust rules beside Flower's and ByzFL's, on the same updates in one run.
 
-    python benchmarks/rules.py [--nodes 50] [--size 1200000]
-
-The peers live in an environment of their own, which the first run installs; `--peers PYTHON` names another.
+python benchmarks/rules.py [--nodes 50] [--size 1200000]
 """
 
 import argparse
 import json
 import statistics
-import subprocess
 import sys
 import tempfile
-import time
-import venv
 from pathlib import Path
 
 import numpy as np
+from peers import as_peer, spread, timed
 
-HERE = Path(__file__).resolve().parent
 RULES = ("median", "trimmed-mean", "multi-krum")
 
 
@@ -28,15 +23,6 @@ def updates(nodes, size):
     rows *= random.uniform(0.5e-3, 2e-3, (nodes, 1)).astype(np.float32)
     rows[: nodes // 5] *= -10
     return rows
-
-
-def timed(work, repeats):
-    result, seconds = work(), []
-    for _ in range(repeats):
-        started = time.perf_counter()
-        work()
-        seconds.append(time.perf_counter() - started)
-    return np.asarray(result), seconds
 
 
 def peers(rows, hostile):
@@ -58,7 +44,7 @@ def time_peers(arguments):
     found = []
     for place, (peer, rule, work) in enumerate(peers(updates(arguments.nodes, arguments.size), arguments.nodes // 5)):
         result, seconds = timed(work, 3)
-        np.save(arguments.as_peer / f"{place}.npy", result)
+        np.save(arguments.as_peer / f"{place}.npy", np.asarray(result))
         found.append((peer, rule, seconds))
     (arguments.as_peer / "times.json").write_text(json.dumps(found))
 
@@ -79,24 +65,12 @@ def time_ours(arguments):
             return combine(stack, rule.recipe(stack, [1] * len(stack)))
 
         aggregate = work()
-        yield name, np.ldexp(aggregate.values, layout.spread(aggregate.exponents)), timed(work, 9)[1]
-
-
-def spread(seconds):
-    return f"{statistics.median(seconds):.3f} ({min(seconds):.3f} to {max(seconds):.3f})"
-
-
-def peer_python():
-    python = HERE / ".peers" / "bin" / "python"
-    if not python.exists():
-        venv.create(HERE / ".peers", with_pip=True)
-        subprocess.run([python, "-m", "pip", "install", "-q", "flwr", "byzfl"], check=True)
-    return python
+        yield name, aggregate.floats(), timed(work, 9)[1]
 
 
 def main(arguments):
     with tempfile.TemporaryDirectory() as folder:
-        subprocess.run([arguments.peers or peer_python(), __file__, *sys.argv[1:], "--as-peer", folder], check=True)
+        as_peer(__file__, folder, *sys.argv[1:])
         theirs = json.loads(Path(folder, "times.json").read_text())
         print("| Rule | Peer | Its seconds | Ours | Ratio | Relative L2 difference |\n|---|---|---|---|---|---|")
         for name, result, seconds in time_ours(arguments):
@@ -105,24 +79,13 @@ def main(arguments):
                     expected = np.load(Path(folder, f"{place}.npy"))
                     difference = np.linalg.norm(result - expected) / np.linalg.norm(expected)
                     ratio = statistics.median(peer_seconds) / statistics.median(seconds)
-                    print(
-                        "",
-                        name,
-                        peer,
-                        spread(peer_seconds),
-                        spread(seconds),
-                        f"{ratio:.1f}",
-                        f"{difference:.1e}",
-                        "",
-                        sep="|",
-                    )
+                    print(f"|{name}|{peer}|{spread(peer_seconds)}|{spread(seconds)}|{ratio:.1f}|{difference:.1e}|")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--nodes", type=int, default=50)
     parser.add_argument("--size", type=int, default=1_200_000)
-    parser.add_argument("--peers", type=Path)
     parser.add_argument("--as-peer", type=Path, help=argparse.SUPPRESS)
     parsed = parser.parse_args()
     (time_peers if parsed.as_peer else main)(parsed)

@@ -78,6 +78,15 @@ def train_privately(task: Task, allowance: Allowance, model: nn.Module, dataset:
             optimizer.step()
 
 
+def _convolution(layer: nn.Module, given: list[Tensor], slopes: Tensor) -> Any:
+    """Opacus's own reads the input as if it were in the plain order, and is wrong for channels-last."""
+    return GradSampleModule.GRAD_SAMPLERS[nn.Conv2d](layer, [given[0].contiguous()], slopes)
+
+
+class _Hooked(GradSampleModule):  # type: ignore[misc]
+    GRAD_SAMPLERS = GradSampleModule.GRAD_SAMPLERS | {nn.Conv2d: _convolution}
+
+
 class _Gradients:
     """Each record's own gradient. Records share a pass only where that is seen to change nothing."""
 
@@ -95,7 +104,7 @@ class _Gradients:
         if self._task.has("collate") or at_once < 2 or len(self._dataset) < _PROBED:
             yield
             return
-        self._hooked = GradSampleModule(self._model, loss_reduction="sum", strict=False)
+        self._hooked = _Hooked(self._model, loss_reduction="sum", strict=False)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Full backward hook")
             self._at_once = at_once if self._independent() else 1

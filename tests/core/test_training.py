@@ -66,6 +66,13 @@ def test_no_record_moves_a_step_by_more_than_its_clipped_gradient(tmp_path, monk
     assert not with_it[turn.layout.parameter_size :].any()
 
 
+def test_convolutions_share_a_pass(tmp_path, monkeypatch):
+    alone, one_record = [], private_loop._Gradients._alone
+    monkeypatch.setattr(private_loop._Gradients, "_alone", lambda *it: alone.append(it) or one_record(*it))
+    Turn(tmp_path, ONE_STEP + LOCAL, PICTURES.replace("nn.Conv2d(1, 4, 3)", "nn.Conv2d(1, 2, 1), nn.Conv2d(2, 4, 3)"))()
+    assert len(alone) == 5
+
+
 def test_local_noise_is_gaussian_of_the_accounted_size_and_never_repeats(tmp_path):
     turn = Turn(tmp_path, ONE_STEP + LOCAL)
     deviation = 0.5 * private_loop.noise_multiplier(Allowance.for_terms(turn.task.terms), 1.0, 1) / 140
