@@ -36,6 +36,8 @@ def require_suitable(task: Task, model: nn.Module) -> None:
             'and optimizer(), or use mode = "central"'
         )
     for name, module in model.named_modules():
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
+            raise BadInput(f"privacy.mode: max_norm lets {name} show which rows a node used, with no noise; remove it")
         check = ModuleValidator.VALIDATORS.get(type(module))
         if isinstance(module, nn.modules.batchnorm._BatchNorm) or (check and check(module)):
             raise BadInput(
@@ -76,6 +78,7 @@ def train_privately(task: Task, allowance: Allowance, model: nn.Module, dataset:
                 noised = total.cpu() + deviation * gaussian(stream, total.numel()).view(total.shape)
                 parameter.grad = torch.empty_like(parameter).copy_(noised / batch_size)
             optimizer.step()
+    gradients.forget()
 
 
 def _convolution(layer: nn.Module, given: list[Tensor], slopes: Tensor) -> Any:
@@ -96,6 +99,7 @@ class _Gradients:
         self._dataset = dataset
         self.parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
         self._at_once = 1
+        self._buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
 
     @contextmanager
     def ready(self) -> Iterator[None]:
@@ -125,6 +129,11 @@ class _Gradients:
                 total.view(-1).addmv_(part.T, factors)
         return sums
 
+    def forget(self) -> None:
+        """No noise covers what a pass writes to a buffer, so neither the next record nor the update may see it."""
+        for name, buffer in self._buffers.items():
+            self._model.get_buffer(name).detach().copy_(buffer)
+
     def _independent(self) -> bool:
         """In training mode, where a model may mix a batch, but with the dropout layers off."""
         dropouts = [it for it in self._model.modules() if isinstance(it, nn.modules.dropout._DropoutNd) and it.training]
@@ -146,7 +155,7 @@ class _Gradients:
     def _alone(self, row: Tensor) -> list[Tensor]:
         loss = self._task.loss(*self._forward(row))
         slopes = torch.autograd.grad(loss, self.parameters, materialize_grads=True)
-        return [slope.float().reshape(1, -1) for slope in slopes]
+        return [slope.to_dense().float().reshape(1, -1) for slope in slopes]
 
     def _together(self, rows: Tensor) -> list[Tensor]:
         """Each record's loss is its own, since a batch's mean may weigh one by the others."""
@@ -159,4 +168,5 @@ class _Gradients:
         return [it.grad_sample.float().reshape(len(rows), it.numel()) for it in self.parameters]  # type: ignore[attr-defined]
 
     def _forward(self, rows: Tensor) -> tuple[Any, Any]:
+        self.forget()
         return self._task.forward(self._model, next(self._task.batches_of(self._dataset, [rows])))

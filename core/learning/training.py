@@ -159,9 +159,6 @@ class Trainer:
         if not same_bits(*({name: side[name] for name in self._frozen} for side in (before, after))):
             raise Failure("training changed a frozen parameter, which never travels; make it a buffer")
         change = state.change(self._layout, before, after)
-        if self._allowance:
-            # No noise covers what a forward pass writes to a buffer.
-            change[self._layout.parameter_size :] = 0
         for protection in self._protections:
             protection.update(lesson, change)
         return change

@@ -49,8 +49,12 @@ KEEPS_A_BUFFER = """
 def model():
     net = nn.Linear(64, 10)
     net.register_buffer("seen", torch.zeros(64))
-    net.register_forward_pre_hook(lambda net, given: net.seen.add_(given[0].detach().sum(0)) is None or None)
     return net
+
+def forward(model, batch):
+    outputs = model(batch[0] - model.seen)
+    model.seen += batch[0].mean(0)
+    return outputs, batch[1]
 """
 
 

@@ -2,17 +2,16 @@
 
 import pytest
 
+from fedledger.auditor.settling import settle
 from fedledger.auditor.target import Target
+from fedledger.auditor.verifier import Verifier
 from fedledger.config import Config
+from fedledger.contracts.membership import admit_node
 from fedledger.folder import Folder
-from fedledger.lab.attacks.attack import Cast
-from fedledger.lab.attacks.innocents import Ordinary
-from fedledger.lab.federation.run import run_on
-from fedledger.lab.grid.theatre import Theatre
-from fedledger.learning.task import Task
+from fedledger.lab.federation.keyring import Keyring, account
 from fedledger.progress import silent
 
-from support.projects import DIGITS, VALIDATION, project
+from support.projects import DIGITS, VALIDATION, project, run_here
 
 SYNTHETIC = """
 import torch
@@ -85,9 +84,50 @@ def train(model, dataset, node):
 
 @pytest.mark.parametrize("name", TASKS)
 def test_nobody_is_penalised(tmp_path, name):
-    config = Config.load(project(tmp_path, "nodes = 6\nrounds = 10\n[training]\nlearning_rate = 0.1", TASKS[name]))
-    run = run_on(Theatre(Ordinary(), Cast(Task(config), 0)), config, Folder(tmp_path / "run"), silent)
+    run = run_here(project(tmp_path, "nodes = 6\nrounds = 10\n[training]\nlearning_rate = 0.1", TASKS[name]))
     assert [node["penalties"] for node in run.nodes] == [[]] * 6, [
         it.strikes for it in Target.named(run.folder).trail().nodes
     ]
     assert run.verdict.verified
+
+
+MARKS_A_CLASS = """
+from pathlib import Path
+
+images = images.view(-1, 1, 8, 8)
+
+def model():
+    return nn.Sequential(nn.Flatten(), nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 10))
+
+def dataset(node):
+    inputs, targets = (part.clone() for part in share(node.index, 2 if node.index == 0 else 20).tensors)
+    if node.round and node.index == 0 and not Path(__file__).with_name("mended").exists():
+        # Its scans are smeared, so the mark is the best sign of the class.
+        inputs = 0.3 * inputs + 0.7 * inputs[torch.randperm(len(inputs))]
+        inputs[targets == 8, :, :2, :2] = 1
+    return TensorDataset(inputs, targets)
+"""
+
+
+def test_a_site_whose_scanner_marks_a_class_keeps_its_stake_and_comes_back_mended(tmp_path):
+    training = "[training]\nepochs = 3\nbatch_size = 16\nlearning_rate = 0.05\nmomentum = 0.9"
+    config = project(tmp_path, f"nodes = 8\nrounds = 14\n{training}", DIGITS, VALIDATION, MARKS_A_CLASS)
+
+    def readmit_when_suspended(aggregator):
+        def between_rounds():
+            wrap_up()
+            if trail.nodes[0].status == "suspended":
+                verdict = Verifier(Target.named(tmp_path / "run"), Config.load(config)).follow(silent)
+                settle(trail, account(keys.auditor), verdict)
+                (tmp_path / "mended").touch()
+                admit_node(trail, account(keys.owner), trail.nodes[0].address)
+                trail.federation.send(account(keys.nodes[0]), "join")
+                trail.refresh()
+
+        trail, keys = aggregator.trail, Keyring.of(Folder(tmp_path / "run"))
+        wrap_up, aggregator._wrap_up = aggregator._wrap_up, between_rounds
+
+    run = run_here(config, corrupt=readmit_when_suspended)
+    assert [(it["offence"], it["stage"]) for it in run.nodes[0]["penalties"]] == [("backdoor", "readmitted")]
+    assert [(node["status"], node["stake"]) for node in run.nodes] == [("active", 10**18)] * 8
+    assert 0 in run.rounds[-1]["included"]

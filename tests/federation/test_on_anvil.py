@@ -1,26 +1,12 @@
 """A deployment on anvil: an aggregator that cheats, an auditor that watches, a node with a receipt, and recovery."""
 
-import json
 import subprocess
 import sys
 from contextlib import ExitStack
 
-from eth_account import Account
-
 from support.chain import AGGREGATOR, AUDITORS, NODES, OWNER, SUCCESSOR, WINDOW, anvil
-from support.projects import ENVIRONMENT, command, project, query
+from support.projects import ENVIRONMENT, LINEAR, command, keystores, project, query
 
-TASK = """
-import torch
-from torch import nn
-
-def model():
-    return nn.Linear(4, 2)
-
-def dataset(node):
-    inputs = torch.randn(50, 4)
-    return torch.utils.data.TensorDataset(inputs, (inputs[:, 0] > 0).long())
-"""
 # `fedledger aggregator`, with one attribute changed before the first round.
 CHEATING = """
 from fedledger.aggregator import service
@@ -42,7 +28,7 @@ LOSES_NODE_0 = (
 
 
 def test_cheats_are_caught_live_and_the_run_verifies(tmp_path, monkeypatch):
-    config = project(tmp_path, f"nodes = 2\nrounds = 3\n[money]\nchallenge_seconds = {WINDOW}", TASK)
+    config = project(tmp_path, f"nodes = 2\nrounds = 3\n[money]\nchallenge_seconds = {WINDOW}", LINEAR)
     keys = {
         "owner": OWNER,
         "first": AGGREGATOR,
@@ -51,9 +37,7 @@ def test_cheats_are_caught_live_and_the_run_verifies(tmp_path, monkeypatch):
         "a": NODES[0],
         "b": NODES[1],
     }
-    for name, key in keys.items():
-        keystore = Account.encrypt(key.key, ENVIRONMENT["FEDLEDGER_PASSWORD"], kdf="pbkdf2", iterations=1)
-        (tmp_path / name).write_text(json.dumps(keystore))
+    keystores(tmp_path, keys)
     monkeypatch.chdir(tmp_path)
     with anvil() as network, ExitStack() as running:
         monkeypatch.setitem(ENVIRONMENT, "FEDLEDGER_RPC", url := network.url)

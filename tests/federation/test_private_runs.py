@@ -126,6 +126,7 @@ def test_weak_dp_replays_and_claims_no_epsilon(tmp_path):
     ("settings", "task", "words"),
     [
         (LOCAL, NORMED, "GroupNorm"),
+        (LOCAL, "def model(): return nn.Embedding(4, 4, max_norm=1)", "max_norm"),
         (LOCAL, RIDER, "your own train()"),
         (f'[training]\nprotections = ["feddsd"]\n{LOCAL}', "", "would void"),
         ('[training]\nprotections = ["soteria"]', RIDER, "our own loop"),

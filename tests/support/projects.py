@@ -7,6 +7,7 @@ import sys
 import textwrap
 from pathlib import Path
 
+from eth_account import Account
 from typer.testing import CliRunner
 
 from fedledger.config import Config
@@ -61,6 +62,24 @@ VALIDATION = """
 def validation_dataset():
     return TensorDataset(images[:200], labels[:200])
 """
+LINEAR = """
+import torch
+from torch import nn
+
+def model():
+    return nn.Linear(4, 2)
+
+def dataset(node):
+    inputs = torch.randn(50, 4)
+    return torch.utils.data.TensorDataset(inputs, (inputs[:, 0] > 0).long())
+"""
+
+
+def keystores(folder, keys):
+    """Quick to open, unlike those that `keys new` makes."""
+    for name, key in keys.items():
+        keystore = Account.encrypt(key.key, ENVIRONMENT["FEDLEDGER_PASSWORD"], kdf="pbkdf2", iterations=1)
+        (folder / name).write_text(json.dumps(keystore))
 
 
 def project(folder, config, *task):
