@@ -12,6 +12,8 @@ from fedledger.learning.task import seed_everything
 
 _LATENT = 32
 _BATCH = 32
+# Without a pull towards its start, the generator drives every pixel to an extreme.
+_PULL = 10
 
 
 class Gan(Snoop):
@@ -44,7 +46,9 @@ class Gan(Snoop):
             model = bench.model(weights)
             for _ in range(self.steps if round > 1 else 0):
                 optimizer.zero_grad()
-                loss = nn.functional.cross_entropy(bench.logits(model, draw(_BATCH)), torch.full((_BATCH,), wanted))
+                fakes = draw(_BATCH)
+                loss = nn.functional.cross_entropy(bench.logits(model, fakes), torch.full((_BATCH,), wanted))
+                loss += _PULL * (bench.scaled(fakes) - centre.sigmoid()).square().mean()
                 loss.backward(inputs=list(generator.parameters()))
                 optimizer.step()
             fakes = draw(max(1, len(known) // 8)).detach()
