@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
+from fedledger.aggregator.optimizers import OPTIMIZERS, Optimizer
 from fedledger.aggregator.rules import DEFAULT_RULE, RULES
 from fedledger.aggregator.rules.custom import CustomRule
 from fedledger.aggregator.rules.rule import Rule
@@ -16,12 +17,14 @@ from fedledger.aggregator.screens.screen import Screen
 from fedledger.code import load_module
 from fedledger.config import Kind, Method, Terms
 from fedledger.errors import BadInput
+from fedledger.record import Kernel
 
 
 @dataclass(frozen=True)
 class Defence:
     rule: Rule
     screens: dict[str, Screen]
+    optimizer: Optimizer | None
 
     @classmethod
     def of(cls, terms: Terms, folder: Path | None) -> Self:
@@ -52,7 +55,17 @@ class Defence:
             raise BadInput("aggregation.screens: a screen is named twice; name each one once")
         if terms.privacy and terms.privacy.kept_share < 1:
             screens[sparse_mask.NAME] = sparse_mask.SparseMask(kept_share=terms.privacy.kept_share)
-        return cls(rule, screens)
+        if named.examples_cap and method.use not in ("mean", "clipped-mean") and not method.file:
+            raise BadInput(f'aggregation.examples_cap: {method.use} takes no weights; remove it, or use "clipped-mean"')
+        return cls(
+            rule, screens, named.optimizer.build(OPTIMIZERS, "aggregation.optimizer") if named.optimizer else None
+        )
+
+    def kernel(self, terms: Terms) -> Kernel:
+        """What the chain is told of every round that is not skipped."""
+        if terms.central or terms.aggregation.hiding:
+            return Kernel.NOISY_SUM if terms.central else Kernel.HIDDEN_SUM
+        return Kernel.SMOOTHED if self.optimizer else self.rule.kernel
 
     @property
     def runs_users_code(self) -> bool:

@@ -19,11 +19,10 @@ from fedledger.hiding import homomorphic
 from fedledger.layout import parameters_of
 from fedledger.learning import state
 from fedledger.learning.evaluation import Evaluator
+from fedledger.learning.suitability import require_trainable
 from fedledger.learning.task import Task
-from fedledger.learning.training import require_trainable
 from fedledger.learning.validation import validation_hash
 from fedledger.model import encode_weights, model_hash
-from fedledger.record import Kernel
 from fedledger.seeds import Secrets
 
 
@@ -32,8 +31,8 @@ class Founding:
 
     def __init__(self, task: Task, auditors_close_windows: bool = False) -> None:
         config = self._config = task.config
-        terms, rule = config.terms, Defence.of(config.terms, config.path.parent).rule
-        layout, weights, frozen = state.split(model := task.model())
+        terms, defence = config.terms, Defence.of(config.terms, config.path.parent)
+        layout, weights, frozen = state.split(model := state.starting_model(task))
         require_trainable(task, model)
         if terms.aggregation.hiding == "homomorphic":
             homomorphic.library()
@@ -53,11 +52,7 @@ class Founding:
             frozen_file=sha256(self._files[store.FROZEN]) if frozen else None,
             policy=Policy(),
             mechanism=Mechanism.for_terms(terms, parameters_of(layout, weights)),
-            kernel=Kernel.HIDDEN_SUM
-            if terms.aggregation.hiding
-            else Kernel.NOISY_SUM
-            if terms.central
-            else rule.kernel,
+            kernel=defence.kernel(terms),
             auditors_close_windows=auditors_close_windows,
         )
         self._files[store.AGREEMENT] = self.agreement.encode()

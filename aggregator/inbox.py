@@ -10,7 +10,7 @@ from fedledger.contracts.folding import NodeTrail, RoundTrail
 from fedledger.contracts.values import Status
 from fedledger.errors import Failure
 from fedledger.folder import Folder
-from fedledger.store import update_file
+from fedledger.store import round_file, update_file
 
 
 class NotWanted(Failure):
@@ -34,6 +34,9 @@ class Inbox:
         with self._lock:
             return dict(self._load(round))
 
+    def closed(self, round: RoundTrail) -> bool:
+        return round.number <= self._closed
+
     def wanted(self, number: int, node: NodeTrail) -> RoundTrail:
         round = self._trail.open_round
         if round is None or round.number != number or number <= self._closed:
@@ -45,7 +48,7 @@ class Inbox:
     def accept(self, number: int, node: NodeTrail, data: bytes) -> bytes:
         """Gives the receipt. Sending the same answer again gives it again."""
         domain = self._trail.federation.domain
-        answer = self._archive.decode(Slot(domain, number, node.index), data)
+        answer = self._archive.light(self._archive.decode(Slot(domain, number, node.index), data))
         with self._lock:
             round = self.wanted(number, node)
             earlier = self._load(round).get(node.index)
@@ -76,7 +79,8 @@ class Inbox:
 
     def _load(self, round: RoundTrail) -> dict[int, Answer]:
         if round.number != self._round:
-            stored = [node for node in round.selected if self._store.holds(update_file(round.number, node))]
-            self._answers = {node: self._archive.signed_answer(round.number, node) for node in stored}
+            names = set(self._store.names(round_file(round.number, "")))
+            stored = [node for node in round.selected if update_file(round.number, node) in names]
+            self._answers = {it: self._archive.light(self._archive.signed_answer(round.number, it)) for it in stored}
             self._round = round.number
         return self._answers

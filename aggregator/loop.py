@@ -1,6 +1,7 @@
 """The round loop. It keeps nothing that it cannot read again from the chain and its folder."""
 
 import logging
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
@@ -8,12 +9,14 @@ from functools import cache
 from eth_account.signers.local import LocalAccount
 
 from fedledger import store
+from fedledger.aggregator import space
 from fedledger.aggregator.board import Board
 from fedledger.aggregator.defence import Defence
 from fedledger.aggregator.hiding import Ask, Hiding
 from fedledger.aggregator.inbox import Inbox
 from fedledger.aggregator.step import Attendance, Judgement, Step
-from fedledger.answer import hidden_updates
+from fedledger.aggregator.tensorboard import Scalars
+from fedledger.answer import hidden_updates, notes_of
 from fedledger.contracts.archive import Archive
 from fedledger.contracts.federation import Reverted
 from fedledger.contracts.folding import RoundTrail
@@ -32,13 +35,14 @@ from fedledger.learning.validation import Validation, validation_hash
 from fedledger.model import encode_weights, model_hash, read_weights
 from fedledger.notebook import Notebook
 from fedledger.progress import Progress
-from fedledger.record import Entry, Kernel, Part, Recipe, RoundRecord, Workings
+from fedledger.record import Entry, Kernel, Part, Recipe, Reports, RoundRecord, Workings
 from fedledger.seeds import Secrets, derive
 
 log = logging.getLogger(__name__)
 
 # After this many rounds in a row that change nothing, going on would only use up the agreed rounds.
 MAX_SKIPPED = 3
+POLL_SECONDS = 0.2
 _OVERTAKEN = ("EntriesDifferFromCommitments", "WrongPhase", "NotBonded", "OnlyAggregator")
 
 
@@ -47,9 +51,12 @@ class Stalled(Failure):
 
 
 class Aggregator:
+    scalars: Scalars | None = None
+
     def __init__(self, task: Task, trail: Trail, folder: Folder, key: LocalAccount) -> None:
         if key.address != trail.aggregator:
             raise BadInput(f"{key.address} is not this federation's aggregator; use the key of {trail.aggregator}")
+        self.task = task
         self.trail = trail
         self.archive = Archive(trail, folder.store)
         self.inbox = Inbox(self.archive, folder, key)
@@ -63,7 +70,7 @@ class Aggregator:
         if (secrets := folder.secrets()) is None:
             raise BadInput(f"{folder.private} has lost secrets.json; restore it, or ask an auditor for its copy")
         self.secrets = secrets
-        self._folder = folder
+        self.folder = folder
         self._key = key
         self.step = Step(agreement, Defence.of(agreement.terms, task.config.path.parent))
         self._evaluator = Evaluator(task, self.archive.frozen)
@@ -81,13 +88,15 @@ class Aggregator:
         `ask` carries the stages of hiding, if the parties do not fetch them from the board.
         """
         trail, skipped = self.trail, 0
-        hiding = Hiding(self.archive, Notebook(self._folder.private / "stages"), ask or self.board.ask)
+        if not trail.rounds:
+            space.announce(self.archive.agreement, self.folder)
+        hiding = Hiding(self.archive, Notebook(self.folder.private / "stages"), ask or self.board.ask)
         while True:
             trail.refresh()
             if trail.aggregator != self._key.address:
                 raise Failure(f"the owner has made {trail.aggregator} the aggregator; hand this folder over to it")
             self._wrap_up()
-            progress("Training", len(trail.line), self.archive.agreement.terms.rounds)
+            progress("Training", len(trail.line), trail.extended_to or self.archive.agreement.terms.rounds)
             if trail.finished:
                 return
             if not trail.bonded:
@@ -101,7 +110,7 @@ class Aggregator:
             try:
                 if round := trail.open_round or self._open():
                     hiding.prepare(round)
-                    gather(round)
+                    (self.await_answers if self.inbox.closed(round) else gather)(round)
                     seen = trail.block
                     if round is trail.open_round:
                         skipped = skipped + 1 if self._finalise(round, hiding) is Kernel.SKIPPED else 0
@@ -110,6 +119,16 @@ class Aggregator:
                 trail.refresh()
                 if refusal.error not in _OVERTAKEN or trail.block == seen:
                     raise
+
+    def await_answers(self, round: RoundTrail) -> None:
+        """The contract takes a round with answers missing only after its deadline."""
+        trail = self.trail
+        while round is trail.open_round and len(self.inbox.answers(round)) < len(round.selected):
+            if trail.federation.connection.now() >= round.deadline:
+                break
+            time.sleep(POLL_SECONDS)
+            trail.refresh()
+        trail.refresh()
 
     def _open(self) -> RoundTrail | None:
         trail, terms = self.trail, self.archive.agreement.terms
@@ -134,25 +153,31 @@ class Aggregator:
         signed = {node: answer.root for node, answer in answers.items()}
         hidden = hidden_updates(answers)
         total, transcript = hiding.reveal(round, answers)
-        attendance = Attendance(len(round.selected), direct | signed, frozenset(answers), frozenset(hidden), total)
+        attendance = Attendance(
+            len(round.selected), direct | signed, frozenset(answers), frozenset(hidden), total, notes_of(answers)
+        )
         view = step.view(number, updates, self.archive, self._validation, self.secrets)
-        judgement = step.judge(view, self._screen_state(round.parent))
+        judgement = step.judge(view, state := self._state(round.parent))
         judgement.findings.update(transcript)
         view = step.masked(view, judgement.findings)
         recipe = step.recipe(view.updates, attendance, judgement.measurements)
         aggregate = step.aggregate(view, attendance, recipe, self.secrets.seed("noise", number))
+        aggregate, momentum = step.smoothed(aggregate, recipe, state)
+        judgement.state.update(momentum)
         weights = next_model(view.model, aggregate)
         entries, evidence = step.entries(updates, attendance, recipe), step.evidence(judgement.measurements)
         salt = to_hex(derive(self.secrets.seed("screens", number), "salt"))
         private = agreement.mechanism is not None
         outcome = Outcome(
             round=number,
-            kernel=recipe.kernel,
+            kernel=step.kernel(recipe),
             parameter=recipe.parameter,
             epsilon=self._epsilon(number, entries),
             aggregate_root=aggregate.root,
             model_hash=model_hash(agreement.layout, weights),
-            record_hash=self._write(number, salt, judgement, recipe, aggregate, weights),
+            record_hash=self._write(
+                number, salt, judgement, recipe, aggregate, weights, step.reports(attendance, entries)
+            ),
             evidence_root=SealedEvidence(number, salt, evidence).root if private else NO_HASH,
         )
         relayed = [answers[node].signature for node in sorted(answers.keys() - direct.keys())]
@@ -165,15 +190,22 @@ class Aggregator:
         return min(spent, self.trail.federation.terms.epsilon)
 
     def _write(
-        self, round: int, salt: str, judgement: Judgement, recipe: Recipe, aggregate: Aggregate, weights: Weights
+        self,
+        round: int,
+        salt: str,
+        judgement: Judgement,
+        recipe: Recipe,
+        aggregate: Aggregate,
+        weights: Weights,
+        reports: Reports,
     ) -> str:
         """Writes a round's files over any from an earlier attempt, and gives the record's hash."""
 
         def write(name: str, data: bytes) -> str:
-            return self._folder.store.write(store.round_file(round, name), data)
+            return self.folder.store.write(store.round_file(round, name), data)
 
-        self._folder.write(self._folder.screen_state(round), encode_weights(judgement.state))
-        self._folder.store.remove(store.round_file(round, store.FINDINGS))
+        self.folder.write(self.folder.state(round), encode_weights(judgement.state))
+        self.folder.store.remove(store.round_file(round, store.FINDINGS))
         findings = write(store.FINDINGS, encode_weights(judgement.findings)) if judgement.findings else None
         workings = Workings(salt=salt, measurements=judgement.measurements, recipe=recipe, findings_file=findings)
         record = RoundRecord(
@@ -182,12 +214,13 @@ class Aggregator:
             aggregate_file=write(store.AGGREGATE, aggregate.encode()),
             workings_file=write(store.WORKINGS, workings.encode()),
             metrics=self._evaluator.metrics(weights),
+            reports=reports,
         )
         return write(store.RECORD, record.encode())
 
     def _wrap_up(self) -> None:
         """What follows a finalised round. All of it can be done twice, since a crash may have cut it short."""
-        trail, folder = self.trail, self._folder
+        trail, folder = self.trail, self.folder
         for round in trail.rounds[trail.tip :]:
             if round.void:
                 folder.set_aside(round.number)
@@ -197,6 +230,8 @@ class Aggregator:
             if self.archive.agreement.mechanism and trail.tip:
                 self._reveal(trail.tip)
         folder.write(folder.model, self.archive.model_file(trail.tip))
+        if self.scalars:
+            self.scalars.write(self.archive)
         folder.remember(Deployment(address=trail.federation.address, head=trail.federation.connection.head()))
 
     def _report_conflicts(self) -> None:
@@ -226,5 +261,5 @@ class Aggregator:
             self.trail.federation.send(self._key, function, *arguments)
         self.trail.refresh()
 
-    def _screen_state(self, round: int) -> Weights:
-        return read_weights(self._folder.screen_state(round)) if round else {}
+    def _state(self, round: int) -> Weights:
+        return read_weights(self.folder.state(round)) if round else {}

@@ -1,25 +1,19 @@
 """`fedledger aggregator`: the round loop behind its server."""
 
-import logging
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from eth_account.signers.local import LocalAccount
 
-from fedledger.aggregator.loop import Aggregator
+from fedledger.aggregator.loop import POLL_SECONDS, Aggregator
 from fedledger.aggregator.server import Server
-from fedledger.contracts.folding import RoundTrail
 from fedledger.contracts.values import Status
-from fedledger.errors import BadInput
+from fedledger.errors import BadInput, Unreachable
 from fedledger.progress import Progress, silent
 from fedledger.wire.addresses import require_safe
-from fedledger.wire.client import Unreachable
+from fedledger.wire.patience import patiently
 from fedledger.wire.server import Listener, serve
-
-log = logging.getLogger(__name__)
-
-POLL_SECONDS = 0.2
 
 
 @contextmanager
@@ -30,32 +24,20 @@ def serving(aggregator: Aggregator, key: LocalAccount, listener: Listener, publi
     with serve(Server(aggregator).app(), listener) as bound:
         url = require_safe(public_url or bound)
         if url != aggregator.trail.url:
-            aggregator.trail.federation.send(key, "announce", url)
+            patiently(lambda: aggregator.trail.federation.send(key, "announce", url))
         yield url
 
 
 def run_rounds(aggregator: Aggregator, progress: Progress) -> None:
-    trail = aggregator.trail
+    def attempt() -> None:
+        _await_nodes(aggregator, progress)
+        aggregator.run(aggregator.await_answers, progress)
 
-    def gather(round: RoundTrail) -> None:
-        while round is trail.open_round and len(aggregator.inbox.answers(round)) < len(round.selected):
-            if trail.federation.connection.now() >= round.deadline:
-                break
-            time.sleep(POLL_SECONDS)
-            trail.refresh()
-        trail.refresh()
-
-    while True:
-        try:
-            _await_nodes(aggregator, progress)
-            return aggregator.run(gather, progress)
-        except Unreachable as error:
-            log.warning("waiting: %s", error)
-            time.sleep(5)
+    patiently(attempt)
 
 
 def await_overturn(aggregator: Aggregator) -> None:
-    """A finished run opens again if a round is overturned, or if a reorganisation drops the last one."""
+    """An overturn, an extension or a reorganisation opens a finished run again."""
     while True:
         with suppress(Unreachable):
             aggregator.trail.refresh()

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import TYPE_CHECKING
 
 from fedledger.aggregator.defence import Defence
+from fedledger.aggregator.reports import reports, size_weight
 from fedledger.aggregator.screens.screen import History, RoundView
 from fedledger.aggregator.screens.sparse_mask import kept
 from fedledger.agreement import Agreement
@@ -15,12 +16,15 @@ from fedledger.exact.aggregate import Aggregate, combine, noisy_mean, private_cl
 from fedledger.exact.threads import one_blas_thread
 from fedledger.hiding.grid import Total
 from fedledger.layout import Weights
-from fedledger.record import ONE, Entry, Evidence, Kernel, Measurement, Offence, Part, Recipe
+from fedledger.notes import Notes
+from fedledger.record import ONE, Entry, Evidence, Kernel, Measurement, Offence, Part, Recipe, Reports
 from fedledger.seeds import Secrets, derive
 from fedledger.update import Updates
 
 if TYPE_CHECKING:
     from fedledger.learning.validation import Validation
+
+_OPTIMIZER = "optimizer"
 
 
 @dataclass(frozen=True)
@@ -44,6 +48,7 @@ class Attendance:
     answered: frozenset[int]
     concealed: frozenset[int] = frozenset()
     total: Total | None = None
+    notes: dict[int, Notes] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -123,6 +128,8 @@ class Step:
         for name, screen in self.defence.screens.items():
             for node, weight in screen.weights(measurements[name], self.agreement.policy).items():
                 weights[node] = min(weights[node], weight)
+        terms = self.agreement.terms
+        weights = {node: -(-it * size_weight(terms, attendance.notes.get(node)) // ONE) for node, it in weights.items()}
         rows = [row for row, node in enumerate(updates.nodes) if weights[node]]
         if not rows:
             return skipped
@@ -146,6 +153,21 @@ class Step:
         if recipe.kernel is Kernel.CUSTOM:
             return combine(updates, recipe, rule.change(view, recipe))
         return combine(updates, recipe)
+
+    def kernel(self, recipe: Recipe) -> Kernel:
+        """What the chain is told."""
+        return Kernel.SKIPPED if recipe.kernel is Kernel.SKIPPED else self.agreement.kernel
+
+    def smoothed(self, aggregate: Aggregate, recipe: Recipe, state: Weights) -> tuple[Aggregate, Weights]:
+        """After any server optimiser; and that optimiser's part of the next state."""
+        own = _part(state, _OPTIMIZER)
+        if self.defence.optimizer and recipe.kernel is not Kernel.SKIPPED:
+            aggregate = self.defence.optimizer.smooth(aggregate, own)
+        return aggregate, {f"{_OPTIMIZER}|{key}": array for key, array in own.items()}
+
+    def reports(self, attendance: Attendance, entries: list[Entry]) -> Reports:
+        counted = [entry.node for entry in entries if entry.part is Part.INCLUDED]
+        return reports(self.agreement.terms, self.agreement.layout, attendance.notes, counted)
 
     def entries(self, updates: Updates, attendance: Attendance, recipe: Recipe) -> list[Entry]:
         """What the chain learns about each commitment. Under privacy that is only whether its answer came."""

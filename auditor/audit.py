@@ -7,12 +7,13 @@ from typing import TYPE_CHECKING
 from fedledger.aggregator.defence import Defence
 from fedledger.aggregator.screens.screen import RoundView
 from fedledger.aggregator.step import Attendance, Step
-from fedledger.answer import Answer, hidden_updates
+from fedledger.answer import Answer, hidden_updates, notes_of
 from fedledger.auditor.holding import KeyHolder
 from fedledger.auditor.target import Target
 from fedledger.config import Config
 from fedledger.contracts.archive import Archive
 from fedledger.contracts.folding import RoundTrail
+from fedledger.contracts.pruning import Pruned
 from fedledger.contracts.trail import Trail
 from fedledger.contracts.values import Outcome
 from fedledger.document import NO_HASH
@@ -21,12 +22,15 @@ from fedledger.exact.aggregate import Aggregate
 from fedledger.hiding.grid import Total
 from fedledger.hiding.unmasking import Transcript
 from fedledger.layout import Weights
-from fedledger.record import Evidence, Kernel, Workings
+from fedledger.record import Evidence, Kernel, Part, Workings
 from fedledger.seeds import Secrets
+from fedledger.store import update_file
 from fedledger.update import Updates
 
 if TYPE_CHECKING:
     from fedledger.learning.validation import Validation
+
+PRUNED = "the aggregator has pruned updates of rounds that can no longer be challenged"
 
 
 class Skipped(Exception):
@@ -53,7 +57,7 @@ class Audit:
         self.trail = trail
         self.names = names
         self.latest_model = latest_model
-        self.screen_state: Weights = {}
+        self.state: Weights = {}
         self._config = config
 
     @cached_property
@@ -107,6 +111,10 @@ class Audit:
         require(validation_hash(task) == archive.agreement.validation, "the validation set is not the agreed one")
         return Validation(task, archive.model(0) | archive.frozen)
 
+    @cached_property
+    def pruned(self) -> Pruned:
+        return Pruned.of(self.trail, self.inner_archive.source)
+
     def evidence(self, round: int) -> list[Evidence]:
         return self.step.evidence(self.inner_archive.workings(round).measurements)
 
@@ -118,7 +126,8 @@ class Replay:
     audit: Audit
     round: RoundTrail
     outcome: Outcome
-    screen_state: Weights = field(default_factory=dict)
+    state: Weights = field(default_factory=dict)
+    pruned: bool = False
 
     @cached_property
     def workings(self) -> Workings:
@@ -126,7 +135,20 @@ class Replay:
 
     @cached_property
     def answers(self) -> dict[int, Answer]:
-        return self.audit.inner_archive.answers(self.round.number)
+        """Of a pruned round, it checks the updates that are left, once."""
+        if self.pruned:
+            raise Skipped(PRUNED)
+        archive, pruned, round = self.audit.inner_archive, self.audit.pruned, self.round
+        if round.number > pruned.through:
+            return archive.answers(round.number)
+        for entry in round.entries:
+            present = update_file(round.number, entry.node) in (self.audit.names or ())
+            if entry.part is not Part.MISSING and (
+                present or not pruned.removes(archive.trail, round.number, entry.node)
+            ):
+                archive.answer(round.number, entry.node)
+        self.state, self.pruned = pruned.state, True
+        raise Skipped(PRUNED)
 
     @cached_property
     def updates(self) -> Updates:
@@ -135,7 +157,14 @@ class Replay:
     @property
     def attendance(self) -> Attendance:
         round, concealed = self.round, frozenset(hidden_updates(self.answers))
-        return Attendance(len(round.selected), round.commitments, frozenset(self.answers), concealed, self.total)
+        return Attendance(
+            len(round.selected),
+            round.commitments,
+            frozenset(self.answers),
+            concealed,
+            self.total,
+            notes_of(self.answers),
+        )
 
     @cached_property
     def findings(self) -> Weights:
@@ -167,4 +196,7 @@ class Replay:
         recipe = self.workings.recipe
         noise = self.audit.secrets.seed("noise", self.round.number) if recipe.kernel is Kernel.NOISY_SUM else b""
         view = self.audit.step.masked(self.view(recipe.kernel is Kernel.CUSTOM), self.findings)
-        return self.audit.step.aggregate(view, self.attendance, recipe, noise)
+        plain = self.audit.step.aggregate(view, self.attendance, recipe, noise)
+        smoothed, momentum = self.audit.step.smoothed(plain, recipe, self.audit.state)
+        self.state |= momentum
+        return smoothed

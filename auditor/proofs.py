@@ -28,8 +28,8 @@ def find_proof(archive: Archive, round: RoundTrail) -> Proof | None:
     """Takes the weights and clip factors on chain as they stand: only the auditors can fault those."""
     outcome, layout = round.outcome, archive.agreement.layout
     assert outcome
-    # A proof is public, so no chunk of a private or hidden round is ever opened.
-    if archive.agreement.kernel in (Kernel.NOISY_SUM, Kernel.HIDDEN_SUM):
+    # A proof is public, and so is what it opens.
+    if archive.agreement.kernel.sealed:
         return None
     before, claimed = archive.model(round.parent), archive.aggregate(round.number)
     entries = [entry for entry in round.entries if entry.weight]

@@ -12,11 +12,10 @@ from fedledger.contracts.folding import NodeTrail, RoundTrail
 from fedledger.contracts.trail import Trail
 from fedledger.contracts.values import FULL_REPUTATION, Member, Place
 from fedledger.document import to_hex
-from fedledger.errors import BadInput, Failure, Malformed
+from fedledger.errors import BadInput, Denied, Failure, Malformed
 from fedledger.model import model_hash, read_weights, same_bits
 from fedledger.record import ONE, Kernel, Part
 from fedledger.rows import Row
-from fedledger.wire.client import Denied
 
 
 class Queries:
@@ -48,6 +47,8 @@ class Queries:
             ],
             "transactions": list(round.transactions),
         }
+        if self._archive and not round.void:
+            row["self_reported"] = self._archive.record(number).reports.model_dump()
         if self._archive and self._target.reads_updates(trail) and not round.void:
             row["screens"] = screen_rows(self._archive, number)
         return row

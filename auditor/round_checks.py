@@ -52,10 +52,10 @@ def screens(replay: Replay) -> None:
     if not recorded:
         return
     try:
-        own = audit.step.judge(replay.view(True), audit.screen_state, Judgement(recorded, findings, {}))
+        own = audit.step.judge(replay.view(True), audit.state, Judgement(recorded, findings, {}))
     except (LookupError, ValueError) as error:
         raise Failure(f"a score has no update or finding behind it ({error!r})") from None
-    replay.screen_state = own.state
+    replay.state |= own.state
     for name, measurement in own.measurements.items():
         require(_agree(measurement, recorded[name]), f"the {name} screen does not give the recorded scores")
 
@@ -65,7 +65,10 @@ def weights(replay: Replay) -> None:
     computation, workings, outcome = replay.audit.step, replay.workings, replay.outcome
     masked = computation.masked(replay.view(False), replay.findings).updates
     recipe = computation.recipe(masked, replay.attendance, workings.measurements)
-    same = recipe == workings.recipe and (recipe.kernel, recipe.parameter) == (outcome.kernel, outcome.parameter)
+    same = recipe == workings.recipe and (computation.kernel(recipe), recipe.parameter) == (
+        outcome.kernel,
+        outcome.parameter,
+    )
     require(same, "the agreed rule does not give the recorded weights and clip factors")
     entries = computation.entries(replay.updates, replay.attendance, recipe)
     require(entries == replay.round.entries, "the chain was told other weights than were used")
@@ -103,6 +106,12 @@ def evidence(replay: Replay) -> None:
                 require(streak, f"node {node.index} was penalised on scattered evidence")
 
 
+def reports(replay: Replay) -> None:
+    """The record gives the nodes' holdout metrics and pooled features as they signed them."""
+    expected = replay.audit.step.reports(replay.attendance, replay.round.entries)
+    require(replay.audit.archive.record(replay.round.number).reports == expected, "the nodes reported other figures")
+
+
 def epsilon(replay: Replay) -> None:
     """The epsilon on chain is what the most-used node has spent."""
     audit, round = replay.audit, replay.round
@@ -127,4 +136,4 @@ def _agree(own: Measurement, recorded: Measurement) -> bool:
     )
 
 
-EACH_ROUND = (digest, record, selection, updates, screens, weights, aggregate, step, evidence, epsilon)
+EACH_ROUND = (digest, record, selection, updates, screens, weights, aggregate, step, evidence, reports, epsilon)

@@ -46,10 +46,15 @@ def task(audit: Audit) -> None:
     _ = audit.validation
 
 
+def pruning(audit: Audit) -> None:
+    """Any pruning was signed by an aggregator, and reaches no round that can be challenged."""
+    _ = audit.pruned
+
+
 def inventory(audit: Audit) -> None:
     """The store holds nothing that the other checks did not read."""
     archive, trail = audit.inner_archive, audit.trail
-    known = {store.AGREEMENT, store.round_file(0, store.MODEL)}
+    known = {store.AGREEMENT, store.PRUNED, store.round_file(0, store.MODEL)}
     known |= {store.FROZEN} if archive.agreement.frozen_file else set()
     for round in trail.line:
         findings = [store.FINDINGS] if archive.workings(round.number).findings_file else []
@@ -80,4 +85,4 @@ def latest_model(audit: Audit) -> None:
     require(matches, f"{store.MODEL} is not the model of round {last}")
 
 
-BEFORE_ROUNDS = (contract, agreement, first_model, task)
+BEFORE_ROUNDS = (contract, agreement, first_model, task, pruning)

@@ -4,6 +4,7 @@ from collections.abc import Collection
 
 from eth_account.signers.local import LocalAccount
 
+from fedledger.auditor.audit import PRUNED
 from fedledger.auditor.verdict import Verdict
 from fedledger.contracts.membership import conclude, undo_void_penalties
 from fedledger.contracts.trail import Trail
@@ -23,7 +24,7 @@ def settle(trail: Trail, key: LocalAccount, verdict: Verdict, forfeit: Collectio
     waiting = {node.index: node.penalties[-1] for node in trail.nodes if node.place is Place.ESCROW}
     if unknown := sorted(set(forfeit) - waiting.keys()):
         raise BadInput(f"node {unknown[0]} has no stake in escrow; `fedledger audit nodes` shows who has")
-    if lacking := [f"{name} {why}" for name, why in verdict.skipped.items() if name != "inventory"]:
+    if lacking := [f"{name} {why}" for name, why in verdict.skipped.items() if name != "inventory" and why != PRUNED]:
         raise Failure(f"no vote without a whole replay: the check {lacking[0]}")
     broken = verdict.fault is not None and verdict.fault.of_a_round
     cast = {}

@@ -14,11 +14,11 @@ from fedledger.contracts.embedded.chain import EmbeddedChain
 from fedledger.contracts.embedded.rpc import Rpc
 from fedledger.contracts.federation import Federation
 from fedledger.contracts.trail import Trail
-from fedledger.errors import BadInput
+from fedledger.errors import BadInput, Unreachable
 from fedledger.folder import Folder
 from fedledger.seeds import Secrets
 from fedledger.store import Source
-from fedledger.wire.client import AggregatorClient, Unreachable
+from fedledger.wire.client import AggregatorClient
 from fedledger.wire.keys import address_of
 
 

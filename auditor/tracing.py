@@ -88,8 +88,8 @@ def repair(audit: Audit, nodes: Collection[int], out: Path, progress: Progress) 
         raise BadInput(f"there is no node {unknown[0]}; give indices under {len(trail.nodes)}")
     if out.exists():
         raise BadInput(f"{out} exists, and is never overwritten; name another file")
-    if archive.agreement.kernel is Kernel.CUSTOM:
-        raise BadInput("repair cannot combine rounds again under this rule; it needs one that a contract can prove")
+    if archive.agreement.kernel in (Kernel.CUSTOM, Kernel.SMOOTHED):
+        raise BadInput("repair cannot combine rounds again under this rule or optimizer; it needs provable rounds")
     correction = np.zeros(layout.size)
     for done, round in enumerate(trail.line, 1):
         assert round.outcome
@@ -110,6 +110,8 @@ def _prepared(audit: Audit) -> "Validation":
             raise BadInput("this reads single updates, so its result would lie outside the run's epsilon")
         if audit.archive.agreement.terms.aggregation.hiding:
             raise BadInput("this reads single updates, and this federation hides them")
+        if audit.pruned.through:
+            raise BadInput(f"this reads every update, and those through round {audit.pruned.through} are pruned")
         run_checks.task(audit)
         if validation := audit.any_validation:
             return validation

@@ -18,9 +18,8 @@ from fedledger.contracts.embedded.journal import BrokenJournal
 from fedledger.contracts.folding import RoundTrail
 from fedledger.contracts.trail import Trail
 from fedledger.document import from_hex, to_hex
-from fedledger.errors import BadInput, Failure, TaskFault
+from fedledger.errors import BadInput, Denied, Failure, TaskFault, Unreachable
 from fedledger.progress import Progress, silent
-from fedledger.wire.client import Denied, Unreachable
 
 
 def verify(
@@ -120,7 +119,7 @@ class Verifier:
                 with self._check(check, round.number):
                     check(replay)
             self._replayed.append(round)
-            self.audit.screen_state = replay.screen_state
+            self.audit.state = replay.state
             progress("Auditing", len(self._replayed), len(line))
 
     def _verdict(self, head: str | None) -> Verdict:

@@ -14,10 +14,9 @@ from fedledger.auditor.verifier import Verifier
 from fedledger.config import Config
 from fedledger.contracts.archive import Archive
 from fedledger.contracts.federation import Reverted
-from fedledger.errors import BadInput
+from fedledger.errors import BadInput, Unreachable
 from fedledger.hiding.stages import serve_question
 from fedledger.progress import Progress
-from fedledger.wire.client import Unreachable
 
 log = logging.getLogger(__name__)
 

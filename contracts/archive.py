@@ -1,6 +1,7 @@
 """The store, read through the chain: every file is checked against the hash or commitment that binds it."""
 
 from collections.abc import Collection
+from dataclasses import replace
 from functools import cached_property, lru_cache
 
 from fedledger import store
@@ -13,9 +14,10 @@ from fedledger.hiding.circle import Circle
 from fedledger.hiding.grid import Grid
 from fedledger.layout import Weights
 from fedledger.model import decode_weights, encode_weights, model_hash
+from fedledger.notes import Moments
 from fedledger.record import Part, RoundRecord, Test, Workings
 from fedledger.store import NotStored, Source, read_hashed, round_file, update_file
-from fedledger.update import Update, Updates
+from fedledger.update import Update, Updates, fits_memory
 
 
 class Archive:
@@ -24,7 +26,7 @@ class Archive:
         self.source = source
         self.agreement = trail.agreement(source)
         # Screens look a few rounds back.
-        self._checked_model = lru_cache(maxsize=6)(self._model)
+        self._checked_model = lru_cache(maxsize=6 if fits_memory(self.agreement.layout, 12) else 2)(self._model)
 
     @cached_property
     def frozen(self) -> Weights:
@@ -51,6 +53,11 @@ class Archive:
         outcome = self.trail.rounds[round - 1].outcome
         assert outcome
         return RoundRecord.decode(read_hashed(self.source, round_file(round, store.RECORD), outcome.record_hash))
+
+    def features(self) -> Moments | None:
+        """As the first round that pooled any has them."""
+        pooled = (self.record(it.number).reports.features for it in self.trail.line)
+        return next(filter(None, pooled), None) if self.agreement.layout.features else None
 
     def workings(self, round: int) -> Workings:
         expected = self.record(round).workings_file
@@ -101,10 +108,25 @@ class Archive:
 
     def answers(self, round: int) -> dict[int, Answer]:
         entries = self.trail.rounds[round - 1].entries
-        return {entry.node: self.answer(round, entry.node) for entry in entries if entry.part is not Part.MISSING}
+        return {it.node: self.light(self.answer(round, it.node)) for it in entries if it.part is not Part.MISSING}
+
+    def light(self, answer: Answer) -> Answer:
+        """Without its update, if a round's updates are too many to hold."""
+        if answer.update is None or fits_memory(self.agreement.layout, self.agreement.terms.round_size):
+            return answer
+        return replace(answer, update=None, shelved=True)
 
     def updates(self, answers: dict[int, Answer]) -> Updates:
-        return Updates.stack(self.agreement.layout, {node: it.update for node, it in answers.items() if it.update})
+        def update_of(node: int) -> Update:
+            light = answers[node]
+            whole = self.signed_answer(light.slot.round, node) if light.shelved else light
+            if whole.root != light.root or whole.update is None:
+                raise Malformed(f"{update_file(light.slot.round, node)} changed while it was being read")
+            return whole.update
+
+        return Updates.gather(
+            self.agreement.layout, [node for node, it in answers.items() if it.update or it.shelved], update_of
+        )
 
     def spent(self, round: int, included: Collection[int]) -> int:
         """Epsilon in millionths after a round. Under local privacy an upload that went unused has been seen too."""

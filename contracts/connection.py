@@ -14,9 +14,8 @@ from web3.providers import BaseProvider
 from web3.providers.rpc.utils import ExceptionRetryConfiguration
 from web3.types import RPCEndpoint, RPCResponse, TxParams, TxReceipt, Wei
 
-from fedledger.errors import Failure
-from fedledger.wire.addresses import require_safe
-from fedledger.wire.client import Unreachable
+from fedledger.errors import Failure, Unreachable
+from fedledger.wire.addresses import private_authority, require_safe
 
 EMBEDDED_CLIENT = "fedledger-embedded/1"
 GAS_MONEY = Wei(10**18)
@@ -35,7 +34,8 @@ class _Http(HTTPProvider):
         except (OSError, ValueError) as error:
             # A hosted node's URL holds an API key, so only its host is named.
             host = str(self.endpoint_uri).split("/")[2].rpartition("@")[2]
-            raise Unreachable(f"no JSON-RPC answer from {host} ({type(error).__name__}); is a chain there?") from None
+            hint = "set FEDLEDGER_CA if it has a private CA" if "SSL" in type(error).__name__ else "is a chain there?"
+            raise Unreachable(f"no JSON-RPC answer from {host} ({type(error).__name__}); {hint}") from None
 
 
 class Connection:
@@ -49,7 +49,8 @@ class Connection:
     def to(cls, url: str, confirmations: int = 0) -> Self:
         # Every request is a read or a signed transaction, so all are safe to repeat.
         retries = ExceptionRetryConfiguration(errors=(OSError,), method_allowlist=["eth", "web3"])
-        provider = _Http(require_safe(url), request_kwargs={"timeout": 300}, exception_retry_configuration=retries)
+        options = {"timeout": (15, 300), "verify": private_authority() or True}
+        provider = _Http(require_safe(url), request_kwargs=options, exception_retry_configuration=retries)
         return cls(provider, confirmations)
 
     @cached_property

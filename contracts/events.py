@@ -11,7 +11,7 @@ from web3.exceptions import Web3RPCError
 
 from fedledger.contracts.federation import Federation, abi
 from fedledger.document import from_hex, to_hex
-from fedledger.wire.client import Unreachable
+from fedledger.errors import Unreachable
 
 _BLOCKS_PER_QUERY = 2_000
 

@@ -107,6 +107,7 @@ class Folded:
         self.line: list[RoundTrail] = []
         self.repairs: dict[str, Repair] = {}
         self.finished: int | None = None
+        self.extended_to: int | None = None
 
     @property
     def tip(self) -> int:
@@ -137,6 +138,8 @@ class Folded:
                 self.approvals[to_checksum_address(fields["auditor"])] = fields["round"]
             case "Finished":
                 self.finished = event.block
+            case "Extended":
+                self.finished, self.extended_to = None, fields["rounds"]
             case "Repaired":
                 repair = Repair(to_checksum_address(fields["auditor"]), fields["round"], list(fields["without"]))
                 self.repairs[to_hex(fields["modelHash"])] = repair

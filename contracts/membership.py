@@ -5,6 +5,7 @@ from contextlib import suppress
 from eth_account.signers.local import LocalAccount
 from eth_typing import ChecksumAddress
 
+from fedledger.config import MAX_ROUNDS
 from fedledger.contracts.federation import Federation, Reverted
 from fedledger.contracts.trail import Trail
 from fedledger.contracts.values import Place, Stage, Status
@@ -20,10 +21,14 @@ def admit_node(trail: Trail, owner: LocalAccount, address: ChecksumAddress) -> i
         if len(trail.nodes) == federation.terms.nodes:
             raise BadInput(f"all {len(trail.nodes)} agreed nodes are admitted, so there is no place for {address}")
         federation.admit(owner, [address])
-    elif node.penalties and node.penalties[-1].stage is Stage.UPHELD:
+    elif (node.status, node.place) == (Status.LEFT, Place.OUTSIDE) or Stage.UPHELD in (
+        it.stage for it in node.penalties[-1:]
+    ):
         federation.send(owner, "readmit", node.index)
     elif node.status not in (Status.ADMITTED, Status.ACTIVE):
-        raise Failure(f"node {node.index} is {node.status}; only one whose case the auditors upheld can be readmitted")
+        raise Failure(
+            f"node {node.index} is {node.status}; it can be readmitted once it has withdrawn, or its case is upheld"
+        )
     trail.refresh()
     node = trail.node_at[address]
     federation.connection.fund(
@@ -50,6 +55,18 @@ def replace_aggregator(trail: Trail, owner: LocalAccount, address: ChecksumAddre
         trail.federation.send(owner, "replaceAggregator", address)
         trail.refresh()
     fund_official(trail.federation, owner, address)
+
+
+def extend(trail: Trail, owner: LocalAccount, more: int, rewards: int) -> None:
+    _require_owner(trail, owner)
+    if trail.federation.terms.epsilon:
+        raise BadInput("this run's noise was set for its agreed rounds, so more would break its epsilon")
+    if not trail.finished:
+        raise Failure("the run has not finished, or is extended already; extend it once it has")
+    if len(trail.rounds) + more > MAX_ROUNDS:
+        raise BadInput(f"a run has at most {MAX_ROUNDS} rounds; start a new one with start_from")
+    trail.federation.send(owner, "extend", more, value=rewards)
+    trail.refresh()
 
 
 def fund_official(federation: Federation, owner: LocalAccount, address: ChecksumAddress) -> None:

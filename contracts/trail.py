@@ -11,10 +11,9 @@ from fedledger.contracts.events import read_events
 from fedledger.contracts.federation import Federation, Reverted
 from fedledger.contracts.folding import Folded, NodeTrail, RoundTrail
 from fedledger.contracts.values import ChainTerms, Place, RoundData, Status
-from fedledger.errors import BadInput, Malformed
+from fedledger.errors import BadInput, Malformed, Unreachable
 from fedledger.seeds import select
 from fedledger.store import AGREEMENT, Source, read_hashed
-from fedledger.wire.client import Unreachable
 
 
 class Trail(Folded):
@@ -79,6 +78,8 @@ class Trail(Folded):
         """The agreement from a store, once it is known to be the one that the contract enforces."""
         agreement = Agreement.decode(read_hashed(source, AGREEMENT, self.hashes.agreement))
         enforced = self.federation.terms
+        if self.extended_to is not None:
+            enforced = enforced._replace(rounds=agreement.terms.rounds)
         expected = ChainTerms.of(agreement)
         # Another machine's logarithms may round the last millionth of epsilon the other way.
         if (

@@ -2,7 +2,7 @@
 
 import hashlib
 import secrets
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Self
 
@@ -13,6 +13,7 @@ from fedledger import merkle
 from fedledger.errors import Malformed
 from fedledger.layout import Layout
 from fedledger.merkle import SALT_SIZE, Opening
+from fedledger.notes import Notes
 from fedledger.update import Update
 from fedledger.wire.messages import SIGNATURE_SIZE, Domain
 
@@ -37,84 +38,90 @@ class Slot:
 
 @dataclass(frozen=True)
 class Answer:
-    """An abstention commits to one empty chunk, so on chain it looks like any update."""
+    """An abstention commits to one empty chunk, so on chain it looks like any update.
+
+    `tail` is what follows the update, or stands in its place: the node's notes, or a hidden update. In a large
+    round the update is `shelved`: it stays in the store until it is needed.
+    """
 
     slot: Slot
     update: Update | None
+    tail: bytes
     salt_key: bytes
-    root: bytes
-    signature: bytes
-    hidden: bytes | None = None
+    root: bytes = b""
+    signature: bytes = b""
+    shelved: bool = False
 
     @classmethod
-    def sign(cls, layout: Layout, slot: Slot, content: Update | bytes | None, key: LocalAccount) -> Self:
-        salt_key = secrets.token_bytes(KEY_SIZE)
-        root = merkle.root(_leaves(slot, _chunks(layout, content, salt_key)))
-        return cls._of(slot, content, salt_key, root, slot.domain.commitment(slot.round, root).sign(key))
-
-    @classmethod
-    def _of(cls, slot: Slot, content: Update | bytes | None, salt_key: bytes, root: bytes, signature: bytes) -> Self:
-        if isinstance(content, bytes):
-            return cls(slot, None, salt_key, root, signature, content)
-        return cls(slot, content, salt_key, root, signature)
+    def sign(
+        cls, layout: Layout, slot: Slot, content: Update | bytes | None, key: LocalAccount, notes: Notes | None = None
+    ) -> Self:
+        update, tail = (None, content) if isinstance(content, bytes) else (content, notes.encode() if notes else b"")
+        unsigned = cls(slot, update, tail, secrets.token_bytes(KEY_SIZE))
+        root = merkle.root(unsigned._leaves(layout))
+        return replace(unsigned, root=root, signature=slot.domain.commitment(slot.round, root).sign(key))
 
     @classmethod
     def decode(cls, layout: Layout, slot: Slot, data: bytes, address: str, hiding: bool = False) -> Self:
         """Checks every byte: the shape against the layout, the rest against the node's signature."""
         if not data.startswith(HIDDEN_MAGIC if hiding and len(data) > HEADER_SIZE else MAGIC):
             raise Malformed(f"not {'a hidden' if hiding else 'an'} update in format 1")
-        if len(data) < HEADER_SIZE:
-            raise Malformed(f"{len(data)} bytes long, where even an abstention has {HEADER_SIZE}")
-        content = (data[HEADER_SIZE:] or None) if hiding else _update(layout, data)
+        end = HEADER_SIZE if hiding or len(data) == HEADER_SIZE else answer_size(layout)
+        if len(data) < end:
+            raise Malformed(f"{len(data)} bytes long, where this model's updates have {end}")
+        update = None
+        if end > HEADER_SIZE:
+            values = np.frombuffer(data, "<i2", layout.size, HEADER_SIZE)
+            update = Update(values, np.frombuffer(data, np.int8, layout.chunks, HEADER_SIZE + values.nbytes))
+            update.check(layout)
         signature, salt_key = data[len(MAGIC) : HEADER_SIZE - KEY_SIZE], data[HEADER_SIZE - KEY_SIZE : HEADER_SIZE]
-        root = merkle.root(_leaves(slot, _chunks(layout, content, salt_key)))
+        unsigned = cls(slot, update, data[end:], salt_key)
+        root, _ = merkle.root(unsigned._leaves(layout)), unsigned.notes
         if slot.domain.commitment(slot.round, root).signer(signature) != address:
             raise Malformed(f"not what node {slot.node} signed for round {slot.round}")
-        return cls._of(slot, content, salt_key, root, signature)
+        return replace(unsigned, root=root, signature=signature)
+
+    @property
+    def hidden(self) -> bytes | None:
+        return None if self.update or self.shelved else self.tail or None
+
+    @property
+    def notes(self) -> Notes | None:
+        return Notes.decode(self.tail) if self.tail and not self.hidden else None
 
     def encode(self) -> bytes:
-        if self.hidden:
-            return b"".join((HIDDEN_MAGIC, self.signature, self.salt_key, self.hidden))
-        arrays = (self.update.values.tobytes(), self.update.exponents.tobytes()) if self.update else ()
-        return b"".join((MAGIC, self.signature, self.salt_key, *arrays))
+        arrays = (self.update.values.data, self.update.exponents.data) if self.update else ()
+        return b"".join((HIDDEN_MAGIC if self.hidden else MAGIC, self.signature, self.salt_key, *arrays, self.tail))
 
     def open(self, layout: Layout, index: int) -> Opening:
-        chunks = _chunks(layout, self.update, self.salt_key)
-        salt, exponent, values = chunks[index]
-        return Opening(index, salt, exponent + values, merkle.proof(_leaves(self.slot, chunks), index))
+        salt, exponent, values = self._chunks(layout)[index]
+        return Opening(index, salt, exponent + values, merkle.proof(self._leaves(layout), index))
+
+    def _chunks(self, layout: Layout) -> list[tuple[bytes, bytes, memoryview]]:
+        """Each chunk's salt, exponent and values. The tail is never opened, so it is one chunk."""
+        parts = []
+        if self.update:
+            values, exponents = self.update.values.data.cast("B"), self.update.exponents.tobytes()
+            bounds = enumerate(pairwise((2 * layout.starts).tolist()))
+            parts = [(exponents[index : index + 1], values[start:stop]) for index, (start, stop) in bounds]
+        if self.tail or not parts:
+            parts.append((b"", memoryview(self.tail)))
+        salts = hashlib.shake_256(self.salt_key).digest(SALT_SIZE * len(parts))
+        return [(salts[SALT_SIZE * index : SALT_SIZE * (index + 1)], *part) for index, part in enumerate(parts)]
+
+    def _leaves(self, layout: Layout) -> list[bytes]:
+        binding = self.slot.binding
+        return [merkle.leaf(index, binding, *chunk) for index, chunk in enumerate(self._chunks(layout))]
 
 
 def hidden_updates(answers: dict[int, Answer]) -> dict[int, bytes]:
     return {node: answer.hidden for node, answer in answers.items() if answer.hidden}
 
 
+def notes_of(answers: dict[int, Answer]) -> dict[int, Notes]:
+    return {node: notes for node, answer in answers.items() if (notes := answer.notes)}
+
+
 def answer_size(layout: Layout) -> int:
+    """Without notes."""
     return HEADER_SIZE + 2 * layout.size + layout.chunks
-
-
-def _update(layout: Layout, data: bytes) -> Update | None:
-    if len(data) == HEADER_SIZE:
-        return None
-    if len(data) != answer_size(layout):
-        raise Malformed(f"{len(data)} bytes long, where this model's updates have {answer_size(layout)}")
-    values = np.frombuffer(data, "<i2", layout.size, HEADER_SIZE)
-    update = Update(values, np.frombuffer(data, np.int8, offset=HEADER_SIZE + values.nbytes))
-    update.check(layout)
-    return update
-
-
-def _chunks(layout: Layout, update: Update | bytes | None, salt_key: bytes) -> list[tuple[bytes, bytes, memoryview]]:
-    """Each chunk's salt, exponent and values. A hidden update is never opened, so it is one chunk."""
-    salts = hashlib.shake_256(salt_key).digest(SALT_SIZE * layout.chunks)
-    if not isinstance(update, Update):
-        return [(salts[:SALT_SIZE], b"", memoryview(update or b""))]
-    values, exponents = update.values.data.cast("B"), update.exponents.tobytes()
-    return [
-        (salts[SALT_SIZE * index : SALT_SIZE * (index + 1)], exponents[index : index + 1], values[start:stop])
-        for index, (start, stop) in enumerate(pairwise((2 * layout.starts).tolist()))
-    ]
-
-
-def _leaves(slot: Slot, chunks: list[tuple[bytes, bytes, memoryview]]) -> list[bytes]:
-    binding = slot.binding
-    return [merkle.leaf(index, binding, *chunk) for index, chunk in enumerate(chunks)]

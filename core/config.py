@@ -59,6 +59,11 @@ class Training(Section):
     batch_size: int = Field(default=32, ge=1, description="use a whole number of examples, 1 or more")
     learning_rate: float = Field(default=0.03, gt=0, description="use a positive number, such as 0.03")
     momentum: float = Field(default=0.0, ge=0, lt=1, description="use a number from 0 to under 1")
+    schedule: Literal["constant", "linear", "cosine"] = Field(
+        default="constant", description='use "constant", "linear" or "cosine"'
+    )
+    proximal: float = Field(default=0.0, ge=0, description="use the weight of FedProx's pull, such as 0.01")
+    mixed_precision: bool = Field(default=False, description="use true or false")
     protections: list[NamedMethod] = Field(default=[], description='list them by name, as in protections = ["noise"]')
 
 
@@ -67,6 +72,8 @@ class Aggregation(Section):
     screens: list[NamedMethod] | None = Field(
         default=None, description='list screens by name, as in screens = ["sybil"]'
     )
+    optimizer: NamedMethod | None = Field(default=None, description='use "momentum" or "adam"')
+    examples_cap: int | None = Field(default=None, ge=1, description="use the examples that earn full weight")
     hiding: Literal["masking", "homomorphic"] | None = Field(default=None, description='use "masking" or "homomorphic"')
 
     @property
@@ -153,7 +160,14 @@ class Terms(Section):
             raise ValueError('aggregation.hiding: central privacy must see updates to clip them; use mode = "local"')
         if self.aggregation.hiding and self.round_size < MIN_HIDING_NODES:
             raise ValueError(f"aggregation.hiding: a sum of under {MIN_HIDING_NODES} updates hides none; add nodes")
+        if self.aggregation.examples_cap and self.guarded:
+            raise ValueError("aggregation.examples_cap: privacy and hiding need equal weights; remove it")
         return self
+
+    @property
+    def guarded(self) -> bool:
+        """Whether a node may give away nothing but its update."""
+        return bool(self.privacy or self.aggregation.hiding)
 
     @property
     def central(self) -> bool:
@@ -183,6 +197,7 @@ class Terms(Section):
 
 class _File(Terms):
     task: str = Field(description='name the task file, as in task = "task.py"')
+    start_from: str | None = Field(default=None, description="use the path of a .safetensors file, in quotes")
 
 
 class Config(Document):
@@ -190,6 +205,7 @@ class Config(Document):
 
     path: Path
     task: Path
+    start_from: Path | None
     terms: Terms
     data: list[Path | None]
 
@@ -201,6 +217,7 @@ class Config(Document):
         return cls(
             path=path,
             task=path.parent / file.task,
+            start_from=path.parent / Path(file.start_from).expanduser() if file.start_from else None,
             terms=Terms.model_validate(shared | {"sites": [Site(name=site.name) for site in file.sites]}),
             data=[path.parent / Path(site.data).expanduser() if site.data else None for site in file.sites],
         )

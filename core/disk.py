@@ -7,6 +7,13 @@ from pathlib import Path
 
 def write_durably(path: Path, data: bytes, staging: Path | None = None) -> None:
     """`staging` is a folder on the same file system, for callers whose folder may hold no stray file."""
+    try:
+        _replace(path, data, staging)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from None
+
+
+def _replace(path: Path, data: bytes, staging: Path | None) -> None:
     _make_folder(path.parent)
     handle, temporary = tempfile.mkstemp(dir=staging or path.parent, prefix=".", suffix=".partial")
     try:

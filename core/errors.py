@@ -19,3 +19,11 @@ class Malformed(Failure):
 
 class TaskFault(Failure):
     """The user's own code raised. The only failure that is shown with its traceback."""
+
+
+class Unreachable(Failure):
+    """A server or a store did not answer. Trying again later may work."""
+
+
+class Denied(Failure):
+    """A server answered, and said no."""

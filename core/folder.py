@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
@@ -29,7 +30,7 @@ class Folder:
         self.model = self.path / MODEL
         self.private = self.path / "private"
         self.staging = self.private / "staging"
-        self.store = Store(self.path / "store", self.staging)
+        self._store_url = self.path / "store-url"
         self._deployment = self.path / "deployment.json"
         self._secrets = self.private / "secrets.json"
         self._closed = self.private / "closed-round"
@@ -38,6 +39,27 @@ class Folder:
     @property
     def deployed(self) -> bool:
         return self._deployment.is_file()
+
+    @property
+    def store_url(self) -> str | None:
+        return self._store_url.read_text("utf-8") if self._store_url.is_file() else None
+
+    @cached_property
+    def store(self) -> Store:
+        return Store(self.store_url or self.path / "store", self.staging)
+
+    def check_store(self, url: str | None) -> None:
+        """Refuses a `--store` that cannot be this folder's."""
+        if url is None or url == self.store_url:
+            return
+        if self.deployed:
+            raise BadInput(f"--store: {self.path} keeps its store elsewhere; leave the option out to resume")
+        if "://" not in url or next(Store(url).names(), None):
+            raise BadInput(f"--store: name a URL at which nothing is stored yet, such as s3://BUCKET/PREFIX, not {url}")
+
+    def keep_store_url(self, url: str | None) -> None:
+        if url:
+            self.write(self._store_url, url.encode())
 
     @contextmanager
     def claim(self) -> Iterator[None]:
@@ -76,9 +98,9 @@ class Folder:
 
     def set_aside(self, round: int) -> None:
         """Moves a void round's files out of the store, which holds only what the audit checks."""
-        if (files := self.store.folder / round_file(round, "")).is_dir():
-            (self.path / "overturned").mkdir(exist_ok=True)
-            files.rename(self.path / "overturned" / files.name)
+        for name in self.store.names(round_file(round, "")):
+            self.write(self.path / "overturned" / name.removeprefix("rounds/"), self.store.read(name))
+            self.store.remove(name)
 
     def closed_round(self) -> int:
         return int(self._closed.read_bytes()) if self._closed.is_file() else 0
@@ -86,8 +108,9 @@ class Folder:
     def close_round(self, round: int) -> None:
         self.write(self._closed, str(round).encode())
 
-    def screen_state(self, round: int) -> Path:
-        return self.private / "screens" / f"{round}.safetensors"
+    def state(self, round: int) -> Path:
+        """What the screens and the server optimiser carry over from a round."""
+        return self.private / "state" / f"{round}.safetensors"
 
     def write(self, path: Path, data: bytes) -> None:
         write_durably(path, data, self.staging)

@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 from fedledger.document import Document
 
 CHUNK = 512
+FEATURE_MEAN = "feature_mean"
+FEATURE_VARIANCE = "feature_variance"
 
 Array = NDArray[Any]
 Weights = dict[str, Array]
@@ -67,6 +69,11 @@ class Layout(Document):
     @property
     def parameter_size(self) -> int:
         return int(self.starts[self.parameter_chunks])
+
+    @property
+    def features(self) -> Tensor | None:
+        """The buffer that holds the federation's mean of each input feature."""
+        return next((it for it in self.tensors if it.role == "buffer" and it.name.split(".")[-1] == FEATURE_MEAN), None)
 
     def spread(self, per_chunk: Array) -> Array:
         """Repeats a value for each of the first chunks over that chunk's coordinates."""

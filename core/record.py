@@ -8,6 +8,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from fedledger.document import Document, Hash
+from fedledger.notes import Metrics, Moments
 
 # Scores and weights are fixed-point numbers with this unit.
 ONE = 1000
@@ -16,6 +17,8 @@ MAX_SCORE = 2**31 - 1
 MAX_WEIGHT = 2**13
 SKETCH_BITS = 1024
 MAX_PAIRS = 16
+# How many of a node's turns a screen may look back at. Pruning keeps those.
+REMEMBERED_TURNS = 16
 
 Sketch = Annotated[str, Field(pattern=rf"^0x[0-9a-f]{{{SKETCH_BITS // 4}}}$")]
 
@@ -54,6 +57,12 @@ class Kernel(IntEnum):
     NOISY_SUM = 4
     CUSTOM = 5
     HIDDEN_SUM = 6
+    SMOOTHED = 7
+
+    @property
+    def sealed(self) -> bool:
+        """Whether no chunk of such a round is ever opened."""
+        return self in (Kernel.NOISY_SUM, Kernel.HIDDEN_SUM, Kernel.SMOOTHED)
 
 
 class Part(IntEnum):
@@ -148,6 +157,13 @@ class Workings(Document):
     findings_file: Hash | None
 
 
+class Reports(Document):
+    """What the nodes said of themselves."""
+
+    holdout: dict[int, Metrics] = {}
+    features: Moments | None = None
+
+
 class RoundRecord(Document):
     """What any member may read. The `*_file` fields are SHA-256 hashes of the round's other files."""
 
@@ -157,3 +173,4 @@ class RoundRecord(Document):
     aggregate_file: Hash
     workings_file: Hash
     metrics: dict[str, float | None]
+    reports: Reports = Reports()

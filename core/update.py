@@ -1,6 +1,8 @@
 """An update: a node's change to the model, as 16-bit integers with one power-of-two scale a chunk."""
 
-from collections.abc import Sequence
+import mmap
+import tempfile
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Self
@@ -14,6 +16,7 @@ from fedledger.layout import Array, Layout
 MIN_EXPONENT = -100
 MAX_EXPONENT = 64
 MAX_VALUE = 2**15 - 1
+MEMORY_BYTES = 2**28
 
 
 class Diverged(Failure):
@@ -53,38 +56,73 @@ class Update:
         return np.multiply(self.values[: layout.parameter_size], layout.spread(scales), dtype=np.float32)
 
 
+def fits_memory(layout: Layout, updates: int) -> bool:
+    return 2 * layout.size * updates <= MEMORY_BYTES
+
+
 @dataclass(frozen=True)
 class Updates:
-    """A round's updates, one row a node, in order of node index."""
+    """A round's updates, one row a node, in order of node index. Many large ones lie in a `mapping` of a file."""
 
     layout: Layout
     nodes: tuple[int, ...]
     values: Array
     exponents: Array
+    mapping: mmap.mmap | None = None
 
     @classmethod
     def stack(cls, layout: Layout, by_node: dict[int, Update]) -> Self:
-        nodes = tuple(sorted(by_node))
-        values = np.empty((len(nodes), layout.size), np.int16)
-        exponents = np.empty((len(nodes), layout.chunks), np.int8)
-        for row, node in enumerate(nodes):
-            values[row], exponents[row] = by_node[node].values, by_node[node].exponents
-        return cls(layout, nodes, values, exponents)
+        return cls.gather(layout, by_node, by_node.__getitem__)
+
+    @classmethod
+    def gather(cls, layout: Layout, of: Collection[int], update_of: Callable[[int], Update]) -> Self:
+        """Holds one of the updates at a time."""
+        nodes, exponents = tuple(sorted(of)), np.empty((len(of), layout.chunks), np.int8)
+
+        def rows() -> Iterator[Array]:
+            for row, update in enumerate(map(update_of, nodes)):
+                exponents[row] = update.exponents
+                yield update.values
+
+        if fits_memory(layout, len(nodes)):
+            values = np.empty((len(nodes), layout.size), np.int16)
+            for row, own in enumerate(rows()):
+                values[row] = own
+            return cls(layout, nodes, values, exponents)
+        with tempfile.TemporaryFile() as file:
+            file.writelines(own.data for own in rows())
+            file.flush()
+            mapping = mmap.mmap(file.fileno(), 0)
+        return cls(layout, nodes, np.frombuffer(mapping, np.int16).reshape(len(nodes), -1), exponents, mapping)
+
+    def release(self) -> None:
+        """Gives back the memory of whatever has been read. It is read again when it is needed."""
+        if self.mapping:
+            self.mapping.madvise(mmap.MADV_DONTNEED)
 
     def __len__(self) -> int:
         return len(self.nodes)
 
     def __getitem__(self, row: int) -> Update:
+        self.release()
         return Update(self.values[row], self.exponents[row])
 
     def rows(self, rows: Sequence[int]) -> "Updates":
         if len(rows) == len(self):
             return self
-        return Updates.stack(self.layout, {self.nodes[row]: self[row] for row in rows})
+        places = {self.nodes[row]: row for row in rows}
+        return Updates.gather(self.layout, places, lambda node: self[places[node]])
 
     def within(self, kept: Array | None) -> "Updates":
         """With zeros wherever `kept` is false."""
-        return self if kept is None else Updates(self.layout, self.nodes, self.values * kept, self.exponents)
+        if kept is None:
+            return self
+
+        def cut(node: int) -> Update:
+            whole = self[self.nodes.index(node)]
+            return Update(whole.values * kept, whole.exponents)
+
+        return Updates.gather(self.layout, self.nodes, cut)
 
     @cached_property
     def floats(self) -> Array:

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from fedledger.lab.federation.cluster import Cluster
 from fedledger.lab.federation.run import Run, run_federation
 from fedledger.progress import Progress, silent
 from fedledger.rows import Row
@@ -10,13 +11,19 @@ __all__ = ["Run", "run_federation", "run_grid", "run_leakage"]
 
 
 def run_grid(
-    grid: Path | str, out: Path | str, *, workers: int | None = None, progress: Progress = silent
+    grid: Path | str,
+    out: Path | str,
+    *,
+    workers: int | None = None,
+    ray: str | None = None,
+    gpu_share: float = 0,
+    progress: Progress = silent,
 ) -> list[Row]:
     """Writes `table.csv`, `table.json` and plots in `out`, and gives the table. The same call resumes."""
     # Imported here because it loads torch, which `run_federation` leaves until its workers have started.
     from fedledger.lab.grid.run import run_cells
 
-    return run_cells(Path(grid).resolve(), Path(out).resolve(), workers, progress)
+    return run_cells(Path(grid).resolve(), Path(out).resolve(), Cluster(ray, gpu_share) if ray else workers, progress)
 
 
 def run_leakage(

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from fedledger.aggregator.optimizers import OPTIMIZERS
 from fedledger.aggregator.rules import RULES
 from fedledger.aggregator.screens import SCREENS
 from fedledger.config import Section
@@ -16,6 +17,7 @@ _KINDS: dict[str, Mapping[str, type[Section]]] = {
     "leakage": SNOOPS,
     "rule": RULES,
     "screen": SCREENS,
+    "optimizer": OPTIMIZERS,
     "protection": PROTECTIONS,
     "split": SPLITS,
 }

@@ -11,6 +11,7 @@ from joblib import Parallel, delayed
 from fedledger.disk import write_durably
 from fedledger.errors import BadInput
 from fedledger.folder import exclusive
+from fedledger.lab.federation.cluster import Cluster
 from fedledger.lab.federation.run import cores
 from fedledger.progress import Progress
 from fedledger.rows import Row, csv_text
@@ -32,14 +33,25 @@ def in_parallel(
     work: Callable[[Part], None],
     waiting: Sequence[Part],
     total: int,
-    workers: int | None,
+    workers: int | Cluster | None,
     progress: Progress,
     label: str,
 ) -> None:
     progress(label, total - len(waiting), total)
-    pool = Parallel(max(1, min(workers or cores(), len(waiting))), return_as="generator_unordered", batch_size=1)
-    for done, _ in enumerate(pool(map(delayed(work), waiting)), total - len(waiting) + 1):
+    for done, _ in enumerate(_finishing(work, waiting, workers), total - len(waiting) + 1):
         progress(label, done, total)
+
+
+def _finishing(work: Callable[[Part], None], waiting: Sequence[Part], workers: int | Cluster | None) -> Iterator[None]:
+    if not isinstance(workers, Cluster):
+        pool = Parallel(max(1, min(workers or cores(), len(waiting))), return_as="generator_unordered", batch_size=1)
+        yield from pool(map(delayed(work), waiting))
+        return
+    with workers.joined() as ray:
+        running = list(map(workers.remote(ray, lambda part: work(part)), waiting))
+        while running:
+            done, running = ray.wait(running)
+            yield ray.get(done[0])
 
 
 def write_table(rows: list[Row], out: Path) -> None:

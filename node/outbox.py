@@ -10,6 +10,7 @@ from fedledger.contracts.archive import Archive
 from fedledger.disk import write_durably
 from fedledger.layout import Layout
 from fedledger.notebook import Notebook
+from fedledger.notes import Notes
 from fedledger.update import Update
 from fedledger.wire.messages import Domain
 
@@ -33,8 +34,10 @@ class Outbox:
         slot = Slot(self._domain, round, node)
         return Answer.decode(self._layout, slot, path.read_bytes(), key.address, self._hiding)
 
-    def sign(self, key: LocalAccount, node: int, round: int, update: Update | bytes | None) -> Answer:
-        answer = Answer.sign(self._layout, Slot(self._domain, round, node), update, key)
+    def sign(
+        self, key: LocalAccount, node: int, round: int, update: Update | bytes | None, notes: Notes | None = None
+    ) -> Answer:
+        answer = Answer.sign(self._layout, Slot(self._domain, round, node), update, key, notes)
         path = self._path(node, round)
         write_durably(path, answer.encode())
         for earlier in set(path.parent.iterdir()) - {path}:

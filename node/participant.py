@@ -41,13 +41,13 @@ class Participant:
         hider = hider_for(self._archive, self._outbox, key, index, round)
         try:
             spent = self._spent(index, round)
-            update = self._trainer.train(index, data, round, weights)
+            update, notes = self._trainer.turn(index, data, round, weights, self._archive.features())
             if self._allowance:
                 self._outbox.spend(index, spent + 1)
             content = hider.hide(self._archive.grid(round).encode(update)) if hider else update
         except Failure as excuse:
             return Turn(self._outbox.sign(key, index, round, None), excuse)
-        return Turn(self._outbox.sign(key, index, round, content))
+        return Turn(self._outbox.sign(key, index, round, content, notes))
 
     def _spent(self, index: int, round: int) -> int:
         """The node's own count is written before an update leaves it. The chain's stands in if that file is lost."""

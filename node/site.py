@@ -12,7 +12,7 @@ from fedledger.contracts.federation import Reverted
 from fedledger.contracts.folding import NodeTrail, RoundTrail
 from fedledger.contracts.trail import Trail
 from fedledger.contracts.values import Place, Status
-from fedledger.errors import BadInput, Failure, Malformed, TaskFault
+from fedledger.errors import BadInput, Denied, Failure, Malformed, TaskFault, Unreachable
 from fedledger.folder import exclusive
 from fedledger.hiding.stages import serve_question
 from fedledger.learning.task import Task
@@ -21,7 +21,7 @@ from fedledger.node.outbox import Outbox
 from fedledger.node.participant import Participant
 from fedledger.receipts import Receipts
 from fedledger.store import NotStored
-from fedledger.wire.client import AggregatorClient, Denied, Unreachable
+from fedledger.wire.client import AggregatorClient
 
 log = logging.getLogger(__name__)
 

@@ -158,9 +158,9 @@ def repair(
 
 
 def _signer(named: "Target") -> "LocalAccount":
-    from fedledger.lab.federation.keyring import auditor_key
+    from fedledger.lab.federation.keyring import official_key
 
-    return named.key or auditor_key(named.folder)
+    return named.key or official_key(named.folder, "auditor")
 
 
 if __name__ == "__main__":

@@ -1,11 +1,15 @@
 """What every command shares: exit statuses, errors, logs and the progress bar."""
 
+import errno
+import json
 import logging
+import os
 import signal
 import sys
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import UTC, datetime
 from typing import Any
 
 import typer
@@ -20,13 +24,21 @@ def say(text: str) -> None:
     print(printable(text), flush=True)
 
 
-def complain(text: str) -> None:
+def complain(text: str, level: str = "error") -> None:
+    if _structured():
+        text = json.dumps(
+            {"time": datetime.now(UTC).isoformat(timespec="milliseconds"), "level": level, "message": text}
+        )
     print(printable(text), file=sys.stderr, flush=True)
+
+
+def _structured() -> bool:
+    return os.environ.get("FEDLEDGER_LOG", "").strip().lower() == "json"
 
 
 class _Log(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        complain(self.format(record))
+        complain(self.format(record), record.levelname.lower())
 
 
 class _Commands(TyperGroup):
@@ -45,7 +57,8 @@ class _Commands(TyperGroup):
         except BrokenPipeError:
             raise
         except OSError as error:
-            complain(f"error: {error}")
+            full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+            complain(f"error: {error}" + "; make room, and the same command goes on from here" * full)
             raise typer.Exit(1) from None
         except KeyboardInterrupt:
             complain("stopped; the same command goes on from here")
@@ -70,7 +83,11 @@ def progress_bar() -> Iterator[Progress]:
 
     columns = (progress.TextColumn("{task.description}"), progress.BarColumn(), progress.MofNCompleteColumn())
     with progress.Progress(
-        *columns, progress.TimeElapsedColumn(), console=Console(stderr=True), redirect_stdout=False
+        *columns,
+        progress.TimeElapsedColumn(),
+        console=Console(stderr=True, quiet=_structured()),
+        redirect_stdout=False,
+        redirect_stderr=not _structured(),
     ) as bar:
         tasks: dict[str, progress.TaskID] = {}
 

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from fedledger.scripts.console import commands, progress_bar, say
-from fedledger.scripts.options import Csv, Json
+from fedledger.scripts.options import Csv, Device, GpuShare, Json, Ray, on_device
 from fedledger.scripts.output import show, table
 
 app = commands("Compare attacks and defences on simulated federations.")
@@ -20,13 +20,16 @@ def run(
     grid: Annotated[Path, typer.Argument(help="A grid.toml.")],
     out: Out = None,
     workers: Workers = None,
+    device: Device = None,
+    ray: Ray = None,
+    gpu_share: GpuShare = 0,
 ) -> None:
     """Run attacks by defences by splits by seeds, and write a table and plots."""
     from fedledger.lab import run_grid
 
     out = out or grid.with_name(f"{grid.stem}-results")
-    with progress_bar() as progress:
-        rows = run_grid(grid, out, workers=workers, progress=progress)
+    with on_device(device), progress_bar() as progress:
+        rows = run_grid(grid, out, workers=workers, ray=ray, gpu_share=gpu_share, progress=progress)
     figures = ("accuracy", "attack_success", "honest_left_out", "honest_penalised", "cheaters_penalised")
     table(rows, ("attack", "defence", "split", "seed", *figures))
     say(f"The whole table and its plots are in {out}")

@@ -9,7 +9,7 @@ import typer
 from fedledger.errors import Failure
 from fedledger.progress import silent
 from fedledger.scripts.console import commands, progress_bar, say
-from fedledger.scripts.options import ConfigFile
+from fedledger.scripts.options import ConfigFile, Device, GpuShare, Ray, StoreUrl, TensorBoard, on_device
 from fedledger.scripts.output import table
 
 if TYPE_CHECKING:
@@ -56,12 +56,26 @@ def run(
     config: ConfigFile,
     out: Annotated[Path, typer.Option(help="The run's folder. Naming it again resumes the run.")],
     workers: Annotated[int | None, typer.Option(min=1, help="Processes that train; one a core if left out.")] = None,
+    device: Device = None,
+    ray: Ray = None,
+    gpu_share: GpuShare = 0,
+    store: StoreUrl = None,
+    tensorboard: TensorBoard = None,
 ) -> None:
     """Run the chain, the aggregator, the nodes and an auditor on this machine."""
     from fedledger.lab import run_federation
 
-    with progress_bar() as progress:
-        finished = run_federation(config, out, workers=workers, progress=progress)
+    with on_device(device), progress_bar() as progress:
+        finished = run_federation(
+            config,
+            out,
+            workers=workers,
+            ray=ray,
+            gpu_share=gpu_share,
+            store=store,
+            tensorboard=tensorboard,
+            progress=progress,
+        )
     if penalised := [node for node in finished.nodes if node["penalties"]]:
         table(penalised, ("index", "name", "status", "slashed", "penalties"))
     _summarise(finished)

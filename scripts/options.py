@@ -2,6 +2,8 @@
 
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -30,6 +32,15 @@ Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Csv = Annotated[bool, typer.Option("--csv", help="Print CSV.")]
 OwnConfig = Annotated[Path | None, typer.Option(help="Your own copy of federation.toml; its task is run.")]
 Head = Annotated[str | None, typer.Option(help="A block hash that you saw earlier, which the chain must still hold.")]
+StoreUrl = Annotated[
+    str | None, typer.Option(help="Keep the store here, as s3://BUCKET/PREFIX, and not in the folder.")
+]
+Device = Annotated[
+    str | None, typer.Option(envvar="FEDLEDGER_DEVICE", help="cpu, mps, cuda or cuda:N; the best if left out.")
+]
+TensorBoard = Annotated[Path | None, typer.Option(help="A folder to write each round's figures to.")]
+Ray = Annotated[str | None, typer.Option(metavar="ADDRESS", help="Spread the work over this Ray cluster.")]
+GpuShare = Annotated[float, typer.Option(min=0, max=1, help="The share of a card that each Ray task takes.")]
 
 DEFAULT_RPC = "http://127.0.0.1:8545"
 
@@ -65,3 +76,13 @@ def confirmations() -> int:
 
 def node_folder(keystore: Path, named: Path | None) -> Path:
     return named or keystore.with_name(f"{keystore.name}.node")
+
+
+@contextmanager
+def on_device(name: str | None) -> Iterator[None]:
+    """Through the environment, so that workers use it too."""
+    before, os.environ["FEDLEDGER_DEVICE"] = os.environ.get("FEDLEDGER_DEVICE", ""), name or ""
+    try:
+        yield
+    finally:
+        os.environ["FEDLEDGER_DEVICE"] = before

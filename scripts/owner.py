@@ -1,4 +1,4 @@
-"""`deploy` and `admit`: the owner's commands."""
+"""`deploy`, `admit` and `extend`: the owner's commands."""
 
 from enum import StrEnum
 from pathlib import Path
@@ -8,7 +8,20 @@ import typer
 
 from fedledger.errors import BadInput
 from fedledger.scripts.console import commands, say
-from fedledger.scripts.options import DEFAULT_RPC, Address, ConfigFile, Key, Rpc, confirmations, target, unlock
+from fedledger.scripts.options import (
+    DEFAULT_RPC,
+    Address,
+    AddressIfUrl,
+    ConfigFile,
+    Key,
+    KeyIfUrl,
+    Rpc,
+    Run,
+    StoreUrl,
+    confirmations,
+    target,
+    unlock,
+)
 
 app = commands()
 
@@ -26,6 +39,7 @@ def deploy(
     aggregator: Annotated[str, typer.Option(help="Its address or keystore.")],
     auditor: Annotated[list[str], typer.Option(help="Its address or keystore; give this once for each.")],
     out: Annotated[Path, typer.Option(help="A new folder, for the aggregator to work in.")],
+    store: StoreUrl = None,
     rpc: Rpc = DEFAULT_RPC,
 ) -> None:
     """Put the agreement on chain, and print the contract's address."""
@@ -39,7 +53,9 @@ def deploy(
 
     parties = [address_of(party) for party in (aggregator, *auditor)]
     founding, owner, connection = Founding(Task(Config.load(config))), unlock(key), Connection.to(rpc, confirmations())
-    with (folder := Folder(out)).claim():
+    (folder := Folder(out)).check_store(store)
+    with folder.claim():
+        folder.keep_store_url(store)
         federation = founding.deploy(connection, folder, owner, parties[0], parties[1:])
     for party in parties:
         fund_official(federation, owner, party)
@@ -73,6 +89,23 @@ def admit(
         else:
             replace_aggregator(trail, owner, party)
             say(f"{party} is the aggregator")
+
+
+@app.command()
+def extend(
+    run: Run,
+    rounds: Annotated[int, typer.Argument(min=1, help="How many more.")],
+    rewards: Annotated[float, typer.Option(min=0, max=1e6, help="Ether to add to the nodes' pool.")] = 0,
+    address: AddressIfUrl = None,
+    key: KeyIfUrl = None,
+) -> None:
+    """Open a finished run for more rounds."""
+    from fedledger.contracts import membership, values
+    from fedledger.lab.federation.keyring import official_key
+
+    with (named := target(run, address, key)).writable() as trail:
+        membership.extend(trail, named.key or official_key(named.folder, "owner"), rounds, values.wei(rewards))
+    say(f"The run now has {trail.extended_to} rounds; start the nodes, or `fedledger run`, again")
 
 
 if __name__ == "__main__":

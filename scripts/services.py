@@ -1,4 +1,4 @@
-"""`chain`, `aggregator` and `node`: each party's own long-running process."""
+"""`chain`, `aggregator` and `node`: each party's own long-running process; and `prune`."""
 
 import threading
 from contextlib import suppress
@@ -7,18 +7,25 @@ from typing import Annotated
 
 import typer
 
+from fedledger.errors import BadInput
 from fedledger.scripts.console import commands, progress_bar, say
 from fedledger.scripts.options import (
     DEFAULT_RPC,
     Address,
     ConfigFile,
+    Device,
+    FolderIfUrl,
     Host,
     Key,
+    KeyIfUrl,
     Port,
     Rpc,
+    Run,
+    TensorBoard,
     TlsCert,
     TlsKey,
     node_folder,
+    on_device,
     target,
     unlock,
 )
@@ -60,20 +67,30 @@ def aggregator(
     url: Annotated[str | None, typer.Option(help="The URL that members dial, if not host and port.")] = None,
     tls_cert: TlsCert = None,
     tls_key: TlsKey = None,
+    device: Device = None,
+    tensorboard: TensorBoard = None,
 ) -> None:
     """Run the rounds, then go on serving models and the audit trail until stopped."""
     from fedledger.aggregator.loop import Aggregator
     from fedledger.aggregator.service import await_overturn, run_rounds, serving
+    from fedledger.aggregator.tensorboard import Scalars
     from fedledger.config import Config
     from fedledger.folder import Folder
     from fedledger.learning.task import Task
+    from fedledger.wire.patience import patiently
     from fedledger.wire.server import Listener
 
     listener, own, signer = Listener(host, port, tls_cert, tls_key), Folder(folder), unlock(key)
-    task, trail = Task(Config.load(config)), target(rpc, None, None, folder).trail()
-    with own.claim(), serving(running := Aggregator(task, trail, own, signer), signer, listener, url) as announced:
+    with on_device(device):
+        task, scalars = Task(Config.load(config)), Scalars(tensorboard) if tensorboard else None
+    trail = patiently(target(rpc, None, None, folder).trail)
+    with (
+        own.claim(),
+        serving(running := patiently(lambda: Aggregator(task, trail, own, signer)), signer, listener, url) as announced,
+    ):
+        running.scalars = scalars
         say(f"aggregator at {announced}")
-        running.post_bond()
+        patiently(running.post_bond)
         with progress_bar() as progress:
             run_rounds(running, progress)
         say(f"finished after round {trail.tip}; still serving members and auditors")
@@ -95,16 +112,33 @@ def node(
     accept_auditors: Annotated[
         bool, typer.Option("--accept-auditors", help="Let auditors appointed since it joined take its stake too.")
     ] = False,
+    device: Device = None,
 ) -> None:
     """Stake, then train in every round until the federation has finished."""
     from fedledger.config import Config
     from fedledger.node.site import Site
+    from fedledger.wire.patience import patiently
 
     own, signer = Config.load(config), unlock(key)
-    trail = target(rpc, address, None).trail()
+    trail = patiently(target(rpc, address, None).trail)
     if accept_auditors:
         trail.federation.send(signer, "acceptAuditors")
-    Site(own, trail, signer, node_folder(key, folder), data, relay).run()
+    with on_device(device):
+        Site(own, trail, signer, node_folder(key, folder), data, relay).run()
+
+
+@app.command()
+def prune(run: Run, key: KeyIfUrl = None, folder: FolderIfUrl = None) -> None:
+    """As the aggregator, delete the updates of rounds that can no longer be challenged."""
+    from fedledger.contracts import pruning
+    from fedledger.lab.federation.keyring import official_key
+
+    if "://" in run and folder is None:
+        raise BadInput("prune works on the aggregator's folder; give --folder")
+    named = target(run, None, key, folder)
+    assert named.folder
+    through, files = pruning.prune(named.trail(), named.folder, named.key or official_key(named.folder, "aggregator"))
+    say(f"Deleted {files} updates; the challenge windows of {through} rounds have closed")
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ import numpy as np
 from fedledger.agreement import Policy
 from fedledger.config import Section
 from fedledger.layout import Array, Weights, moved
-from fedledger.record import Evidence, Measurement
+from fedledger.record import REMEMBERED_TURNS, Evidence, Measurement
 from fedledger.seeds import derive
 from fedledger.update import Update, Updates
 
@@ -70,8 +70,9 @@ class RoundView:
         return moved(self.updates.layout, self.model, change)
 
     def earlier_turns(self, node: int) -> list[int]:
-        turns = self.history.turns(node)
-        return turns[: bisect_left(turns, self.round)]
+        """The last few."""
+        end = bisect_left(turns := self.history.turns(node), self.round)
+        return turns[max(0, end - REMEMBERED_TURNS) : end]
 
     def update(self, round: int, node: int) -> Update:
         """A node's update in this round or in an earlier turn. Under privacy a turn may be an abstention: zeros."""

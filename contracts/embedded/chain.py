@@ -1,6 +1,9 @@
 """Mines each signed transaction into a block of its own, and journals it before anyone hears of it."""
 
+import errno
+import os
 import secrets
+import shutil
 import sqlite3
 import threading
 import time
@@ -197,6 +200,12 @@ def _snapshot_errors(folder: Path) -> Iterator[None]:
     try:
         yield
     except sqlite3.DatabaseError as error:
+        if error.sqlite_errorcode & 0xFF in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR) and _nearly_full(folder):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(folder)) from None
         raise Failure(
             f"cannot use {folder / 'snapshot.sqlite'}: {error}; once it is deleted, the journal rebuilds it"
         ) from None
+
+
+def _nearly_full(folder: Path) -> bool:
+    return shutil.disk_usage(folder).free < 2**20

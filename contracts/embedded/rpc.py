@@ -19,6 +19,7 @@ from fedledger.contracts.connection import EMBEDDED_CLIENT
 from fedledger.contracts.embedded.chain import EmbeddedChain, Refused
 from fedledger.contracts.embedded.shapes import block_json, to_json, transaction_json
 from fedledger.document import from_hex, to_hex
+from fedledger.wire.monitoring import monitoring
 from fedledger.wire.server import read_body
 
 MAX_REQUEST_BYTES = 2**22
@@ -95,7 +96,10 @@ class Rpc(BaseProvider):
                 return JSONResponse(await run_in_threadpool(lambda: [self.answer(item) for item in body]))
             return JSONResponse(await run_in_threadpool(self.answer, body))
 
-        return Starlette(routes=[Route("/", endpoint, methods=["POST"])])
+        gauges = {
+            "block": ("The last block mined", lambda: int(self.answer({"method": "eth_blockNumber"})["result"], 16))
+        }
+        return Starlette(routes=[Route("/", endpoint, methods=["POST"]), *monitoring(gauges)])
 
     def _header(self, tag: str) -> BlockHeaderAPI:
         """Takes a tag, a number or a hash."""

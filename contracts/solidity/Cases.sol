@@ -109,10 +109,14 @@ abstract contract Cases is Stakes {
     /// @notice The node must still `join` again, so the owner cannot force it into a repeat that costs its stake.
     function readmit(uint32 node) external onlyOwner {
         Case storage case_ = _cases[node];
-        require(case_.stage == Stage.Upheld, NoSuchCase());
-        case_.warned = case_.round;
-        _setStage(node, Stage.Readmitted);
-        if (_holdings[node].place == Place.Escrow) _moveStake(node, Place.Staked);
+        if (case_.stage == Stage.Upheld) {
+            case_.warned = case_.round;
+            _setStage(node, Stage.Readmitted);
+            if (_holdings[node].place == Place.Escrow) _moveStake(node, Place.Staked);
+        } else {
+            // Only once its stake is out, or the owner could keep it from ever leaving.
+            require(_members[node].status == Status.Left && _holdings[node].place == Place.Outside, NoSuchCase());
+        }
         _setStatus(node, Status.Admitted);
     }
 

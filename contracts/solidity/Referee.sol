@@ -97,7 +97,7 @@ contract Referee {
         returns (int256 value, int256 exponent)
     {
         _requireRound(record, data);
-        require(data.outcome.kernel != Kernel.NoisySum && data.outcome.kernel != Kernel.HiddenSum, NotProvable());
+        require(data.outcome.kernel != Kernel.NoisySum && data.outcome.kernel <= Kernel.Custom, NotProvable());
         _requireOpen(data.previousModel, challenge.model, challenge);
         _requireOpen(data.outcome.aggregateRoot, challenge.aggregate, challenge);
         bytes calldata payload = challenge.aggregate.payload;

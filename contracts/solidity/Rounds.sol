@@ -35,6 +35,7 @@ abstract contract Rounds is Strikes {
     event Committed(uint16 indexed round, uint32 node, bytes32 root);
     event RoundFinalised(uint16 indexed round, Outcome outcome, Entry[] entries);
     event Finished();
+    event Extended(uint16 rounds);
 
     error WrongPhase(Phase phase, uint16 round);
     error NotBonded();
@@ -102,7 +103,7 @@ abstract contract Rounds is Strikes {
             }
             _weigh(round, evidence[i]);
         }
-        if (_depth == _terms.rounds) _finish();
+        if (_depth >= _terms.rounds) _finish();
     }
 
     /// @notice Opens evidence from private rounds. It lies outside epsilon, so it may be opened only to penalise.
@@ -135,6 +136,15 @@ abstract contract Rounds is Strikes {
     function finish() external onlyAggregator {
         _requirePhase(Phase.Between, _state.round);
         _finish();
+    }
+
+    /// @notice Opens a finished run for more rounds, and adds what is sent to the pool. A privacy budget cannot grow.
+    function extend(uint16 more) external payable onlyOwner {
+        _requirePhase(Phase.Finished, _state.round);
+        require(_terms.epsilon == 0, BudgetSpent());
+        (_state.phase, _state.lastActive) = (Phase.Between, uint48(block.timestamp));
+        pool += msg.value;
+        emit Extended(_terms.rounds = _depth + more);
     }
 
     function members(uint256 first, uint256 count) external view returns (Member[] memory page) {

@@ -49,7 +49,8 @@ enum Kernel {
     SignVote,
     NoisySum,
     Custom,
-    HiddenSum
+    HiddenSum,
+    Smoothed
 }
 
 struct Hashes {

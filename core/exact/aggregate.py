@@ -19,7 +19,7 @@ from fedledger.exact.weighted_sum import GUARD_BITS, weighted_sum
 from fedledger.layout import Array, Layout
 from fedledger.model import decode_weights, encode_weights
 from fedledger.record import Kernel, Recipe
-from fedledger.update import MIN_EXPONENT, Update, Updates
+from fedledger.update import MAX_EXPONENT, MIN_EXPONENT, Update, Updates
 
 _NOISY_GUARD_BITS = 3
 
@@ -39,6 +39,14 @@ class Aggregate:
         if found != {"values": ("int32", (layout.size,)), "exponents": ("int8", (layout.chunks,))}:
             raise Malformed("the aggregate has not the model's shape")
         return cls(layout, arrays["values"], arrays["exponents"])
+
+    @classmethod
+    def nearest(cls, layout: Layout, floats: Array) -> Self:
+        """With 30 bits for each chunk's largest value."""
+        peaks = np.maximum.reduceat(np.abs(floats), layout.starts[:-1])
+        exponents = np.clip(np.frexp(peaks)[1] - 30, MIN_EXPONENT, MAX_EXPONENT)
+        values = np.rint(np.ldexp(floats, -layout.spread(exponents))).clip(-(2**30), 2**30)
+        return cls(layout, values.astype(np.int32), exponents.astype(np.int8))
 
     def encode(self) -> bytes:
         return encode_weights({"values": self.values, "exponents": self.exponents})

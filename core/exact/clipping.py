@@ -27,7 +27,7 @@ def squared_norms(updates: Updates, counted: Array | None = None) -> list[int]:
         _squares_by_exponent(updates.values, updates.exponents, layout.starts, counted, first, stop, sums)
         return sums
 
-    sums = np.sum(over_chunks(work, range(layout.chunks), updates.values.size), axis=0)
+    sums = np.sum(over_chunks(work, range(layout.chunks), updates), axis=0)
     return [sum(int(row[place]) << 2 * int(place) for place in np.flatnonzero(row)) for row in sums]
 
 

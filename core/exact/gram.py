@@ -33,7 +33,7 @@ def squared_distances(updates: Updates) -> Array:
         return products
 
     with one_blas_thread():
-        parts = over_chunks(work, range(layout.parameter_chunks), updates.values.size)
+        parts = over_chunks(work, range(layout.parameter_chunks), updates)
     places = (tops - tops.min()).astype(object)
     gram = np.sum(parts, axis=0).astype(object) << (places[:, None] + places)
     distances: Array = gram.diagonal()[:, None] + gram.diagonal() - 2 * gram

@@ -11,20 +11,30 @@ import numba
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
+from fedledger.update import Updates
+
 Result = TypeVar("Result")
 
 # Below this many values, starting a thread costs more than it saves.
 _VALUES_PER_THREAD = 2**21
+_MAPPED_VALUES = 2**25
 
 
-def over_chunks(work: Callable[[int, int], Result], chunks: range, values: int) -> list[Result]:
-    """Calls `work(first, stop)` on stretches of `chunks`, which hold `values` values over all rows."""
-    threads = min(numba.config.NUMBA_NUM_THREADS, len(chunks), values // _VALUES_PER_THREAD)  # type: ignore[attr-defined]
-    if threads <= 1:
+def over_chunks(work: Callable[[int, int], Result], chunks: range, updates: Updates) -> list[Result]:
+    """Calls `work(first, stop)` on stretches of `chunks`. Of mapped updates, only a stretch is in memory at a time."""
+    values = updates.values.size * len(chunks) // updates.layout.chunks
+    threads = max(1, min(numba.config.NUMBA_NUM_THREADS, len(chunks), values // _VALUES_PER_THREAD))  # type: ignore[attr-defined]
+    stretches = threads * (1 + values // _MAPPED_VALUES if updates.mapping else 1)
+    if stretches == 1:
         return [work(chunks.start, chunks.stop)]
-    bounds = np.linspace(chunks.start, chunks.stop, threads + 1).astype(int).tolist()
+
+    def on(stretch: tuple[int, int]) -> Result:
+        result = work(*stretch)
+        updates.release()
+        return result
+
     with ThreadPoolExecutor(threads) as pool:
-        return list(pool.map(lambda stretch: work(*stretch), pairwise(bounds)))
+        return list(pool.map(on, pairwise(np.linspace(chunks.start, chunks.stop, stretches + 1).astype(int).tolist())))
 
 
 def one_blas_thread() -> AbstractContextManager[object]:

@@ -31,7 +31,7 @@ def trimmed_sum(updates: Updates, trim: int, clips: Sequence[int], chunks: range
     over_chunks(
         lambda first, stop: _sort(updates.values, starts, mantissas, shifts, network, trim, first, stop, sums),
         chunks,
-        updates.values.size,
+        updates,
     )
     return sums[starts[chunks.start] : starts[chunks.stop]], common[chunks.start : chunks.stop]
 

@@ -33,7 +33,7 @@ def weighted_sum(
     over_chunks(
         lambda first, stop: _add(updates.values, starts, mantissas, shifts, factors, first, stop, sums),
         chunks,
-        updates.values.size,
+        updates,
     )
     return sums[starts[chunks.start] : starts[chunks.stop]], common[chunks.start : chunks.stop]
 

@@ -4,13 +4,14 @@ import logging
 from collections.abc import Callable
 from enum import StrEnum
 
+from fedledger import notes
 from fedledger.agreement import Agreement
 from fedledger.answer import HEADER_SIZE, answer_size
-from fedledger.errors import Malformed
+from fedledger.errors import Denied, Malformed
 from fedledger.hiding import homomorphic
 from fedledger.hiding.circle import Circle
 from fedledger.notebook import Notebook
-from fedledger.wire.client import AggregatorClient, Denied
+from fedledger.wire.client import AggregatorClient
 
 log = logging.getLogger(__name__)
 
@@ -76,13 +77,10 @@ def serve_question(client: AggregatorClient, round: int, respond: Callable[[str,
 
 
 def largest_answer(agreement: Agreement) -> int:
+    if (hiding := agreement.terms.aggregation.hiding) is None:
+        return answer_size(agreement.layout) + notes.MAX_BYTES
     size = agreement.layout.size
-    hidden = {"masking": 32 + 4 * size, "homomorphic": homomorphic.largest(size)}
-    return (
-        HEADER_SIZE + hidden[hiding]
-        if (hiding := agreement.terms.aggregation.hiding)
-        else answer_size(agreement.layout)
-    )
+    return HEADER_SIZE + (32 + 4 * size if hiding == "masking" else homomorphic.largest(size))
 
 
 def largest_reply(agreement: Agreement, party: int) -> int:

@@ -15,10 +15,11 @@ _BATCH = 256
 
 
 class Evaluator:
-    def __init__(self, task: Task, frozen: Weights) -> None:
+    def __init__(self, task: Task, frozen: Weights, dataset: Any = None) -> None:
+        """`dataset` takes the test set's place."""
         self._task = task
         self._frozen = frozen
-        self._dataset = task.shared_dataset("test_dataset")
+        self._dataset = task.shared_dataset("test_dataset") if dataset is None else dataset
 
     def metrics(self, weights: Weights) -> dict[str, float | None]:
         """A value that is not finite becomes None, which JSON can hold."""

@@ -20,6 +20,7 @@ from torch.utils.data import IterableDataset
 
 from fedledger.accounting import Allowance, least
 from fedledger.errors import BadInput
+from fedledger.learning.optimising import Stepper
 from fedledger.learning.task import Task, gaussian, seed_everything
 from fedledger.stream import Stream
 
@@ -35,6 +36,8 @@ def require_suitable(task: Task, model: nn.Module) -> None:
             "privacy.mode: local privacy cannot vouch for your own train(); remove it and keep forward(), loss() "
             'and optimizer(), or use mode = "central"'
         )
+    if task.terms.training.mixed_precision:
+        raise BadInput("training.mixed_precision: local privacy clips in full precision; remove it")
     for name, module in model.named_modules():
         if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
             raise BadInput(f"privacy.mode: max_norm lets {name} show which rows a node used, with no noise; remove it")
@@ -59,7 +62,7 @@ def noise_multiplier(allowance: Allowance, rate: float, steps: int) -> float:
     return least(enough, 12)
 
 
-def train_privately(task: Task, allowance: Allowance, model: nn.Module, dataset: Any) -> None:
+def train_privately(task: Task, allowance: Allowance, model: nn.Module, dataset: Any, round: int) -> None:
     if isinstance(dataset, IterableDataset) or not isinstance(dataset, Sized):
         raise BadInput("task: local privacy samples records by index; return a Dataset with __len__ and __getitem__")
     assert task.terms.privacy
@@ -70,7 +73,7 @@ def train_privately(task: Task, allowance: Allowance, model: nn.Module, dataset:
     # Dropout masks go by place in the batch. Were they known, one record would shift the others' gradients.
     seed_everything(secrets.randbits(32))
     torch.manual_seed(secrets.randbits(63))
-    optimizer, gradients = task.optimizer(model), _Gradients(task, model, dataset)
+    optimizer, gradients = Stepper(task, model, round), _Gradients(task, model, dataset)
     with gradients.ready():
         for _ in range(steps):
             sums = gradients.clipped_sums(torch.from_numpy(stream.uniform(len(dataset)) < rate).nonzero()[:, 0], clip)

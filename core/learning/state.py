@@ -5,15 +5,28 @@ from typing import Literal, TypeVar
 
 import numpy as np
 import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_model
 from torch import nn
 
 from fedledger.errors import BadInput
-from fedledger.layout import Array, Layout, Tensor, Weights, flat
+from fedledger.layout import FEATURE_VARIANCE, Array, Layout, Tensor, Weights, flat
 from fedledger.learning.task import Task
 
 MAX_VALUES = 500_000_000
 
 Result = TypeVar("Result")
+
+
+def starting_model(task: Task) -> nn.Module:
+    model = task.model()
+    if path := task.config.start_from:
+        try:
+            load_model(model, path)
+        except (OSError, SafetensorError, RuntimeError) as error:
+            remedy = "save the weights of this task's model with safetensors.torch.save_model"
+            raise BadInput(f"start_from: cannot load {path}: {' '.join(str(error).split())[:300]}; {remedy}") from None
+    return model
 
 
 def split(model: nn.Module) -> tuple[Layout, Weights, Weights]:
@@ -100,4 +113,4 @@ def change(layout: Layout, before: Weights, after: Weights) -> Array:
 def _role(name: str, tensor: torch.Tensor) -> Literal["parameter", "buffer", "variance"]:
     if isinstance(tensor, nn.Parameter):
         return "parameter"
-    return "variance" if name.endswith("running_var") else "buffer"
+    return "variance" if name.endswith(("running_var", FEATURE_VARIANCE)) else "buffer"

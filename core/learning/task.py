@@ -13,16 +13,11 @@ from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
 from fedledger.code import load_module, users_code
 from fedledger.config import Config
 from fedledger.errors import BadInput
+from fedledger.learning.devices import chosen_device
 from fedledger.seeds import derive
 from fedledger.stream import Stream
 
 _REQUIRED = {"model": "def model():", "dataset": "def dataset(node):"}
-
-
-def best_device() -> torch.device:
-    if torch.cuda.is_available():
-        return torch.device("cuda")
-    return torch.device("mps" if torch.backends.mps.is_available() else "cpu")
 
 
 def seed_for(seed: int, *labels: object) -> int:
@@ -44,7 +39,7 @@ class Task:
     def __init__(self, config: Config) -> None:
         self.config = config
         self.terms = config.terms
-        self.device = best_device()
+        self.device = chosen_device()
         # A task may draw random numbers as it is imported, to split its data say. All parties must draw the same.
         seed_everything(seed_for(self.terms.seed, "import"))
         self.module = load_module(config.task)

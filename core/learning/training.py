@@ -2,21 +2,28 @@
 
 import copy
 from collections.abc import Callable, Sized
+from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import psutil
+import torch
 from torch import nn
 
 from fedledger.accounting import Allowance
-from fedledger.errors import BadInput, Failure
+from fedledger.errors import Failure
 from fedledger.layout import Array, Layout, Weights
-from fedledger.learning import state
+from fedledger.learning import features, state
+from fedledger.learning.evaluation import Evaluator
+from fedledger.learning.optimising import Stepper
 from fedledger.learning.protections import protections_of
 from fedledger.learning.protections.protection import Lesson
+from fedledger.learning.suitability import require_trainable
 from fedledger.learning.task import Task, seed_everything, seed_for
 from fedledger.learning.threads import one_thread
 from fedledger.model import same_bits
+from fedledger.notes import Moments, Notes
 from fedledger.update import Update
 
 # Past this share of the machine's memory in use, a data set is built again for each turn.
@@ -50,21 +57,6 @@ class Node:
         return seed_for(self._run_seed, "node", self.round, self.index)
 
 
-def require_trainable(task: Task, model: nn.Module) -> None:
-    """Refuses a task that the agreed privacy or protections cannot serve."""
-    local = Allowance.for_terms(task.terms)
-    if local:
-        from fedledger.learning.private_loop import require_suitable
-
-        require_suitable(task, model)
-    for method, protection in zip(task.terms.training.protections, protections_of(task.terms), strict=True):
-        if local and protection.reads_data:
-            raise BadInput(f"training.protections: {method.use} would void local privacy's guarantee; remove it")
-        if task.has("train") and protection.changes_gradients:
-            raise BadInput(f"training.protections: {method.use} works inside our own loop; remove it, or train()")
-        protection.check(model)
-
-
 class Trainer:
     """Trains for any number of nodes, one at a time."""
 
@@ -76,22 +68,44 @@ class Trainer:
         self._protections = protections_of(task.terms)
         self._kept: dict[int, tuple[Node, Any]] = {}
 
-    def train(self, index: int, data: Path | None, round: int, weights: Weights) -> Update:
-        return self.fit(*self.dataset(index, data, round), weights)
+    def turn(
+        self, index: int, data: Path | None, round: int, weights: Weights, pooled: Moments | None
+    ) -> tuple[Update, Notes | None]:
+        """`pooled` is the federation's features. Until there are any, a node normalises by its own."""
+        task, layout, counted = self._task, self._layout, self._task.terms.aggregation.examples_cap
+        if not (layout.features or counted or task.has("holdout")):
+            return self.train(index, data, round, weights), None
+        node, dataset = self.dataset(index, data, round)
+        _require_data(dataset)
+        with task.blamed("describing dataset() and holdout()"), one_thread():
+            own = features.moments(task, dataset, layout.features.shape) if layout.features and not pooled else None
+            held = task.call("holdout", node) if task.has("holdout") else None
+            notes = Notes(
+                examples=len(dataset) if counted else None,
+                holdout=None if _empty(held) else Evaluator(task, self._frozen, held).metrics(weights),
+                features=own,
+            )
+        return self.train(index, data, round, weights, pooled or own), notes
+
+    def train(
+        self, index: int, data: Path | None, round: int, weights: Weights, moments: Moments | None = None
+    ) -> Update:
+        prepare = partial(features.write, features=moments) if moments else None
+        return self.fit(*self.dataset(index, data, round), weights, prepare)
 
     def fit(
-        self, node: Node, dataset: Any, weights: Weights, prepare: Callable[[nn.Module], None] = lambda model: None
+        self, node: Node, dataset: Any, weights: Weights, prepare: Callable[[nn.Module], None] | None = None
     ) -> Update:
         """`prepare` sees the model before it trains."""
         task = self._task
-        if _empty(dataset):
-            raise NothingLearned("it has no data")
+        _require_data(dataset)
 
         def turn(model: nn.Module) -> tuple[Array, bool]:
             require_trainable(task, model)
             # Half-precision weights start from a rounding of the master's, and the change is taken from there.
             before = self._snapshot(model)
-            prepare(model)
+            if prepare:
+                prepare(model)
             start = {name: it.detach().clone() for name, it in model.named_parameters() if self._protections}
             lesson = Lesson(task, self._layout, model.train(), dataset, start)
             versions = [parameter._version for parameter in model.parameters()]
@@ -136,20 +150,22 @@ class Trainer:
             # Imported here, since Opacus takes seconds to load.
             from fedledger.learning.private_loop import train_privately
 
-            train_privately(self._task, self._allowance, lesson.model, lesson.dataset)
+            train_privately(self._task, self._allowance, lesson.model, lesson.dataset, node.round)
         elif self._task.has("train"):
             self._task.call("train", lesson.model, lesson.dataset, node)
         else:
-            self._default_loop(lesson)
+            self._default_loop(lesson, node.round)
 
-    def _default_loop(self, lesson: Lesson) -> None:
+    def _default_loop(self, lesson: Lesson, round: int) -> None:
         task, training, model = self._task, self._task.terms.training, lesson.model
-        optimizer = task.optimizer(model)
+        optimizer = Stepper(task, model, round)
         batch_norm = any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in model.modules())
         for _ in range(training.epochs):
             for batch in task.batches(lesson.dataset, training.batch_size, shuffle=True, no_single=batch_norm):
                 optimizer.zero_grad()
-                task.loss(*task.forward(model, batch)).backward()
+                with torch.autocast(task.device.type, torch.bfloat16) if training.mixed_precision else nullcontext():
+                    loss = task.loss(*task.forward(model, batch))
+                loss.backward()
                 for protection in self._protections:
                     protection.gradients(lesson, batch)
                 optimizer.step()
@@ -170,3 +186,8 @@ class Trainer:
 
 def _empty(dataset: Any) -> bool:
     return dataset is None or (isinstance(dataset, Sized) and len(dataset) == 0)
+
+
+def _require_data(dataset: Any) -> None:
+    if _empty(dataset):
+        raise NothingLearned("it has no data")

@@ -1,6 +1,8 @@
-"""Plain HTTP is for loopback alone."""
+"""Whom a client dials, and whom it trusts. Plain HTTP is for loopback alone."""
 
 import ipaddress
+import os
+import ssl
 from urllib.parse import urlsplit
 
 from fedledger.errors import BadInput
@@ -24,3 +26,13 @@ def require_safe(url: str) -> str:
     if parts.scheme == "http" and not is_loopback(host):
         raise BadInput(f"{url} is not on this machine, so it needs TLS; use https://")
     return url
+
+
+def private_authority() -> str | None:
+    """The file of the consortium's own CA, which then takes the public ones' place."""
+    if path := os.environ.get("FEDLEDGER_CA"):
+        try:
+            ssl.create_default_context(cafile=path)
+        except OSError as error:
+            raise BadInput(f"FEDLEDGER_CA: cannot read {path}: {error}; name a PEM file of CA certificates") from None
+    return path or None

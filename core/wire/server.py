@@ -69,10 +69,14 @@ def serve(app: Starlette, listener: Listener) -> Iterator[str]:
 
 
 async def read_body(request: Request, limit: int) -> bytes:
+    require_length(request, limit)
+    return await request.body()
+
+
+def require_length(request: Request, limit: int) -> None:
     """Refuses a body that is too long before it is buffered."""
     length = request.headers.get("content-length", "")
     if not length.isdecimal() or "transfer-encoding" in request.headers:
         raise HTTPException(411, "a request must state its length")
     if int(length) > limit:
         raise HTTPException(413, f"the body has {length} bytes, and the limit is {limit}")
-    return await request.body()

@@ -13,6 +13,7 @@ from fedledger.lab.datasets.workload import Workload
 
 class Experiment(Terms):
     task: str | None = Field(default=None, description='name your own task, as in task = "task.py"')
+    start_from: str | None = Field(default=None, description="use the path of a .safetensors file, in quotes")
     data: Name | None = Field(default=None, description="use digits, mnist, fashion-mnist, cifar-10 or cifar-100")
     data_folder: str | None = Field(default=None, description="use the folder's path, in quotes")
     examples: int | None = Field(default=None, ge=1, description="use the number of examples to share out")
@@ -35,6 +36,7 @@ class Experiment(Terms):
         """
         config = self.model_dump(include=set(Terms.model_fields), exclude_defaults=True) | changes
         config["task"] = str(folder / self.task) if self.task else "task.py"
+        config["start_from"] = self.start_from and str(folder / Path(self.start_from).expanduser())
         for site in config.get("sites", []):
             site |= {"data": str(folder / Path(site["data"]).expanduser())} if "data" in site else {}
         files = {"federation.toml": tomli_w.dumps({key: value for key, value in config.items() if value is not None})}

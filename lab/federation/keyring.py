@@ -59,7 +59,7 @@ def node_key(folder: Folder | None, trail: Trail, index: int | None) -> LocalAcc
     return key
 
 
-def auditor_key(folder: Folder | None) -> LocalAccount:
+def official_key(folder: Folder | None, role: Literal["owner", "aggregator", "auditor"]) -> LocalAccount:
     if folder is None:
         raise BadInput("a chain's URL needs your keystore too; give --key")
-    return account(Keyring.of(folder).auditor)
+    return account(getattr(Keyring.of(folder), role))

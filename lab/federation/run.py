@@ -5,11 +5,12 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from eth_utils.address import to_checksum_address
 
 from fedledger.aggregator.defence import Defence
+from fedledger.aggregator.tensorboard import Scalars
 from fedledger.auditor.disputes import dispute
 from fedledger.auditor.queries import Queries, screen_rows
 from fedledger.auditor.settling import settle
@@ -25,6 +26,7 @@ from fedledger.contracts.folding import RoundTrail
 from fedledger.contracts.trail import Trail
 from fedledger.errors import BadInput, Failure
 from fedledger.folder import Deployment, Folder
+from fedledger.lab.federation.cluster import Cluster
 from fedledger.lab.federation.courier import Courier
 from fedledger.lab.federation.keyring import Keyring, account
 from fedledger.lab.federation.workers import Workers
@@ -62,19 +64,40 @@ class Run:
     verdict: Verdict
 
 
+class Outlets(NamedTuple):
+    store: str | None = None
+    scalars: Scalars | None = None
+
+
 def run_federation(
-    config: Path | str, out: Path | str, *, workers: int | None = None, progress: Progress = silent
+    config: Path | str,
+    out: Path | str,
+    *,
+    workers: int | None = None,
+    ray: str | None = None,
+    gpu_share: float = 0,
+    store: str | None = None,
+    tensorboard: Path | str | None = None,
+    progress: Progress = silent,
 ) -> Run:
     """Trains, penalises and audits in `out`. The same call resumes a run that was stopped.
 
+    The keywords are the options of `fedledger run`.
     Raises `BadInput` before anything is written, and `VerificationFailed` if the audit fails.
     """
     loaded, folder = Config.load(config), Folder(out)
     if workers is not None and workers < 1:
         raise BadInput(f"workers: {workers} is not allowed; use 1 or more")
     Defence.of(loaded.terms, loaded.path.parent)
+    folder.check_store(store)
+    outlets = Outlets(store, Scalars(Path(tensorboard)) if tensorboard else None)
+    if ray:
+        from fedledger.lab.federation.on_ray import RayHost
+
+        with (cluster := Cluster(ray, gpu_share)).joined() as module:
+            return run_on(RayHost(loaded, cluster, module), loaded, folder, progress, outlets=outlets)
     with Workers(loaded, min(workers or cores(), loaded.terms.round_size)) as pool:
-        return run_on(pool, loaded, folder, progress)
+        return run_on(pool, loaded, folder, progress, outlets=outlets)
 
 
 def run_on(
@@ -83,6 +106,7 @@ def run_on(
     folder: Folder,
     progress: Progress,
     corrupt: "Callable[[Aggregator], None] | None" = None,
+    outlets: Outlets = Outlets(),  # noqa: B008
 ) -> Run:
     """`corrupt` is for experiments: it gets the aggregator before the first round, to make a cheat of it."""
     # Imported here, so that the workers load torch meanwhile.
@@ -94,6 +118,7 @@ def run_on(
     founding = None if folder.deployed else Founding(task, auditors_close_windows=True)
     with folder.claim():
         if founding:
+            folder.keep_store_url(outlets.store)
             Keyring.create(folder, terms.nodes)
         keys = Keyring.of(folder)
         owner, aggregator_key, auditor = account(keys.owner), account(keys.aggregator), account(keys.auditor)
@@ -107,6 +132,7 @@ def run_on(
             federation = Federation(connection, folder.deployment().address)
             log.info("chain at %s, contract %s", url, federation.address)
             aggregator = Aggregator(task, trail := Trail(federation), folder, aggregator_key)
+            aggregator.scalars = outlets.scalars
             folder.keep_config_path(config.path)
             joining = [to_checksum_address(account(key).address) for key in keys.nodes[len(trail.nodes) :]]
             federation.admit(owner, joining, staked=True)

@@ -4,7 +4,6 @@ import os
 import signal
 import sys
 import threading
-import traceback
 from multiprocessing.connection import Connection as Pipe
 
 from fedledger.config import Config
@@ -12,10 +11,11 @@ from fedledger.contracts.archive import Archive
 from fedledger.contracts.connection import Connection
 from fedledger.contracts.federation import Federation
 from fedledger.contracts.trail import Trail
-from fedledger.errors import Failure, TaskFault
+from fedledger.errors import Failure
 from fedledger.folder import Folder
+from fedledger.lab.federation.excuses import Reply
 from fedledger.lab.federation.keyring import Keyring, account
-from fedledger.lab.federation.workers import Briefing, Order, Reply
+from fedledger.lab.federation.workers import Briefing, Order
 from fedledger.learning.task import Task
 from fedledger.node.outbox import Outbox
 from fedledger.node.participant import Participant
@@ -35,13 +35,8 @@ def work(pipe: Pipe, config: Config) -> None:
             trail.refresh()
         data = config.data[order.node] if config.data else None
         turn = participant.answer(account(keys[order.node]), order.node, data, order.round)
-        pipe.send_bytes(_reply(turn.excuse).encode())
+        pipe.send_bytes(Reply.of(turn.excuse).encode())
         pipe.send_bytes(turn.answer.encode())
-
-
-def _reply(excuse: BaseException | None, fatal: bool = False) -> Reply:
-    trace = "".join(traceback.format_exception(excuse.__cause__)) if isinstance(excuse, TaskFault) else None
-    return Reply(excuse=excuse and str(excuse), trace=trace, fatal=fatal)
 
 
 def _exit_with_parent() -> None:
@@ -58,4 +53,4 @@ if __name__ == "__main__":
     except (EOFError, ConnectionError):
         pass
     except (Failure, OSError) as error:
-        parent.send_bytes(_reply(error, fatal=True).encode())
+        parent.send_bytes(Reply.of(error, fatal=True).encode())

@@ -16,6 +16,7 @@ from fedledger.contracts.folding import RoundTrail
 from fedledger.document import Document
 from fedledger.errors import Failure
 from fedledger.folder import Folder
+from fedledger.lab.federation.excuses import Excuses, Reply
 from fedledger.lab.federation.keyring import Keyring, account
 from fedledger.node.outbox import Outbox
 
@@ -23,6 +24,8 @@ if TYPE_CHECKING:
     from fedledger.aggregator.loop import Aggregator
 
 log = logging.getLogger(__name__)
+
+WORKER_ENVIRONMENT = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "PYTHONHASHSEED": "0"}
 
 
 class Briefing(Document):
@@ -35,23 +38,15 @@ class Order(Document):
     node: int
 
 
-class Reply(Document):
-    """`excuse` is why a node abstained or, if `fatal`, why the worker cannot go on."""
-
-    excuse: str | None = None
-    trace: str | None = None
-    fatal: bool = False
-
-
 class _Worker:
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, seat: int) -> None:
         self.pipe, theirs = connection.Pipe()
         # A new interpreter, not a fork: CUDA and the parent's threads survive no fork.
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", "fedledger.lab.federation.worker", str(theirs.fileno()), str(config.path)],
             stdin=subprocess.PIPE,
             pass_fds=[theirs.fileno()],
-            env=os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "PYTHONHASHSEED": "0"},
+            env=os.environ | WORKER_ENVIRONMENT | {"FEDLEDGER_WORKER": str(seat)},
         )
         theirs.close()
         self.ready = False
@@ -74,10 +69,7 @@ class Workers:
 
     def __init__(self, config: Config, count: int) -> None:
         self._config = config
-        self._workers = [_Worker(config) for _ in range(count)]
-        self._excuses: set[tuple[int, str]] = set()
-        self._traces: set[str] = set()
-        self._trained = False
+        self._workers = [_Worker(config, seat) for seat in range(count)]
 
     def __enter__(self) -> Self:
         return self
@@ -91,7 +83,7 @@ class Workers:
 
     def brief(self, aggregator: "Aggregator", folder: Folder, url: str) -> None:
         self._aggregator, self._folder, self._briefing = (aggregator, folder, Briefing(folder=folder.path, url=url))
-        self._trained = aggregator.trail.tip > 0
+        self._excuses = Excuses(self._config.terms.nodes, trained=aggregator.trail.tip > 0)
         for worker in self._workers:
             worker.tell(self._briefing)
 
@@ -113,8 +105,7 @@ class Workers:
                 elif worker.node is not None and time.monotonic() >= worker.due and not worker.pipe.poll():
                     log.warning("round %d: node %d missed the deadline", round.number, worker.node)
                     self._replace(seat)
-        if not self._trained and len({node for node, _ in self._excuses}) >= min(self._config.terms.nodes, 10):
-            raise Failure(f"no node could train; node {min(self._excuses)[0]}: {min(self._excuses)[1]}")
+        self._excuses.require_training()
 
     def _assign(self, seat: int, round: RoundTrail) -> None:
         worker, own = self._workers[seat], self._queues[seat]
@@ -128,8 +119,7 @@ class Workers:
         node = worker.node
         try:
             reply = Reply.decode(worker.pipe.recv_bytes())
-            if reply.fatal:
-                raise Failure(f"a worker could not go on: {reply.excuse}\n{reply.trace or ''}".strip())
+            reply.require_alive()
             answer = b"" if node is None else worker.pipe.recv_bytes()
         except (EOFError, OSError):
             self._recover(seat, round)
@@ -160,15 +150,9 @@ class Workers:
 
     def _replace(self, seat: int) -> None:
         self._workers[seat].stop()
-        self._workers[seat] = _Worker(self._config)
+        self._workers[seat] = _Worker(self._config, seat)
         self._workers[seat].tell(self._briefing)
 
     def _deliver(self, round: RoundTrail, node: int, answer: bytes, reply: Reply) -> None:
         self._aggregator.inbox.accept(round.number, self._aggregator.trail.nodes[node], answer)
-        if reply.excuse is None:
-            self._trained = True
-        elif (node, reply.excuse) not in self._excuses:
-            trace = "" if reply.trace is None or reply.trace in self._traces else f"\n{reply.trace}"
-            log.warning("round %d: node %d abstains: %s%s", round.number, node, reply.excuse, trace)
-            self._excuses.add((node, reply.excuse))
-            self._traces.add(reply.trace or "")
+        self._excuses.hear(round.number, node, reply)

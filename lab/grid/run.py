@@ -3,6 +3,8 @@
 from functools import partial
 from pathlib import Path
 
+from fedledger.errors import Failure
+from fedledger.lab.federation.cluster import Cluster
 from fedledger.lab.grid.cell import attack_success, play, result_of
 from fedledger.lab.grid.plan import Cell, read_grid
 from fedledger.lab.grid.plots import plot
@@ -11,7 +13,7 @@ from fedledger.progress import Progress
 from fedledger.rows import Row
 
 
-def run_cells(grid: Path, out: Path, workers: int | None, progress: Progress) -> list[Row]:
+def run_cells(grid: Path, out: Path, workers: int | Cluster | None, progress: Progress) -> list[Row]:
     cells = read_grid(grid)
     with claimed(out, "cells"):
         waiting = [cell for cell in cells if result_of(cell, out) is None]
@@ -23,7 +25,8 @@ def run_cells(grid: Path, out: Path, workers: int | None, progress: Progress) ->
 
 def _row(cell: Cell, out: Path) -> Row:
     result, baseline = result_of(cell, out), result_of(cell.baseline, out)
-    assert result
+    if result is None:
+        raise Failure(f"a cell left no result in {out}; on a cluster, every machine must share that folder")
     success, unattacked = attack_success(cell, out) or (None, None)
     return {
         "attack": str(cell.attack),

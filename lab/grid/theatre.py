@@ -17,6 +17,7 @@ from fedledger.layout import Weights
 from fedledger.learning.training import Trainer
 from fedledger.node.outbox import Outbox
 from fedledger.node.participant import Participant
+from fedledger.notes import Moments
 from fedledger.update import Update
 
 
@@ -30,9 +31,11 @@ class _Players(Trainer):
         self._attack = attack
         self._turns = turns
 
-    def train(self, index: int, data: Path | None, round: int, weights: Weights) -> Update:
+    def train(
+        self, index: int, data: Path | None, round: int, weights: Weights, moments: Moments | None = None
+    ) -> Update:
         if index not in self.scene.cast.players or not self._attack.acts_in(round):
-            archive, honestly = self.scene.archive, partial(super().train, index, data, round, weights)
+            archive, honestly = self.scene.archive, partial(super().train, index, data, round, weights, moments)
             model = archive.trail.model_hash(archive.parent(round))
             return self._turns.take(index, round, model, honestly) if self._turns else honestly()
         change = self._attack.change(self.scene, index).astype(np.float32)

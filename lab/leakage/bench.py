@@ -20,8 +20,9 @@ from fedledger.exact.step import next_model
 from fedledger.layout import Array, Weights, moved, parameters_of
 from fedledger.learning import state
 from fedledger.learning.evaluation import Evaluator
+from fedledger.learning.suitability import require_trainable
 from fedledger.learning.task import Task, seed_for
-from fedledger.learning.training import Node, NothingLearned, Trainer, require_trainable
+from fedledger.learning.training import Node, NothingLearned, Trainer
 from fedledger.update import Update, Updates
 
 Examples = tuple[Tensor, Tensor]
@@ -58,7 +59,7 @@ class Bench:
 
     def __init__(self, task: Task) -> None:
         self.task = task
-        self.layout, self.start, self._frozen = state.split(model := task.model())
+        self.layout, self.start, self._frozen = state.split(model := state.starting_model(task))
         require_trainable(task, model)
         self._mechanism = Mechanism.for_terms(task.terms, parameters_of(self.layout, self.start))
         self._trainer = Trainer(task, self.layout, self._frozen)

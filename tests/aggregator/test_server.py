@@ -1,5 +1,7 @@
 """The aggregator's server, with a round open."""
 
+import os
+import socket
 import time
 from types import SimpleNamespace
 from unittest.mock import patch
@@ -8,18 +10,21 @@ import httpx
 import numpy as np
 import pytest
 
+from fedledger.aggregator import gate
 from fedledger.aggregator.founding import Founding
 from fedledger.aggregator.inbox import NotWanted
 from fedledger.aggregator.loop import Aggregator
 from fedledger.aggregator.server import Server
+from fedledger.aggregator.uploads import Uploads
 from fedledger.answer import Answer, Slot
 from fedledger.config import Config
 from fedledger.contracts.connection import Connection
 from fedledger.contracts.embedded.chain import EmbeddedChain
 from fedledger.contracts.embedded.rpc import Rpc
 from fedledger.contracts.trail import Trail
-from fedledger.document import to_hex
-from fedledger.errors import BadInput
+from fedledger.contracts.values import Status
+from fedledger.document import sha256, to_hex
+from fedledger.errors import BadInput, Denied, Unreachable
 from fedledger.folder import Folder
 from fedledger.learning.task import Task
 from fedledger.learning.training import Trainer
@@ -30,7 +35,8 @@ from fedledger.node.site import Site
 from fedledger.progress import silent
 from fedledger.store import NotStored
 from fedledger.update import Update
-from fedledger.wire.client import AggregatorClient, Denied
+from fedledger.wire import client as client_module
+from fedledger.wire.client import AggregatorClient
 from fedledger.wire.server import Listener, serve
 
 from support.chain import AGGREGATOR, AUDITORS, EVERYONE, NODES, OWNER, STRANGER
@@ -95,7 +101,11 @@ def test_a_request_works_once_for_its_own_path_and_time(live):
 def test_bad_uploads_are_refused_and_a_good_one_gets_its_receipt_again(live):
     client, answer = live.client(NODES[0]), live.answer(0)
     data = answer.encode()
-    for round, bad, cause in [(1, data + b"0", "limit"), (1, data[:-1], "bytes long"), (2, data, "not open")]:
+    for round, bad, cause in [
+        (1, data + bytes(2**20 + 1), "limit"),
+        (1, data[:-1], "bytes long"),
+        (2, data, "not open"),
+    ]:
         with pytest.raises(Denied, match=cause):
             client.upload(round, bad)
     with pytest.raises(Denied, match="not what node 0 signed"):
@@ -165,3 +175,69 @@ def test_a_node_refuses_a_model_that_is_not_the_one_on_chain(live, caplog):
         site._step()
     assert "refusing to train" in caplog.text
     assert (train.called, live.client(NODES[0]).has_answer(1)) == (False, False)
+
+
+def signed(live, key, line):
+    now, nonce = int(time.time()), os.urandom(32)
+    signature = live.federation.domain.request(line, now, nonce).sign(key)
+    return {"Authorization": f"Fedledger {now} {to_hex(nonce)} {to_hex(signature)}"}
+
+
+def test_a_member_past_its_rate_is_refused_and_holds_up_no_other(live, monkeypatch):
+    monkeypatch.setattr(gate, "REQUESTS_PER_SECOND", 0.01)
+    monkeypatch.setattr(gate, "BURST", 3.5)
+    path, callers = "/store/agreement.json", [NODES[0]] * 5 + [NODES[1]] + [AUDITORS[0]] * 5
+    statuses = [httpx.get(live.url + path, headers=signed(live, key, f"GET {path}")).status_code for key in callers]
+    assert statuses == [200] * 3 + [429] * 2 + [200] * 6
+
+
+def put_by_hand(live, path, length, body):
+    raw = socket.create_connection(("127.0.0.1", httpx.URL(live.url).port))
+    header = signed(live, NODES[0], f"PUT {path}")["Authorization"]
+    raw.sendall(
+        f"PUT {path} HTTP/1.1\r\nHost: x\r\nAuthorization: {header}\r\nContent-Length: {length}\r\n\r\n".encode()
+    )
+    raw.sendall(body)
+    return raw
+
+
+def test_a_node_that_has_left_or_is_banned_reads_nothing(live):
+    live.federation.send(NODES[0], "resign")
+    live.aggregator.trail.nodes[1].statuses.append((live.aggregator.trail.block, Status.BANNED))
+    for key in NODES[:2]:
+        with pytest.raises(Denied, match="no member"):
+            live.client(key).read("rounds/00000/model.safetensors")
+    assert live.client(NODES[2]).upload(1, live.answer(2).encode())
+
+
+def test_an_oversized_body_is_refused_before_it_is_sent(live):
+    with put_by_hand(live, "/rounds/1/uploads/any/0", 10**12, b"") as raw:
+        assert raw.recv(12) == b"HTTP/1.1 413"
+
+
+def test_transfers_that_break_off_go_on_from_there(live, monkeypatch):
+    monkeypatch.setattr(client_module, "PIECE", 1000)
+    client, data, offsets, receive = live.client(NODES[0]), live.answer(0).encode(), [], Uploads.receive
+    monkeypatch.setattr(Uploads, "receive", lambda *it: offsets.append(it[3]) or receive(*it))
+    path = f"/rounds/1/uploads/{sha256(data[:1000])[2:]}"
+    with put_by_hand(live, f"{path}/0", len(data), data[:4000]):
+        while client._request("GET", path).json() < 4000:
+            time.sleep(0.05)
+        client.upload(1, data)
+    assert (offsets, live.folder.store.read("rounds/00001/updates/0.update")) == ([0, 4000], data)
+
+    def breaks_off(response):
+        yield next(whole(response, 3000))
+        raise httpx.ReadError("the line is down")
+
+    name, whole = "rounds/00000/model.safetensors", httpx.Response.iter_bytes
+    with monkeypatch.context() as broken, pytest.raises(Unreachable):
+        broken.setattr(httpx.Response, "iter_bytes", breaks_off)
+        client.read(name)
+    assert len(client._partial[1]) == 3000
+    assert client.read(name) == live.folder.store.read(name)
+
+
+def test_health_and_metrics_need_no_key(live):
+    assert httpx.get(f"{live.url}/health").json() == {"status": "ok"}
+    assert "fedledger_active_nodes 3.0" in httpx.get(f"{live.url}/metrics").text

@@ -12,7 +12,7 @@ from fedledger.contracts import connection as connections
 from fedledger.contracts.connection import Connection
 from fedledger.contracts.federation import Federation
 from fedledger.contracts.trail import Trail
-from fedledger.wire.client import Unreachable
+from fedledger.errors import Unreachable
 
 from support.chain import OWNER, STRANGER, Consortium, anvil, free_port
 

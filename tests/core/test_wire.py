@@ -11,8 +11,8 @@ from starlette.applications import Starlette
 from starlette.responses import Response
 from starlette.routing import Route
 
-from fedledger.errors import BadInput
-from fedledger.wire.client import AggregatorClient, Unreachable
+from fedledger.errors import BadInput, Unreachable
+from fedledger.wire.client import AggregatorClient
 from fedledger.wire.keys import address_of, create_keystore, open_keystore
 from fedledger.wire.messages import Domain
 from fedledger.wire.server import Listener, serve

@@ -1,0 +1,79 @@
+"""Who is calling. A request is signed, works once, and counts against its signer's rate."""
+
+import re
+import threading
+import time
+from collections import OrderedDict
+
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+
+from fedledger.contracts.folding import NodeTrail
+from fedledger.contracts.trail import Trail
+from fedledger.document import from_hex
+
+CLOCK_SKEW_SECONDS = 300
+REQUESTS_PER_SECOND = 30
+BURST = 300
+_STRANGERS_REFRESH_SECONDS = 0.1
+_AUTHORIZATION = re.compile(r"Fedledger ([0-9]{1,12}) (0x[0-9a-f]{64}) (0x[0-9a-f]{130})")
+
+
+class Gate:
+    def __init__(self, trail: Trail) -> None:
+        self._trail = trail
+        self._nonces: OrderedDict[str, float] = OrderedDict()
+        self._busy_until: dict[str, float] = {}
+        self._looked_for_stranger = 0.0
+        self._lock = threading.Lock()
+        # Nonces are forgotten at a restart, so nothing signed before it is taken.
+        self._started = int(time.time())
+
+    def node(self, request: Request, in_good_standing: bool = True) -> NodeTrail:
+        if node := self._trail.node_at.get(self.caller(request, in_good_standing)):
+            return node
+        raise HTTPException(403, "only a node may ask this")
+
+    def require_insider(self, caller: str) -> None:
+        if not self._trail.is_insider(caller):
+            raise HTTPException(403, "only the aggregator and the auditors may read this")
+
+    def caller(self, request: Request, in_good_standing: bool = True) -> str:
+        trail = self._trail
+        if not (match := _AUTHORIZATION.fullmatch(request.headers.get("authorization", ""))):
+            raise HTTPException(401, "the request is not signed")
+        signed, now = int(match[1]), time.time()
+        if abs(signed - now) > CLOCK_SKEW_SECONDS:
+            raise HTTPException(401, f"the request's time is over {CLOCK_SKEW_SECONDS} s off; set the clock")
+        if signed < self._started:
+            raise HTTPException(503, "the request was signed before this server started; send a new one")
+        line = f"{request.method} {request.url.path}"
+        caller = trail.federation.domain.request(line, signed, from_hex(match[2])).signer(from_hex(match[3])) or ""
+        if not self._known(caller) and now - self._looked_for_stranger > _STRANGERS_REFRESH_SECONDS:
+            self._looked_for_stranger = now
+            trail.refresh()
+        if self._known(caller):
+            self._count(caller, match[2], now)
+            trail.refresh()
+        node = trail.node_at.get(caller)
+        if not self._known(caller) or (node and in_good_standing and not trail.may_read_models(node)):
+            raise HTTPException(403, "the signer is no member of this federation")
+        return caller
+
+    def _known(self, caller: str) -> bool:
+        trail = self._trail
+        return caller in trail.node_at or trail.is_insider(caller) or caller == trail.federation.owner
+
+    def _count(self, caller: str, nonce: str, now: float) -> None:
+        """An auditor's replay reads every file, so it has no limit."""
+        with self._lock:
+            while self._nonces and next(iter(self._nonces.values())) < now - 2 * CLOCK_SKEW_SECONDS:
+                self._nonces.popitem(last=False)
+            if nonce in self._nonces:
+                raise HTTPException(401, "this request has been used before")
+            if not self._trail.is_insider(caller):
+                until = max(now, self._busy_until.get(caller, 0)) + 1 / REQUESTS_PER_SECOND
+                if until > now + BURST / REQUESTS_PER_SECOND:
+                    raise HTTPException(429, f"over {REQUESTS_PER_SECOND} requests a second", {"Retry-After": "1"})
+                self._busy_until[caller] = until
+            self._nonces[nonce] = now

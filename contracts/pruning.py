@@ -1,0 +1,77 @@
+"""Removes the updates of rounds that can no longer be challenged, behind a marker that the aggregator signs."""
+
+from bisect import bisect_left, bisect_right
+from dataclasses import dataclass
+from typing import Self
+
+from eth_account.signers.local import LocalAccount
+
+from fedledger import store
+from fedledger.contracts.trail import Trail
+from fedledger.errors import BadInput, Malformed
+from fedledger.folder import Folder
+from fedledger.layout import Weights
+from fedledger.model import decode_weights, encode_weights, pack, read_weights, unpack
+from fedledger.record import REMEMBERED_TURNS
+from fedledger.store import NotStored, Source
+
+
+@dataclass(frozen=True)
+class Pruned:
+    """`state` is what screens and optimiser carried out of round `through`, since no replay can rebuild it."""
+
+    through: int
+    state: Weights
+
+    @classmethod
+    def of(cls, trail: Trail, source: Source) -> Self:
+        try:
+            data = source.read(store.PRUNED)
+        except NotStored:
+            return cls(0, {})
+        parts = unpack(data)
+        through, state = int.from_bytes(parts.get("round", b"")[:2]), parts.get("state", b"")
+        signer = trail.federation.domain.statement(through, "pruned", state).signer(parts.get("signature", b""))
+        if signer not in trail.bonds or data != _marker(through, state, parts["signature"]):
+            raise Malformed(f"{store.PRUNED} is not signed by an aggregator")
+        if through not in (it.number for it in trail.line) or trail.federation.read("challengeable", through):
+            raise Malformed(f"the store is pruned through round {through}, whose challenge window has not closed")
+        return cls(through, decode_weights(state))
+
+    def removes(self, trail: Trail, round: int, node: int) -> bool:
+        """Each node's last few turns stay, because screens look back at them."""
+        turns = trail.nodes[node].standing_turns
+        end = bisect_right(turns, self.through)
+        return round <= self.through and round not in turns[max(0, end - REMEMBERED_TURNS) : end]
+
+
+def prune(trail: Trail, folder: Folder, key: LocalAccount) -> tuple[int, int]:
+    """Gives the last round pruned, and how many files went. The marker is written first, so this may be cut short."""
+    if key.address != trail.aggregator:
+        raise BadInput(f"{key.address} is not this federation's aggregator; use the key of {trail.aggregator}")
+    closed = bisect_left(trail.line, True, key=lambda round: bool(trail.federation.read("challengeable", round.number)))
+    if not closed:
+        return 0, 0
+    through = trail.line[closed - 1].number
+    pruned = Pruned(through, read_weights(folder.state(through)))
+    present = set(folder.store.names())
+    files = {
+        store.update_file(round.number, entry.node)
+        for round in trail.line[:closed]
+        for entry in round.entries
+        if pruned.removes(trail, round.number, entry.node)
+    }
+    if not files & present:
+        return through, 0
+    state = encode_weights(pruned.state)
+    signature = trail.federation.domain.statement(through, "pruned", state).sign(key)
+    folder.store.write(store.PRUNED, _marker(through, state, signature))
+    for name in files & present:
+        folder.store.remove(name)
+    for round in range(1, through):
+        folder.state(round).unlink(missing_ok=True)
+    return through, len(files & present)
+
+
+def _marker(through: int, state: bytes, signature: bytes) -> bytes:
+    return pack({"round": through.to_bytes(2), "state": state, "signature": signature})
