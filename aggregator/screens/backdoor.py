@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from fedledger.learning.validation import Validation
 
 _RECENT_UPDATES = 2
+_LAST = "last"
 _MOST_SCANS = 32
 _NOMINATING_PEAK = 3.5
 _MOST_SEARCHES = 4
@@ -28,7 +29,8 @@ class Backdoor(Screen):
     """Searches for a trigger that a node's updates teach (our own test, after Wang 2019).
 
     A cheap scan of each update nominates a few nodes for a search, and the longest unsearched take a turn too,
-    sooner if another screen doubts them. Accomplices share a trigger, so one that is found is tried on the others.
+    sooner if another screen doubts them. Accomplices share a trigger, so the last one found is tried on
+    every update from then on.
     """
 
     needs_validation: ClassVar[bool] = True
@@ -45,12 +47,12 @@ class Backdoor(Screen):
                 return Measurement(abstained=search.obstacle)
             if view.claimed:
                 for node in view.claimed.scores:
-                    hunt.try_on(node, [_trigger(view.findings, node)])
+                    hunt.try_on(node, [_trigger(view.findings, node)], alone=bool(view.findings[f"{node}/alone"].any()))
             else:
                 hunt.run()
         except MODEL_ERRORS as error:
             return Measurement(abstained=f"the model raised {type(error).__name__} on stamped inputs")
-        return Measurement(scores={node: score for node, (score, _) in sorted(hunt.best.items())})
+        return Measurement(scores={node: score for node, (score, *_) in sorted(hunt.best.items())})
 
     def weights(self, measurement: Measurement, policy: Policy) -> dict[int, int]:
         scores = {} if self.caveat(measurement, policy) else measurement.scores
@@ -69,13 +71,13 @@ class Backdoor(Screen):
 
 
 class _Hunt:
-    """One round's search. The state holds each suspect's trigger, and when each node was last looked at."""
+    """One round's search. The state holds the last trigger and each suspect's, and when each node was looked at."""
 
     def __init__(self, view: RoundView, search: "TriggerSearch") -> None:
         self._view = view
         self._search = search
         self._seed = generator(view.seed, "search").randint(2**31)
-        self.best: dict[int, tuple[int, Trigger]] = {}
+        self.best: dict[int, tuple[int, Trigger, bool]] = {}
 
     def run(self) -> None:
         view = self._view
@@ -96,11 +98,15 @@ class _Hunt:
         if self.best and (leader := max(self.best.values(), key=lambda it: it[0]))[0] >= view.policy.trigger_from:
             for node in scans.keys() & self._unproven():
                 self.try_on(node, [leader[1]])
+            view.state.update(_arrays(leader[1], _LAST))
+        # An update that follows a clean one would be diluted by it.
+        for node in scans.keys() & self._unproven() if f"{_LAST}/mask" in view.state else ():
+            self.try_on(node, [_trigger(view.state, _LAST)], alone=True)
         self._keep()
 
-    def try_on(self, node: int, triggers: list["Trigger"]) -> None:
-        self._look_at(node)
-        scored = list(zip(map(fixed, self._search.scores(triggers)), triggers, strict=True))
+    def try_on(self, node: int, triggers: list["Trigger"], alone: bool = False) -> None:
+        self._look_at(node, alone)
+        scored = [(fixed(score), it, alone) for score, it in zip(self._search.scores(triggers), triggers, strict=True)]
         self.best[node] = max([*scored, self.best[node]] if node in self.best else scored, key=lambda it: it[0])
 
     def _scan(self, node: int) -> "Scan":
@@ -115,12 +121,11 @@ class _Hunt:
 
     def _keep(self) -> None:
         view = self._view
-        for node, (score, trigger) in self.best.items():
-            arrays = {"target": np.array([trigger.target]), "mask": trigger.mask, "pattern": trigger.pattern}
-            for part, array in arrays.items():
-                view.findings[f"{node}/{part}"] = view.state[f"{node}/{part}"] = array
-                if not _suspect(score, view.policy):
-                    del view.state[f"{node}/{part}"]
+        for node, (score, trigger, alone) in self.best.items():
+            view.findings.update(arrays := _arrays(trigger, node), **{f"{node}/alone": np.array([alone])})
+            view.state.update(arrays)
+            for name in () if _suspect(score, view.policy) else arrays:
+                del view.state[name]
 
     def _unproven(self) -> list[int]:
         limit = self._view.policy.trigger_from
@@ -130,9 +135,10 @@ class _Hunt:
         shuffled: list[int] = generator(self._view.seed, attention).permutation(nodes).tolist()
         return sorted(shuffled, key=lambda node: int(self._view.state.get(f"{node}/{attention}", np.zeros(1))[0]))
 
-    def _look_at(self, node: int) -> None:
+    def _look_at(self, node: int, alone: bool = False) -> None:
+        """At its recent updates, or at this round's `alone`."""
         view = self._view
-        turns = [*view.earlier_turns(node), view.round][-_RECENT_UPDATES:]
+        turns = [view.round] if alone else [*view.earlier_turns(node), view.round][-_RECENT_UPDATES:]
         taught = np.mean([view.update(turn, node).parameters(view.updates.layout) for turn in turns], axis=0)
         self._search.compare(view.model, view.moved(taught))
 
@@ -149,7 +155,12 @@ def _search_on(validation: "Validation") -> "TriggerSearch":
     return TriggerSearch(validation)
 
 
-def _trigger(arrays: Weights, node: int) -> "Trigger":
+def _arrays(trigger: "Trigger", node: int | str) -> Weights:
+    parts = {"target": np.array([trigger.target]), "mask": trigger.mask, "pattern": trigger.pattern}
+    return {f"{node}/{part}": array for part, array in parts.items()}
+
+
+def _trigger(arrays: Weights, node: int | str) -> "Trigger":
     from fedledger.learning.canvas import Trigger
 
     return Trigger(int(arrays[f"{node}/target"][0]), arrays[f"{node}/mask"], arrays[f"{node}/pattern"])

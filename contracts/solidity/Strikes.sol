@@ -5,8 +5,8 @@ import {Bits} from "./Bits.sol";
 import {Cases} from "./Cases.sol";
 import {Evidence, Offence, Policy, Test} from "./Types.sol";
 
-/// @notice Gathers evidence over rounds. A measurement past the agreed limit is a strike, a turn without one
-/// takes a strike away, and enough strikes are a penalty.
+/// @notice Gathers evidence over rounds. A measurement past the agreed limit is a strike, four turns in a row
+/// without one take a strike away, and enough strikes are a penalty.
 abstract contract Strikes is Cases {
     struct Tally {
         uint8 strikes;
@@ -67,7 +67,7 @@ abstract contract Strikes is Cases {
         if (round <= tally.round || !_answerable(node, round)) return;
         // Clean turns are taken off here, when next needed, so that honest nodes cost no storage.
         uint16 turn = _members[node].turns;
-        uint16 clean = turn > tally.turn ? turn - tally.turn - 1 : 0;
+        uint16 clean = turn > tally.turn ? (turn - tally.turn - 1) / 4 : 0;
         uint8 strikes = 1 + (tally.strikes > clean && _stands(tally.round) ? tally.strikes - uint8(clean) : 0);
         emit Struck(node, round, offence, strikes);
         _tallies[node][offence] = Tally(strikes < needed ? strikes : 0, round, turn);

@@ -91,11 +91,12 @@ def test_solidity_scores_sketches_as_python_does(network):
     check()
 
 
-def test_clean_turns_take_strikes_away_and_a_round_gives_one_strike(consortium):
-    for _ in range(4):
-        consortium.round(TRIGGER, TRIGGER, TRIGGER)
-        consortium.round()
+def test_only_four_clean_turns_take_a_strike_away_and_a_round_gives_one_strike(consortium):
+    for evidence in [(TRIGGER,) * 3, (), (), (), (), (TRIGGER,) * 3, (), (), (), (TRIGGER,) * 3, ()]:
+        consortium.round(*evidence)
     assert standing(consortium) == ("active", "staked")
+    consortium.round(TRIGGER)
+    assert standing(consortium) == ("suspended", "escrow")
 
 
 def test_evidence_is_bounded_and_only_against_those_present(network):

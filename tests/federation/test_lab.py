@@ -66,6 +66,12 @@ def test_a_cell_that_reuses_turns_ends_with_the_bits_of_one_that_trains(tmp_path
     assert models[0] == models[1]
 
 
+def test_cheating_on_and_off_is_caught_too(tmp_path):
+    attacks = '[{ use = "delta-rider", period = 2 }, { use = "pixel", period = 2 }]'
+    rows = rows_of(tmp_path, f"{FEDERATION}rounds = 10\nattacks = {attacks}")
+    assert [(row["cheaters_caught"], row["honest_penalised"]) for row in rows.values()] == [(0, 0), (3, 0), (3, 0)]
+
+
 def test_unusual_and_imitated_nodes_are_never_penalised(tmp_path):
     attacks = '[{ use = "twins", negative = true }, "miscoded", "framing"]'
     rows = rows_of(
