@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+_STARTS = 4
 WORKER_ENVIRONMENT = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "PYTHONHASHSEED": "0"}
 
 
@@ -70,6 +71,7 @@ class Workers:
     def __init__(self, config: Config, count: int) -> None:
         self._config = config
         self._workers = [_Worker(config, seat) for seat in range(count)]
+        self._failed_starts = 0
 
     def __enter__(self) -> Self:
         return self
@@ -124,6 +126,7 @@ class Workers:
         except (EOFError, OSError):
             self._recover(seat, round)
             return
+        self._failed_starts *= worker.ready
         worker.ready, worker.node = True, None
         if node is not None:
             self._assign(seat, round)
@@ -132,8 +135,9 @@ class Workers:
     def _recover(self, seat: int, round: RoundTrail) -> None:
         """A turn that ends its process is tried once more. Then the node abstains."""
         worker = self._workers[seat]
-        if not worker.ready:
-            raise Failure("a worker process ended as it started; if memory is short, lower --workers")
+        self._failed_starts += not worker.ready
+        if self._failed_starts >= _STARTS:
+            raise Failure("worker processes keep ending as they start; if memory is short, lower --workers")
         self._replace(seat)
         if (node := worker.node) is None:
             return
