@@ -2,18 +2,21 @@
 
 import logging
 import time
+from pathlib import Path
 
 from eth_account.signers.local import LocalAccount
 
 from fedledger.auditor.disputes import dispute
 from fedledger.auditor.holding import KeyHolder
+from fedledger.auditor.report.page import require_free, write_report
 from fedledger.auditor.settling import settle
 from fedledger.auditor.target import Target
-from fedledger.auditor.verdict import VerificationFailed
+from fedledger.auditor.verdict import Verdict, VerificationFailed
 from fedledger.auditor.verifier import Verifier
 from fedledger.config import Config
 from fedledger.contracts.archive import Archive
 from fedledger.contracts.federation import Reverted
+from fedledger.contracts.trail import Trail
 from fedledger.errors import BadInput, Unreachable
 from fedledger.hiding.stages import serve_question
 from fedledger.progress import Progress
@@ -23,11 +26,28 @@ log = logging.getLogger(__name__)
 POLL_SECONDS = 0.5
 
 
-def watch(target: Target, key: LocalAccount, config: Config, progress: Progress) -> None:
+class _Page:
+    """While all is well it takes at most a twentieth of the time, however long the trail grows."""
+
+    def __init__(self, path: Path, target: Target) -> None:
+        require_free(path)
+        self._path = path
+        self._target = target
+        self._shown: object = None
+        self._next = 0.0
+
+    def update(self, verdict: Verdict, trail: Trail) -> None:
+        started, news = time.monotonic(), (verdict.last_round, verdict.fault, trail.block)
+        if news != self._shown and (started >= self._next or verdict.fault or trail.finished):
+            write_report(self._path, self._target, verdict, trail)
+            self._shown, self._next = news, started + 20 * (time.monotonic() - started)
+
+
+def watch(target: Target, key: LocalAccount, config: Config, report: Path, progress: Progress) -> None:
     """Returns once the federation has finished, and every round that stands is approved."""
     if not target.url:
         raise BadInput("watch follows a live federation; name its chain's URL, or use `audit settle` on a folder")
-    verifier, said = None, None
+    verifier, said, page = None, None, _Page(report, target)
     while True:
         try:
             if verifier is None or verifier.outdated():
@@ -36,6 +56,7 @@ def watch(target: Target, key: LocalAccount, config: Config, progress: Progress)
             if verdict.fault and verifier.outdated():
                 verifier = None
                 continue
+            page.update(verdict, trail)
             if verdict.fault and not verdict.fault.of_a_round:
                 raise VerificationFailed(verdict)
             if verdict.fault and key.address not in trail.rounds[verdict.fault.round - 1].impeached_by:
@@ -46,7 +67,7 @@ def watch(target: Target, key: LocalAccount, config: Config, progress: Progress)
                 log.info("voted to %s on node %d", ballot, node)
             _hold_the_key(target, verifier.audit.archive, key)
             if trail.finished and verdict.last_round == trail.tip and not verdict.fault:
-                return
+                return page.update(verdict, trail)
         except (Unreachable, Reverted) as error:
             # A revert means that another auditor acted first.
             if str(error) != said:

@@ -28,6 +28,7 @@ class Folder:
         self.path = Path(path).resolve()
         self.chain = self.path / "chain"
         self.model = self.path / MODEL
+        self.report = self.path / "report.html"
         self.private = self.path / "private"
         self.staging = self.private / "staging"
         self._store_url = self.path / "store-url"

@@ -12,7 +12,7 @@ from fedledger.errors import BadInput, Failure
 from fedledger.examples import copy_example
 from fedledger.folder import Folder
 from fedledger.lab.federation.keyring import Keyring, account
-from fedledger.lab.federation.run import Run, run_federation
+from fedledger.lab.federation.run import Outlets, Run, run_federation
 from fedledger.progress import Progress
 
 _CHEATED_ROUND = 3
@@ -56,7 +56,7 @@ def run_cheating_aggregator(out: Path, seed: int, progress: Progress, tell: Call
         keys = Keyring.of(folder).with_new_aggregator(folder)
         replace_aggregator(trail, account(keys.owner), account(keys.aggregator).address)
         tell(f"The owner names a new aggregator, which goes on from the model of round {trail.tip}.")
-    return run_on(host, config, folder, progress)
+    return run_on(host, config, folder, progress, outlets=Outlets(report=True))
 
 
 def _project(folder: Folder, example: str, seed: int) -> Config:

@@ -57,6 +57,7 @@ def watch(
     run: Annotated[str, typer.Argument(metavar="URL", help="The chain's URL.")],
     config: Annotated[Path, typer.Option(help="Your own copy of federation.toml; its task is run.")],
     key: Annotated[Path, typer.Option(help="An auditor's keystore.")],
+    report: Annotated[Path, typer.Option(help="The page to keep current.")] = Path("report.html"),
     address: AddressIfUrl = None,
     folder: FolderIfUrl = None,
 ) -> None:
@@ -66,7 +67,7 @@ def watch(
 
     named = target(run, address, key, folder)
     with progress_bar() as progress:
-        watching.watch(named, _signer(named), Config.load(config), progress)
+        watching.watch(named, _signer(named), Config.load(config), report, progress)
     say("The federation has finished, and every round that stands is approved")
 
 

@@ -7,7 +7,7 @@ import typer
 
 from fedledger.errors import BadInput
 from fedledger.scripts import acting
-from fedledger.scripts.console import commands, progress_bar
+from fedledger.scripts.console import commands, progress_bar, say
 from fedledger.scripts.options import AddressIfUrl, Csv, FolderIfUrl, Head, Json, KeyIfUrl, OwnConfig, Run, target
 from fedledger.scripts.output import show, tell_verdict
 
@@ -38,6 +38,30 @@ def verify(
         show({"verified": verdict.verified} | verdict.model_dump(), True, False)
     else:
         tell_verdict(verdict)
+    raise typer.Exit(int(verdict.fault is not None))
+
+
+@app.command()
+def report(
+    run: Run,
+    out: Annotated[Path | None, typer.Option(help="report.html, in the run's folder or here, if left out.")] = None,
+    head: Head = None,
+    config: OwnConfig = None,
+    address: AddressIfUrl = None,
+    key: KeyIfUrl = None,
+    folder: FolderIfUrl = None,
+) -> None:
+    """Verify, and write the verdict and the trail as one HTML page."""
+    from fedledger.auditor.report.page import require_free, write_report
+    from fedledger.auditor.verifier import examine
+
+    named = target(run, address, key, folder)
+    require_free(out := out or (named.folder.report if named.folder and not named.url else Path("report.html")))
+    with progress_bar() as progress:
+        verdict = examine(named, config, head, progress)
+    write_report(out, named, verdict)
+    tell_verdict(verdict)
+    say(f"Wrote {out}")
     raise typer.Exit(int(verdict.fault is not None))
 
 

@@ -98,6 +98,7 @@ def _summarise(run: "Run") -> None:
         say(f"Hidden:    hiding = {hiding!r} gives up screens, robust rules, fraud proofs and tracing")
     say(f"Audit:     verified, by {len(run.verdict.passed)} checks; the chain's head is {run.verdict.head}")
     say(f"Model:     {run.folder / 'model.safetensors'}")
+    say(f"Report:    {run.folder / 'report.html'}")
 
 
 if __name__ == "__main__":

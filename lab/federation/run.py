@@ -67,6 +67,7 @@ class Run:
 class Outlets(NamedTuple):
     store: str | None = None
     scalars: Scalars | None = None
+    report: bool = False
 
 
 def run_federation(
@@ -90,7 +91,7 @@ def run_federation(
         raise BadInput(f"workers: {workers} is not allowed; use 1 or more")
     Defence.of(loaded.terms, loaded.path.parent)
     folder.check_store(store)
-    outlets = Outlets(store, Scalars(Path(tensorboard)) if tensorboard else None)
+    outlets = Outlets(store, Scalars(Path(tensorboard)) if tensorboard else None, report=True)
     if ray:
         from fedledger.lab.federation.on_ray import RayHost
 
@@ -150,6 +151,10 @@ def run_on(
                 folder.write(folder.model, aggregator.archive.model_file(trail.tip))
             settle(trail, auditor, verdict)
             folder.remember(Deployment(address=federation.address, head=connection.head()))
+            if outlets.report:
+                from fedledger.auditor.report.page import write_report
+
+                write_report(folder.report, target, verdict, trail)
             if verdict.fault:
                 raise VerificationFailed(verdict)
             queries = Queries(target, trail)

@@ -44,7 +44,7 @@ class Parties(RuleBasedStateMachine):
         self.hostile = [Hostile(consortium.federation, reverts) for reverts in (True, False)]
         consortium.federation.admit(OWNER, [it.address for it in (*NODES[:3], *self.hostile)], staked=True)
         self.accepted = {node: {it.address for it in AUDITORS} for node in range(5)}
-        self.answers = []
+        self.answers, self.staked = [], [STAKE] * 5
 
     def attempt(self, action, *arguments, **options):
         with suppress(Reverted):
@@ -136,6 +136,7 @@ class Parties(RuleBasedStateMachine):
             "join",
             "acceptAuditors",
         ):
+            self.staked[node] += due
             self.accepted[node] |= set(self.consortium.trail.auditors)
 
     @rule(account=st.sampled_from([*AGGREGATORS, STRANGER]))
@@ -143,11 +144,16 @@ class Parties(RuleBasedStateMachine):
         self.attempt(self.consortium.send, account, "reclaimBond")
         self.attempt(self.consortium.send, account, "collect")
 
-    @rule(caller=st.just(OWNER) | ANYONE, seat=st.integers(0, 2), what=st.sampled_from(["readmit", "seat", "replace"]))
+    @rule(
+        caller=st.just(OWNER) | ANYONE,
+        seat=st.integers(0, 2),
+        what=st.sampled_from(["readmit", "seat", "replace", "extend"]),
+    )
     def govern(self, caller, seat, what):
         consortium, successor = self.consortium, AGGREGATORS[self.consortium.aggregator is AGGREGATOR]
         call = {
             "readmit": ("readmit", seat),
+            "extend": ("extend", 3),
             "seat": ("seatAuditor", seat, PUPPETS[seat].address),
             "replace": ("replaceAggregator", successor.address),
         }
@@ -177,7 +183,7 @@ class Parties(RuleBasedStateMachine):
         for node in trail.nodes:
             forfeits = [it for it in node.penalties if it.stage == "forfeited"]
             assert len(forfeits) == (node.place == "pool") == (node.status == "banned")
-            assert node.withdrawn_stake == STAKE * (node.place == "outside")
+            assert node.withdrawn_stake == self.staked[node.index] - STAKE * (node.place != "outside")
             assert not any(trail.rounds[it.round - 1].void for it in forfeits)
         SEEN["steps"] += 1
 

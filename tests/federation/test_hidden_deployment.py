@@ -40,5 +40,6 @@ def test_a_deployment_sums_hidden_updates_and_verifies(tmp_path, monkeypatch, hi
         assert [row["included"] for row in query("rounds", url)] == [[0, 1, 2]] * 2
         assert query("verify", url, "--key", "auditor", "--config", config)["verified"]
         assert query("verify", url, "--key", "second", "--config", config)["verified"] == (hiding == "masking")
+        assert "a cheating node would not be seen" in (tmp_path / "report.html").read_text()
         holders = [path.parent.name for path in tmp_path.rglob("*.sum-key")]
         assert holders == ["auditor.node"] * (hiding == "homomorphic")

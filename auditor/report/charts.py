@@ -1,0 +1,85 @@
+"""The report's pictures, as data URLs. Only numbers and the names of metrics go into them."""
+
+import base64
+import io
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from matplotlib import rc_context
+from matplotlib.colors import ListedColormap
+from matplotlib.figure import Figure
+from matplotlib.image import imsave
+from matplotlib.ticker import MaxNLocator
+
+from fedledger.layout import Array, Weights
+
+# Told apart by lightness too, for print and for colour-blind readers.
+COLOURS = {
+    "idle": "#ffffff",
+    "included": "#a6cee3",
+    "excluded": "#e69f00",
+    "missing": "#777777",
+    "penalised": "#9b1b30",
+}
+_MOST_NAMED = 8
+
+
+def curves(lines: Mapping[str, tuple[Sequence[int], Sequence[float]]]) -> str:
+    figure = Figure((4.2, 2.4), layout="constrained")
+    panel = figure.subplots()
+    for name, (rounds, values) in lines.items():
+        panel.plot(rounds, values, marker="." if len(rounds) < 40 else "", label=name)
+    panel.set_xlabel("round")
+    panel.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+    panel.ticklabel_format(axis="y", useOffset=False)
+    panel.spines[["top", "right"]].set_visible(False)
+    if 1 < len(lines) <= _MOST_NAMED:
+        figure.legend(loc="outside right upper", fontsize=8, frameon=False)
+    return _url(figure, "svg")
+
+
+def attendance(parts: Array) -> str:
+    """`parts` has a row for each node and a column for each round, and holds places in `COLOURS`."""
+    figure = Figure((9, min(12, 2 + len(parts) / 80)), layout="constrained")
+    panel, colours = figure.subplots(), ListedColormap(list(COLOURS.values()))
+    extent = (0.5, parts.shape[1] + 0.5, len(parts) - 0.5, -0.5)
+    panel.imshow(parts, colours, vmin=0, vmax=len(COLOURS) - 1, aspect="auto", interpolation="nearest", extent=extent)
+    panel.set(xlabel="round", ylabel="node")
+    panel.xaxis.set_major_locator(MaxNLocator(integer=True))
+    return _url(figure, "png")
+
+
+def likeness(pairs: Mapping[tuple[int, int], int]) -> str:
+    """`pairs` gives the rounds in which each pair was found alike."""
+    nodes = list(dict.fromkeys(node for pair in sorted(pairs) for node in pair))
+    places = dict(zip(nodes, np.exp(2j * np.pi * np.arange(len(nodes)) / len(nodes)), strict=True))
+    figure = Figure((4.2, 2.4 if len(nodes) < 12 else 4.2), layout="constrained")
+    panel = figure.subplots()
+    for pair, rounds in pairs.items():
+        ends = np.array([places[node] for node in pair])
+        panel.plot(ends.real, ends.imag, color=COLOURS["penalised"], linewidth=min(rounds, 6))
+    for node, place in places.items():
+        box = {"boxstyle": "circle", "facecolor": "white"}
+        panel.text(place.real, place.imag, str(node), ha="center", va="center", bbox=box)
+    panel.set(xlim=(-1.3, 1.3), ylim=(-1.3, 1.3), aspect="equal")
+    panel.axis("off")
+    return _url(figure, "svg")
+
+
+def trigger(found: Weights) -> str:
+    """As it would look on a grey input."""
+    stamped = 0.5 * (1 - found["mask"]) + found["mask"] * found["pattern"]
+    colour = stamped.ndim == 3 and len(stamped) == 3
+    picture = stamped.transpose(1, 2, 0) if colour else np.atleast_2d(stamped).reshape(-1, stamped.shape[-1])
+    imsave(file := io.BytesIO(), picture.clip(0, 1), vmin=0, vmax=1, cmap="gray", format="png")
+    return _encoded(file, "png")
+
+
+def _url(figure: Figure, kind: str) -> str:
+    with rc_context({"svg.hashsalt": "fedledger"}):
+        figure.savefig(file := io.BytesIO(), format=kind, dpi=110)
+    return _encoded(file, kind)
+
+
+def _encoded(file: io.BytesIO, kind: str) -> str:
+    return f"data:image/{'svg+xml' if kind == 'svg' else kind};base64,{base64.b64encode(file.getvalue()).decode()}"
