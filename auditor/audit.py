@@ -10,6 +10,7 @@ from fedledger.aggregator.step import Attendance, Step
 from fedledger.answer import Answer, hidden_updates, notes_of
 from fedledger.auditor.holding import KeyHolder
 from fedledger.auditor.target import Target
+from fedledger.auditor.verdict import PRUNED
 from fedledger.config import Config
 from fedledger.contracts.archive import Archive
 from fedledger.contracts.folding import RoundTrail
@@ -29,8 +30,6 @@ from fedledger.update import Updates
 
 if TYPE_CHECKING:
     from fedledger.learning.validation import Validation
-
-PRUNED = "the aggregator has pruned updates of rounds that can no longer be challenged"
 
 
 class Skipped(Exception):

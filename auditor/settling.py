@@ -4,12 +4,11 @@ from collections.abc import Collection
 
 from eth_account.signers.local import LocalAccount
 
-from fedledger.auditor.audit import PRUNED
 from fedledger.auditor.verdict import Verdict
 from fedledger.contracts.membership import conclude, undo_void_penalties
 from fedledger.contracts.trail import Trail
 from fedledger.contracts.values import Ballot, Place, Stage
-from fedledger.errors import BadInput, Failure
+from fedledger.errors import BadInput
 
 
 def settle(trail: Trail, key: LocalAccount, verdict: Verdict, forfeit: Collection[int] = ()) -> dict[int, Ballot]:
@@ -24,8 +23,7 @@ def settle(trail: Trail, key: LocalAccount, verdict: Verdict, forfeit: Collectio
     waiting = {node.index: node.penalties[-1] for node in trail.nodes if node.place is Place.ESCROW}
     if unknown := sorted(set(forfeit) - waiting.keys()):
         raise BadInput(f"node {unknown[0]} has no stake in escrow; `fedledger audit nodes` shows who has")
-    if lacking := [f"{name} {why}" for name, why in verdict.skipped.items() if name != "inventory" and why != PRUNED]:
-        raise Failure(f"no vote without a whole replay: the check {lacking[0]}")
+    verdict.require_whole("vote")
     broken = verdict.fault is not None and verdict.fault.of_a_round
     cast = {}
     for node, penalty in waiting.items():

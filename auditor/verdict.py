@@ -3,6 +3,8 @@
 from fedledger.document import Document
 from fedledger.errors import Failure
 
+PRUNED = "the aggregator has pruned updates of rounds that can no longer be challenged"
+
 
 class Fault(Document):
     """Round 0 stands for the agreement and the starting model. The aggregator answers for a fault `of_a_round`."""
@@ -35,6 +37,11 @@ class Verdict(Document):
     @property
     def verified(self) -> bool:
         return self.fault is None and not self.skipped
+
+    def require_whole(self, purpose: str) -> None:
+        """As whole as any auditor's replay can be."""
+        if lacking := [f"{name} {why}" for name, why in self.skipped.items() if name != "inventory" and why != PRUNED]:
+            raise Failure(f"no {purpose} without a whole replay: the check {lacking[0]}")
 
 
 class VerificationFailed(Failure):

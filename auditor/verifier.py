@@ -16,8 +16,6 @@ from fedledger.config import Config
 from fedledger.contracts.embedded.chain import EmbeddedChain
 from fedledger.contracts.embedded.journal import BrokenJournal
 from fedledger.contracts.folding import RoundTrail
-from fedledger.contracts.trail import Trail
-from fedledger.document import from_hex, to_hex
 from fedledger.errors import BadInput, Denied, Failure, TaskFault, Unreachable
 from fedledger.progress import Progress, silent
 
@@ -103,7 +101,7 @@ class Verifier:
         if heads := [it for it in (head, own) if it]:
             with self._check("head", len(trail.rounds)):
                 for remembered in heads:
-                    require(_on_chain(trail, remembered), f"the chain no longer holds block {remembered}")
+                    require(trail.holds(remembered), f"the chain no longer holds block {remembered}")
         for check in run_checks.BEFORE_ROUNDS:
             with self._check(check, 0):
                 check(audit)
@@ -178,10 +176,3 @@ class Verifier:
                 intact = self._target.trail(EmbeddedChain.replay(self._target.folder.chain, before=error.block))
                 return len(intact.rounds) + (not intact.finished and not intact.open_round)
         return error.round if isinstance(error, run_checks.StrayFile) else current
-
-
-def _on_chain(trail: Trail, head: str) -> bool:
-    connection, wanted = trail.federation.connection, to_hex(from_hex(head))
-    block = connection.request("eth_getBlockByHash", wanted, False)
-    # A node also serves blocks that a reorganisation left behind, so the hash is looked up again by number.
-    return bool(block) and connection.block_hash(int(block["number"], 16)) == wanted

@@ -71,6 +71,7 @@ class RoundTrail:
     commitments: dict[int, bytes] = field(default_factory=dict)
     outcome: Outcome | None = None
     finalised_at: int = 0
+    finalised_in: str = ""
     entries: list[Entry] = field(default_factory=list)
     evidence: list[Evidence] = field(default_factory=list)
     transactions: dict[str, None] = field(default_factory=dict)
@@ -184,6 +185,7 @@ class Folded:
                 round.entries = [from_struct(Entry, entry) for entry in fields["entries"]]
                 round.commitments = {entry.node: from_hex(entry.root) for entry in round.entries}
                 round.finalised_at, round.outcome = event.block, from_struct(Outcome, fields["outcome"])
+                round.finalised_in = event.transaction
                 self.line.append(round)
                 for node in round.nodes(Part.INCLUDED, Part.EXCLUDED):
                     self.nodes[node].turns.append(round.number)

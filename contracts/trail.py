@@ -11,6 +11,7 @@ from fedledger.contracts.events import read_events
 from fedledger.contracts.federation import Federation, Reverted
 from fedledger.contracts.folding import Folded, NodeTrail, RoundTrail
 from fedledger.contracts.values import ChainTerms, Place, RoundData, Status
+from fedledger.document import from_hex, to_hex
 from fedledger.errors import BadInput, Malformed, Unreachable
 from fedledger.seeds import select
 from fedledger.store import AGREEMENT, Source, read_hashed
@@ -51,6 +52,12 @@ class Trail(Folded):
     @property
     def bonded(self) -> bool:
         return self.bonds.get(self.aggregator) is Place.STAKED
+
+    def holds(self, block_hash: str) -> bool:
+        connection, wanted = self.federation.connection, to_hex(from_hex(block_hash))
+        block = connection.request("eth_getBlockByHash", wanted, False)
+        # A node also serves blocks that a reorganisation left behind, so the hash is looked up again by number.
+        return bool(block) and connection.block_hash(int(block["number"], 16)) == wanted
 
     def finalised(self, number: int) -> RoundTrail:
         if not 1 <= number <= len(self.rounds) or self.rounds[number - 1].outcome is None:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from fedledger.errors import BadInput
-from fedledger.scripts import acting
+from fedledger.scripts import acting, exports
 from fedledger.scripts.console import commands, progress_bar, say
 from fedledger.scripts.options import AddressIfUrl, Csv, FolderIfUrl, Head, Json, KeyIfUrl, OwnConfig, Run, target
 from fedledger.scripts.output import show, tell_verdict
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 app = commands("Verify a run, ask about it, and act on it.")
 app.add_typer(acting.app)
+app.add_typer(exports.app)
 
 
 @app.command()

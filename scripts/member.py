@@ -7,11 +7,9 @@ import typer
 
 from fedledger.errors import BadInput
 from fedledger.scripts.console import commands, say
-from fedledger.scripts.options import AddressIfUrl, FolderIfUrl, KeyIfUrl, Run, target
+from fedledger.scripts.options import AddressIfUrl, FolderIfUrl, KeyIfUrl, NodeIfFolder, Run, target
 
 app = commands()
-
-NodeIfFolder = Annotated[int | None, typer.Option(min=0, help="The node's index, if RUN is a folder.")]
 
 
 @app.command()

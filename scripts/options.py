@@ -24,6 +24,7 @@ AddressIfUrl = Annotated[str | None, typer.Option(envvar="FEDLEDGER_ADDRESS", he
 Key = Annotated[Path, typer.Option(help="Your keystore.")]
 KeyIfUrl = Annotated[Path | None, typer.Option(help="Your keystore, if RUN is a URL.")]
 FolderIfUrl = Annotated[Path | None, typer.Option(help="The aggregator's folder, to read in place of its server.")]
+NodeIfFolder = Annotated[int | None, typer.Option(min=0, help="The node's index, if RUN is a folder.")]
 Host = Annotated[str, typer.Option(help="Anything but loopback needs TLS.")]
 Port = Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free port.")]
 TlsCert = Annotated[Path | None, typer.Option(help="A PEM certificate chain.")]

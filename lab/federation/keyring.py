@@ -49,17 +49,23 @@ class Keyring(Document):
 
 def node_key(folder: Folder | None, trail: Trail, index: int | None) -> LocalAccount:
     """With gas money: a run's nodes have none until they must send a transaction themselves."""
-    if folder is None:
-        raise BadInput("a chain's URL needs your keystore too; give --key")
-    keys = Keyring.of(folder)
-    if index is None or index >= len(keys.nodes):
-        raise BadInput(f"say which node with --node, from 0 to {len(keys.nodes) - 1}")
-    key = account(keys.nodes[index])
-    trail.federation.connection.fund(account(keys.owner), key.address)
+    key = own_key(folder, index)
+    trail.federation.connection.fund(official_key(folder, "owner"), key.address)
     return key
 
 
+def own_key(folder: Folder | None, index: int | None) -> LocalAccount:
+    keys = _held(folder).nodes
+    if index is None or index >= len(keys):
+        raise BadInput(f"say which node with --node, from 0 to {len(keys) - 1}")
+    return account(keys[index])
+
+
 def official_key(folder: Folder | None, role: Literal["owner", "aggregator", "auditor"]) -> LocalAccount:
+    return account(getattr(_held(folder), role))
+
+
+def _held(folder: Folder | None) -> Keyring:
     if folder is None:
         raise BadInput("a chain's URL needs your keystore too; give --key")
-    return account(getattr(Keyring.of(folder), role))
+    return Keyring.of(folder)
