@@ -1,16 +1,27 @@
-"""Projects that ship with the package. Each is a `task.py` and a `federation.toml`."""
+"""Projects that ship with the package. Each is a `task.py` and a `federation.toml`, and most have a README."""
 
 from importlib.resources import files
 from pathlib import Path
 
 from fedledger.errors import BadInput
+from fedledger.settings import suggestion
 
-FILES = ("task.py", "federation.toml")
+NAMES = ("starter", "hospitals", "cifar", "next-word", "lora", "demo")
 
 
-def copy_example(name: str, folder: Path) -> None:
-    if taken := [file for file in FILES if (folder / file).exists()]:
+def copy_example(name: str, folder: Path, data: Path | None = None) -> list[str]:
+    """`data` is linked as the project's folder `data`. Gives the names written."""
+    if name not in NAMES:
+        raise BadInput(f"--example: there is no {name!r}; {suggestion(name, NAMES)}")
+    if data and not data.is_dir():
+        raise BadInput(f"--data: {data} is no folder; name the one that holds the example's data")
+    sources = [it for it in files(__package__).joinpath(name).iterdir() if it.is_file()]
+    names = sorted(it.name for it in sources) + ["data"] * bool(data)
+    if taken := [it for it in names if (folder / it).exists()]:
         raise BadInput(f"{folder / taken[0]} exists, and is never overwritten; name another folder")
     folder.mkdir(parents=True, exist_ok=True)
-    for file in FILES:
-        (folder / file).write_bytes(files(__package__).joinpath(name, file).read_bytes())
+    for source in sources:
+        (folder / source.name).write_bytes(source.read_bytes())
+    if data:
+        (folder / "data").symlink_to(data.resolve())
+    return names

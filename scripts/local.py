@@ -42,12 +42,15 @@ def demo(
 
 
 @app.command()
-def init(folder: Annotated[Path, typer.Argument(metavar="DIR")]) -> None:
+def init(
+    folder: Annotated[Path, typer.Argument(metavar="DIR")],
+    example: Annotated[str, typer.Option(help="starter, hospitals, cifar, next-word or lora.")] = "starter",
+    data: Annotated[Path | None, typer.Option(help="The example's data, which its README describes.")] = None,
+) -> None:
     """Write a task.py and a federation.toml, ready to run."""
     from fedledger.examples import copy_example
 
-    copy_example("starter", folder)
-    say(f"Wrote task.py and federation.toml in {folder}. Next, in that folder:")
+    say(f"Wrote {', '.join(copy_example(example, folder, data))} in {folder}. Next, in that folder:")
     say("  fedledger run federation.toml --out run")
 
 

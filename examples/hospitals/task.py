@@ -1,0 +1,87 @@
+"""Heart disease at four hospitals, each with its own CSV file."""
+
+import csv
+import math
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.data import ConcatDataset, Subset, TensorDataset
+
+DATA = Path(__file__).with_name("data")
+HOSPITALS = ("cleveland", "hungarian", "switzerland", "va")
+FEATURES = ("age", "sex", "cp", "trestbps", "chol", "fbs", "restecg", "thalach", "exang", "oldpeak")
+MISSING = ("", "?", "na", "n/a", "#n/a", "nan")
+
+
+def read(path: Path) -> TensorDataset:
+    """Cells may be parted by commas, or by semicolons or tabs, and then may have decimal commas."""
+    lines = path.read_text("utf-8-sig", "replace").splitlines() or [""]
+    header, *rows = csv.reader(lines, delimiter=(delimiter := max(",;\t", key=lines[0].count)))
+    names, table = [name.strip().lower() for name in header], []
+    if unclear := [name for name in (*FEATURES, "target") if names.count(name) != 1]:
+        raise ValueError(f"{path} needs one column named {unclear[0]} in its first line; save it as CSV in UTF-8")
+    for line, row in enumerate(rows, 2):
+        if not "".join(row).strip():
+            continue
+        if len(row) != len(names):
+            raise ValueError(
+                f"{path}, line {line}: {len(row)} cells, parted by {delimiter!r}, for {len(names)} columns"
+            )
+        table.append([number(row[names.index(name)], f"{path}, line {line}, {name}") for name in (*FEATURES, "target")])
+        if math.isnan(table[-1][-1]):
+            raise ValueError(f"{path}, line {line}: target is missing")
+    values = torch.tensor(table).view(-1, len(FEATURES) + 1)
+    # These files write an unmeasured cholesterol as 0.
+    values[values[:, FEATURES.index("chol")] == 0, FEATURES.index("chol")] = math.nan
+    return TensorDataset(values[:, :-1], (values[:, -1] > 0).long())
+
+
+def number(cell: str, where: str) -> float:
+    try:
+        return math.nan if cell.strip().lower() in MISSING else float(cell.replace(",", "."))
+    except ValueError:
+        raise ValueError(f"{where}: {cell!r} is no number") from None
+
+
+class Net(nn.Module):
+    """The federation fills the two buffers, so that every site scales its features alike."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_buffer("feature_mean", torch.zeros(len(FEATURES)))
+        self.register_buffer("feature_variance", torch.ones(len(FEATURES)))
+        self.layers = nn.Sequential(
+            nn.Linear(len(FEATURES), 32), nn.ReLU(), nn.Linear(32, 32), nn.ReLU(), nn.Linear(32, 2)
+        )
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return self.layers(((inputs - self.feature_mean) / (self.feature_variance + 0.01).sqrt()).nan_to_num())
+
+
+def model() -> nn.Module:
+    return Net()
+
+
+def part(path: Path, *places: int) -> Subset:
+    """Of every ten patients, those at these places."""
+    patients = read(path)
+    return Subset(patients, [row for row in range(len(patients)) if row % 10 in places])
+
+
+def dataset(node: Any) -> Subset:
+    return part(node.data, *range(3, 10))
+
+
+def holdout(node: Any) -> Subset:
+    return part(node.data, 1, 2)
+
+
+def validation_dataset() -> ConcatDataset:
+    """A real consortium would agree on a small set of its own."""
+    return ConcatDataset([part(DATA / f"{name}.csv", 0) for name in HOSPITALS])
+
+
+def test_dataset() -> ConcatDataset:
+    return ConcatDataset([part(DATA / f"{name}.csv", 1, 2) for name in HOSPITALS])
