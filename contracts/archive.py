@@ -25,8 +25,8 @@ class Archive:
         self.trail = trail
         self.source = source
         self.agreement = trail.agreement(source)
-        # Screens look a few rounds back.
-        self._checked_model = lru_cache(maxsize=6 if fits_memory(self.agreement.layout, 12) else 2)(self._model)
+        # Screens look a few rounds back, but very large models are read again.
+        self._checked_model = lru_cache(maxsize=6 if fits_memory(self.agreement.layout, 4) else 2)(self._model)
 
     @cached_property
     def frozen(self) -> Weights:
@@ -86,7 +86,8 @@ class Archive:
     def circle(self, round: int) -> Circle:
         trail, opened = self.trail, self.trail.rounds[round - 1]
         members = {node: trail.nodes[node].address for node in opened.selected}
-        return Circle(trail.federation.domain, round, members, from_hex(trail.model_hash(opened.parent)))
+        seed = from_hex(trail.model_hash(opened.parent))
+        return Circle(trail.federation.domain, round, members, seed, self.agreement.terms.round_size)
 
     def grid(self, round: int) -> Grid:
         last = self.parent(round)

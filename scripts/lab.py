@@ -1,5 +1,6 @@
 """`lab`: attack and defence experiments."""
 
+import logging
 from pathlib import Path
 from typing import Annotated
 
@@ -27,6 +28,8 @@ def run(
     """Run attacks by defences by splits by seeds, and write a table and plots."""
     from fedledger.lab import run_grid
 
+    # Each cell would announce its chain and its size.
+    logging.getLogger("fedledger").setLevel(logging.WARNING)
     out = out or grid.with_name(f"{grid.stem}-results")
     with on_device(device), progress_bar() as progress:
         rows = run_grid(grid, out, workers=workers, ray=ray, gpu_share=gpu_share, progress=progress)

@@ -18,26 +18,34 @@ class TooFew(Malformed):
 
 @dataclass(frozen=True)
 class Circle:
-    """`members` gives each selected node's address. `seed` is public, and orders them on a ring (Bell 2020)."""
+    """`members` gives each selected node's address. `seed` is public, and orders them on a ring (Bell 2020).
+
+    `agreed` is the agreed size of a round. The aggregator names the members, and must gain nothing by naming few.
+    """
 
     domain: Domain
     round: int
     members: dict[int, str]
     seed: bytes
+    agreed: int
+
+    @property
+    def size(self) -> int:
+        return max(self.agreed, len(self.members))
 
     @property
     def quorum(self) -> int:
         """Up to a third may drop out."""
-        return len(self.members) - len(self.members) // 3
+        return self.size - self.size // 3
 
     @property
     def threshold(self) -> int:
         """The shares that open one secret."""
-        return graph(len(self.members))[1]
+        return graph(self.size)[1]
 
     def neighbours(self, node: int) -> set[int]:
         """The node itself is one of them."""
-        ring, reach, place = self._ring, graph(len(self.members))[0], self._ring.index(node)
+        ring, reach, place = self._ring, graph(self.size)[0], self._ring.index(node)
         return {ring[(place + step) % len(ring)] for step in range(-reach, reach + 1)}
 
     def require_enough(self, nodes: Collection[int]) -> None:
@@ -45,11 +53,11 @@ class Circle:
         if not self.members.keys() >= set(nodes) or len(set(nodes)) != len(nodes):
             raise Malformed("the list holds a node twice, or one that is not in the round")
         if len(nodes) < self.quorum:
-            raise TooFew(f"only {len(nodes)} of {len(self.members)} nodes are left, and {self.quorum} are needed")
+            raise TooFew(f"only {len(nodes)} of {self.size} nodes are left, and {self.quorum} are needed")
         present, size = set(nodes), len(self._ring)
         places = [place for place, node in enumerate(self._ring) if node in present]
         gaps = [(after - before) % size for before, after in zip(places, [*places[1:], places[0]], strict=True)]
-        if sum(gap > graph(size)[0] for gap in gaps) > 1:
+        if sum(gap > graph(self.size)[0] for gap in gaps) > 1:
             raise TooFew("the nodes that are left fall into groups that share no mask")
 
     def statement(self, subject: str, content: bytes) -> Message:

@@ -1,5 +1,7 @@
 """Pairwise masking between real parties, and the homomorphic sum."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from eth_account import Account
@@ -13,7 +15,7 @@ from fedledger.hiding import homomorphic, unmasking
 from fedledger.hiding.circle import Circle, TooFew, graph
 from fedledger.hiding.grid import Grid
 from fedledger.hiding.masker import Masker
-from fedledger.hiding.masks import Parcels, Roster
+from fedledger.hiding.masks import Advert, Parcels, Roster
 from fedledger.hiding.stages import REFUSAL, Stage
 from fedledger.model import unpack
 from fedledger.notebook import Notebook
@@ -31,7 +33,9 @@ class Round:
 
     def __init__(self, folder, count, leaving=None):
         self.keys = [Account.from_key((node + 1).to_bytes(32)) for node in range(count)]
-        self.circle = Circle(Domain(1, self.keys[0].address), 1, dict(enumerate(it.address for it in self.keys)), b"")
+        self.circle = Circle(
+            Domain(1, self.keys[0].address), 1, dict(enumerate(it.address for it in self.keys)), b"", count
+        )
         self.values = np.random.default_rng(0).integers(-(2**31) // count + 1, 2**31 // count, (count, SIZE), np.int32)
         self._folder, self._leaving = folder, leaving or {}
 
@@ -100,6 +104,14 @@ def test_an_aggregator_that_tells_two_stories_gets_no_share(tmp_path):
     assert round.exchange(Stage.CONFIRM, dict.fromkeys(range(6), stories[1])) == signed
     question = Parcels(parcels={node: to_hex(it) for node, it in signed.items()}).encode()
     assert set(round.exchange(Stage.UNMASK, dict.fromkeys(range(6), question)).values()) == {REFUSAL}
+
+
+def test_an_aggregator_that_selects_few_nodes_gets_no_share(tmp_path):
+    round = Round(tmp_path, 6)
+    round.circle = replace(round.circle, members=dict(list(round.circle.members.items())[:3]))
+    adverts = round.exchange(Stage.ADVERTISE, dict.fromkeys(range(3), b""))
+    roster = Roster(adverts={node: Advert.decode(it) for node, it in adverts.items()})
+    assert round.masker(0).respond(Stage.SHARE, roster.encode()) == REFUSAL
 
 
 def test_a_node_refuses_keys_that_the_aggregator_made_up(tmp_path):
