@@ -10,6 +10,7 @@ from fedledger.update import Update
 
 _SHORT_SIDE = 128
 _LONG_SIDE = 512
+_DIRECTIONS = 12
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,14 @@ class Block:
         scales = np.ldexp(1.0, update.exponents[self.first_chunk : self.first_chunk + self.offsets.max() // CHUNK + 1])
         block: Array = update.values[self.first_value :][self.offsets] * scales[self.offsets // CHUNK]
         return block
+
+    def shows_examples(self, update: Update) -> bool:
+        """Whether an update has more than a few directions.
+
+        On a model that has died, it depends on a node's labels alone. Honest nodes can then send the very same bits.
+        """
+        sizes = np.linalg.svd(self.of_update(update), compute_uv=False)
+        return int((sizes > 1e-3 * sizes[0]).sum()) >= min(_DIRECTIONS, max(4, len(sizes) - 1))
 
     def of_model(self, weights: Weights) -> Array:
         block: Array = np.nan_to_num(flat(weights[self.name])[self.offsets].astype(np.float64), posinf=0, neginf=0)

@@ -69,7 +69,10 @@ class FreeRiding(Screen):
             if not updates.values[row, : updates.layout.parameter_size].any():
                 scores[node] = 0
             elif effort.measurable and sum(map(np.count_nonzero, parts)) >= _MIN_NONZERO:
-                scores[node] = max(ONE, fixed(structure(effort.rest(parts))))
+                score = max(ONE, fixed(structure(effort.rest(parts))))
+                # Noise has every direction. The few of a dead model may all lie among the global changes.
+                if score >= POWER * view.policy.effort_below or effort.blocks[0].shows_examples(updates[row]):
+                    scores[node] = score
         if 2 * sum(score == 0 for score in scores.values()) > len(updates):
             return Measurement(abstained="most updates are empty")
         return Measurement(scores=scores)

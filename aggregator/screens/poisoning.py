@@ -25,6 +25,8 @@ _LIMIT = -80
 _LEAST_FLOOR = 0.03
 _FLOOR_MULTIPLE = 20
 _FLOOR_MEMORY = 0.7
+# Where the typical node leans this far towards one class, honest floors are high too.
+_TYPICAL_LEANING = (0.18, 0.22)
 
 
 class Poisoning(Screen):
@@ -32,14 +34,14 @@ class Poisoning(Screen):
 
     An update scores the correlation of its effect on the outputs with the model's errors, less any collapse in the
     model's fit. Unlike accuracy this ignores a shift towards the classes that a node holds, which every uneven site
-    causes. A node's score is a running average over its turns, and is lower for a few turns after a high `floor`.
+    causes. A node's score is a running average over its turns, and is lower for a few turns after a high floor.
     """
 
     needs_validation: ClassVar[bool] = True
 
     def measure(self, view: RoundView) -> Measurement:
         assert view.validation
-        updates, floors = view.updates, {}
+        updates, floors, leanings = view.updates, {}, []
         if len(updates) < _MIN_NODES:
             return Measurement(abstained=f"fewer than {_MIN_NODES} updates")
         if (start := view.validation.fit(view.model)) is None:
@@ -60,11 +62,13 @@ class Poisoning(Screen):
                 )
             earlier = view.state.get(str(node), np.array([score]))
             view.state[str(node)] = _MEMORY * earlier + (1 - _MEMORY) * score
-            floors[node] = floor(moved) if moved else 0.0
+            floors[node], leaning = hedging(moved) if moved else (0.0, 0.0)
+            leanings.append(leaning)
+        power = np.interp(median_low(leanings), _TYPICAL_LEANING, (1, 0))
         limit, scores = max(_LEAST_FLOOR, _FLOOR_MULTIPLE * median_low(floors.values())), {}
         for node, own in floors.items():
             earlier = view.state.get(f"{node}/floor", np.zeros(1))
-            view.state[f"{node}/floor"] = doubt = np.maximum(_FLOOR_MEMORY * earlier, min(own / limit, 3))
+            view.state[f"{node}/floor"] = doubt = np.maximum(_FLOOR_MEMORY * earlier, min(power * own / limit, 3))
             scores[node] = fixed(min(view.state[str(node)][0], 1 - doubt[0]))
         return Measurement(scores=scores)
 
@@ -76,15 +80,17 @@ class Poisoning(Screen):
         return {node: 0 for node, score in measurement.scores.items() if score < limit}
 
 
-def floor(fit: "Fit") -> float:
-    """The probability that a model gives one class on the examples of every class, even the least like it.
+def hedging(fit: "Fit") -> tuple[float, float]:
+    """A model's floor, and how far it leans towards one class, from 0 to 1.
 
-    Until a node's model has learnt its trigger, it hedges like this on all inputs. A site that holds little but one
-    class raises that class far more, on most inputs, and is spared.
+    The floor is the probability that it gives one class on the examples of every class, even the least like it. Until
+    a node's model has learnt its trigger, it hedges like this on all inputs. A site that holds little but one class
+    raises that class far more, on most inputs, and is spared.
     """
     counts = fit.targets.sum(0)
     if not fit.classes or np.count_nonzero(counts) < 3:
-        return 0.0
+        return 0.0, 0.0
     odds = np.exp(fit.outputs - fit.outputs.max(1, keepdims=True))
     by_class = (fit.targets.T @ (odds / odds.sum(1, keepdims=True)))[counts > 0] / counts[counts > 0, None]
-    return float((by_class.min(0) * np.interp(np.median(by_class, 0), (0.5, 0.65), (1, 0))).max())
+    floor = (by_class.min(0) * np.interp(np.median(by_class, 0), (0.5, 0.65), (1, 0))).max()
+    return float(floor), float((by_class.sum(0).max() - 1) / (len(by_class) - 1))

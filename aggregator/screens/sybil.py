@@ -4,6 +4,7 @@ Likeness alone proves nothing: two honest sites with one class mix reach a cosin
 looks at the difference between the two, where honest twins show their own examples and sybils show nothing.
 """
 
+from fedledger.aggregator.screens.blocks import blocks
 from fedledger.aggregator.screens.screen import RoundView, Screen
 from fedledger.aggregator.screens.sybil_copies import Copies
 from fedledger.aggregator.screens.sybil_data import SharedData
@@ -28,7 +29,12 @@ class Sybil(Screen):
             nominated = [(Test.COPY, nodes) for nodes in copies.nominate()]
             nominated += [(Test.SHARED_DATA, nodes) for nodes in shared.nominate()]
         examine = {Test.COPY: copies.examine, Test.SHARED_DATA: shared.examine}
-        pairs = (examine[test](nodes) for test, nodes in nominated if test in examine)
+        (largest,) = blocks(view.updates.layout, view.seed, 1)
+        pairs = (
+            examine[test](nodes)
+            for test, nodes in nominated
+            if test in examine and all(largest.shows_examples(view.update(view.round, node)) for node in nodes)
+        )
         return Measurement(pairs=[pair for pair in pairs if pair])
 
     def evidence(self, measurement: Measurement, policy: Policy) -> list[Evidence]:

@@ -56,6 +56,18 @@ def train(model, dataset, node):
     optimizer.step()
     optimizer.zero_grad()
 """,
+    "pairs of nodes hold one class, and the model has died": DIGITS
+    + VALIDATION
+    + """
+def model():
+    net = nn.Sequential(nn.Linear(64, 16), nn.ReLU(), nn.Linear(16, 64), nn.Tanh(), nn.Linear(64, 10))
+    nn.init.constant_(net[0].bias, -100)
+    return net
+
+def dataset(node):
+    own = (labels == node.index // 2).nonzero()[node.index % 2 :: 2, 0][:64]
+    return TensorDataset(images[own], labels[own])
+""",
     "every node has the same data": DIGITS + VALIDATION + "def dataset(node): return share(0, 6)",
     "a model with dropout in eval mode, that changes its input": DIGITS
     + VALIDATION

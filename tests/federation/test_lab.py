@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from safetensors.torch import load_model, save_file
 
-from fedledger.aggregator.screens.poisoning import floor
+from fedledger.aggregator.screens.poisoning import hedging
 from fedledger.config import Config
 from fedledger.lab import run_grid
 from fedledger.lab.attacks import ATTACKS
@@ -48,7 +48,7 @@ def test_a_backdoor_that_is_not_learnt_yet_is_kept_out_and_a_one_class_site_is_n
     targets = np.eye(10)[np.arange(100) % 10]
 
     def floor_of(probabilities):
-        return floor(Fit(np.log(probabilities + 1e-9), targets, targets, classes=True))
+        return hedging(Fit(np.log(probabilities + 1e-9), targets, targets, classes=True))[0]
 
     assert floor_of(0.7 * targets + 0.3 * np.eye(10)[4]) == pytest.approx(0.3)
     assert floor_of(0.05 * targets + 0.95 * np.eye(10)[4]) < 1e-6
