@@ -2,7 +2,7 @@
 
     python benchmarks/private_accuracy.py OUT [NAME ...]
 
-The settings were chosen on seed 100, and this reports seed 0. It resumes.
+The settings were chosen on seeds from 100, and this reports seed 0. It resumes.
 """
 
 import sys
@@ -19,8 +19,8 @@ def silo(rounds, batch_size, rate, **more):
     return {"nodes": 20, "rounds": rounds, "training": {"batch_size": batch_size, "learning_rate": rate}} | more
 
 
-def device(rounds, size, rate, **more):
-    training = {"batch_size": 10, "learning_rate": rate}
+def device(rounds, size, rate, epochs=1, **more):
+    training = {"batch_size": 10, "learning_rate": rate, "epochs": epochs}
     return {"nodes": 1000, "nodes_per_round": size, "rounds": rounds, "training": training} | more
 
 
@@ -28,11 +28,11 @@ def local(epsilon):
     return {"mode": "local", "epsilon": epsilon}
 
 
-def central(epsilon, server_rate, kept_share):
+def central(epsilon, server_rate, kept_share, clip_norm=0.5):
     return {
         "mode": "central",
         "epsilon": epsilon,
-        "clip_norm": 0.5,
+        "clip_norm": clip_norm,
         "server_rate": server_rate,
         "kept_share": kept_share,
     }
@@ -45,9 +45,8 @@ RUNS = {
     "local-2": silo(8, 128, 1.25, privacy=local(2.0)),
     "local-1": silo(6, 128, 1.0, privacy=local(1.0)),
     "silo": silo(20, 64, 0.05, defences=["mean"]),
-    "silo-masking": silo(20, 64, 0.05, defences=[{"hiding": "masking"}]),
     "silo-homomorphic": silo(20, 64, 0.05, defences=[{"hiding": "homomorphic"}]),
-    "central-8": device(80, 250, 0.1, privacy=central(8.0, 2.0, 0.3), defences=["mean"]),
+    "central-8": device(80, 250, 0.1, 2, privacy=central(8.0, 1.5, 0.3, 0.6), defences=["mean"]),
     "central-4": device(40, 200, 0.1, privacy=central(4.0, 2.0, 0.2), defences=["mean"]),
     "central-2": device(30, 200, 0.1, privacy=central(2.0, 1.5, 0.15), defences=["mean"]),
     "central-1": device(20, 200, 0.1, privacy=central(1.0, 1.5, 0.1)),
