@@ -18,16 +18,17 @@ training_order, held_order = (torch.randperm(len(it)).tolist() for it in (traini
 
 
 def model() -> nn.Module:
-    return models.resnet18(num_classes=len(training.classes))
+    net: nn.Module = models.resnet18(num_classes=len(training.classes))
+    return net
 
 
-def dataset(node: Any) -> Subset:
+def dataset(node: Any) -> Subset[Any]:
     return Subset(training, training_order[node.index :: node.count][: node.params["examples"]])
 
 
-def validation_dataset() -> Subset:
+def validation_dataset() -> Subset[Any]:
     return Subset(held, held_order[::2][:VALIDATION])
 
 
-def test_dataset() -> Subset:
+def test_dataset() -> Subset[Any]:
     return Subset(held, held_order[1::2][:TEST])

@@ -48,6 +48,9 @@ def number(cell: str, where: str) -> float:
 class Net(nn.Module):
     """The federation fills the two buffers, so that every site scales its features alike."""
 
+    feature_mean: Tensor
+    feature_variance: Tensor
+
     def __init__(self) -> None:
         super().__init__()
         self.register_buffer("feature_mean", torch.zeros(len(FEATURES)))
@@ -57,31 +60,33 @@ class Net(nn.Module):
         )
 
     def forward(self, inputs: Tensor) -> Tensor:
-        return self.layers(((inputs - self.feature_mean) / (self.feature_variance + 0.01).sqrt()).nan_to_num())
+        scaled = (inputs - self.feature_mean) / (self.feature_variance + 0.01).sqrt()
+        scores: Tensor = self.layers(scaled.nan_to_num())
+        return scores
 
 
 def model() -> nn.Module:
     return Net()
 
 
-def part(path: Path, *places: int) -> Subset:
+def part(path: Path, *places: int) -> Subset[Any]:
     """Of every ten patients, those at these places."""
     patients = read(path)
     return Subset(patients, [row for row in range(len(patients)) if row % 10 in places])
 
 
-def dataset(node: Any) -> Subset:
+def dataset(node: Any) -> Subset[Any]:
     return part(node.data, *range(3, 10))
 
 
-def holdout(node: Any) -> Subset:
+def holdout(node: Any) -> Subset[Any]:
     return part(node.data, 1, 2)
 
 
-def validation_dataset() -> ConcatDataset:
+def validation_dataset() -> ConcatDataset[Any]:
     """A real consortium would agree on a small set of its own."""
     return ConcatDataset([part(DATA / f"{name}.csv", 0) for name in HOSPITALS])
 
 
-def test_dataset() -> ConcatDataset:
+def test_dataset() -> ConcatDataset[Any]:
     return ConcatDataset([part(DATA / f"{name}.csv", 1, 2) for name in HOSPITALS])

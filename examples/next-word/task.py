@@ -11,7 +11,7 @@ from torch.utils.data import ConcatDataset, TensorDataset
 
 WORDS, LENGTH = 2000, 20
 
-spoken = defaultdict(list)
+spoken = defaultdict[str, list[str]](list)
 for path in sorted(Path(__file__).with_name("data").glob("*.txt")):
     for speech in re.split(r"\n\s*\n", path.read_text("utf-8-sig").strip()):
         speaker, _, lines = speech.partition("\n")
@@ -37,7 +37,8 @@ class Net(nn.Module):
         self.head = nn.Linear(64, WORDS)
 
     def forward(self, words: Tensor) -> Tensor:
-        return self.head(self.lstm(self.embed(words))[0])
+        scores: Tensor = self.head(self.lstm(self.embed(words))[0])
+        return scores
 
 
 def model() -> nn.Module:
@@ -53,6 +54,6 @@ def loss(outputs: Tensor, targets: Tensor) -> Tensor:
     return nn.functional.cross_entropy(outputs.flatten(0, 1), targets.flatten())
 
 
-def test_dataset() -> ConcatDataset:
+def test_dataset() -> ConcatDataset[Any]:
     """The last tenth of what each speaker says."""
     return ConcatDataset([passages(words[9 * len(words) // 10 :]) for words in speakers])
