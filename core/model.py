@@ -34,7 +34,8 @@ def chunk_kind(tensor: Tensor) -> bytes:
 
 
 def encode_weights(weights: Weights) -> bytes:
-    return safetensors.numpy.save(weights)
+    # The library writes an array's memory as it lies, whatever its strides.
+    return safetensors.numpy.save({name: np.require(array, requirements="C") for name, array in weights.items()})
 
 
 def decode_weights(data: bytes) -> Weights:

@@ -22,10 +22,12 @@ def draw_sheet(pictures: dict[tuple[str, str], Weights], path: Path) -> None:
     if not rows:
         return
     width = min(_MOST_SHOWN, max(len(images) for _, _, images in rows))
-    figure = Figure(
-        (3.2 + 0.8 * width, 0.85 * len(rows) + 0.3 * sum(bool(row[0]) for row in rows)), layout="constrained"
-    )
-    for panels, (title, label, images) in zip(figure.subplots(len(rows), width, squeeze=False), rows, strict=True):
+    figure = Figure((1.05 * width, 1.1 * len(rows)))
+    for panels, (title, label, images) in zip(
+        figure.subplots(len(rows), width, squeeze=False, gridspec_kw={"wspace": 0.05, "hspace": 0.35}),
+        rows,
+        strict=True,
+    ):
         for panel, image in zip(panels, images, strict=False):
             panel.imshow(_viewable(image), cmap="gray", vmin=0, vmax=1, interpolation="nearest", aspect="auto")
         for place, panel in enumerate(panels):
@@ -33,7 +35,7 @@ def draw_sheet(pictures: dict[tuple[str, str], Weights], path: Path) -> None:
         panels[0].set_ylabel(textwrap.fill(label, 34), rotation=0, ha="right", va="center", parse_math=False)
         if title:
             panels[0].set_title(title, loc="left", weight="bold", fontsize=10, parse_math=False)
-    figure.savefig(path, dpi=110)
+    figure.savefig(path, dpi=110, bbox_inches="tight")
 
 
 def _viewable(image: Array) -> Array:

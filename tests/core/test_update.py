@@ -6,6 +6,7 @@ from hypothesis.extra.numpy import arrays
 
 from fedledger.answer import Answer, Slot, answer_size
 from fedledger.errors import Malformed
+from fedledger.model import decode_weights, encode_weights, same_bits
 from fedledger.update import Diverged, Update
 from fedledger.wire.messages import Domain
 
@@ -81,3 +82,12 @@ def test_salts_hide_equal_updates_and_differ_by_chunk():
 
 def test_an_answer_is_about_half_the_size_of_floats():
     assert answer_size(layout_of(80_202)) / (4 * 80_202) < 0.502
+
+
+def test_arrays_of_any_strides_are_stored_as_they_read():
+    arrays = {
+        "turned": np.arange(24.0).reshape(2, 3, 4).transpose(2, 0, 1),
+        "spaced": np.arange(9)[::2],
+        "one": np.array(1),
+    }
+    assert same_bits(decode_weights(encode_weights(arrays)), arrays)
