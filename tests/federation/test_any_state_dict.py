@@ -71,7 +71,7 @@ def plain_average(task):
         for index in range(NODES):
             model, data = task.model(), task.module.share(index, NODES)
             model.load_state_dict(state)
-            optimizer = torch.optim.SGD([it for it in model.parameters() if it.requires_grad], lr=0.1)
+            optimizer = task.optimizer(model)
             for inputs, targets in torch.utils.data.DataLoader(data, 15, shuffle=True, drop_last=True):
                 optimizer.zero_grad()
                 torch.nn.functional.cross_entropy(model(inputs), targets).backward()
