@@ -45,7 +45,7 @@ RUNS = {
     "local-2": silo(8, 128, 1.25, privacy=local(2.0)),
     "local-1": silo(6, 128, 1.0, privacy=local(1.0)),
     "silo": silo(20, 64, 0.05, defences=["mean"]),
-    "silo-homomorphic": silo(20, 64, 0.05, defences=[{"hiding": "homomorphic"}]),
+    "silo-homomorphic": silo(8, 64, 0.05, defences=[{"hiding": "homomorphic"}]),
     "central-8": device(80, 250, 0.1, 2, privacy=central(8.0, 1.5, 0.3, 0.6), defences=["mean"]),
     "central-4": device(40, 200, 0.1, privacy=central(4.0, 2.0, 0.2), defences=["mean"]),
     "central-2": device(30, 200, 0.1, privacy=central(2.0, 1.5, 0.15), defences=["mean"]),
