@@ -89,7 +89,7 @@ class Aggregator:
         """
         trail, skipped = self.trail, 0
         if not trail.rounds:
-            space.announce(self.archive.agreement, self.folder)
+            space.announce(self.archive.agreement, self.archive.frozen, self.folder)
         hiding = Hiding(self.archive, Notebook(self.folder.private / "stages"), ask or self.board.ask)
         while True:
             trail.refresh()

@@ -8,6 +8,7 @@ import numpy as np
 from fedledger.agreement import Agreement
 from fedledger.answer import answer_size
 from fedledger.folder import Folder
+from fedledger.layout import Weights
 
 log = logging.getLogger(__name__)
 
@@ -27,9 +28,11 @@ def expected_bytes(agreement: Agreement) -> int:
     return 2 * model + terms.rounds * (terms.round_size * (update + _BYTES_A_TURN) + model + 4 * layout.size + carried)
 
 
-def announce(agreement: Agreement, folder: Folder) -> None:
-    needed, free = expected_bytes(agreement), shutil.disk_usage(folder.path).free
-    log.info("the run will store about %s; `fedledger prune` frees most of it", _size(needed))
+def announce(agreement: Agreement, frozen: Weights, folder: Folder) -> None:
+    """Frozen tensors are stored once, and again in the latest model."""
+    needed = expected_bytes(agreement) + 2 * sum(array.nbytes for array in frozen.values())
+    free = shutil.disk_usage(folder.path).free
+    log.info("the run will store about %s; `fedledger prune` frees old updates", _size(needed))
     if needed > free and not folder.store_url:
         log.warning("only %s is free at %s", _size(free), folder.path)
 
