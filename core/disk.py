@@ -40,3 +40,8 @@ def _sync(folder: Path) -> None:
         os.fsync(handle)
     finally:
         os.close(handle)
+
+
+def occupied(path: Path) -> bool:
+    """Whether `path` is a file, or a folder that holds something."""
+    return path.exists() and (path.is_file() or any(path.iterdir()))

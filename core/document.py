@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from fedledger.errors import Malformed
 
 Hash = Annotated[str, Field(pattern=r"^0x[0-9a-f]{64}$")]
+Hex = Annotated[str, Field(pattern=r"^0x([0-9a-f]{2})*$")]
 NO_HASH = "0x" + "00" * 32
 
 

@@ -8,7 +8,7 @@ from typing import Literal
 
 from filelock import FileLock, Timeout
 
-from fedledger.disk import write_durably
+from fedledger.disk import occupied, write_durably
 from fedledger.document import Document, Hash
 from fedledger.errors import BadInput
 from fedledger.seeds import Secrets
@@ -66,7 +66,7 @@ class Folder:
     def claim(self) -> Iterator[None]:
         """Makes the folder if it is new, and keeps every other writer out."""
         ours = self.deployed or self.staging.is_dir()
-        if self.path.exists() and not ours and (self.path.is_file() or any(self.path.iterdir())):
+        if not ours and occupied(self.path):
             raise BadInput(f"{self.path} already holds something else; name a new or empty folder")
         self.private.mkdir(mode=0o700, parents=True, exist_ok=True)
         self.staging.mkdir(exist_ok=True)

@@ -9,7 +9,7 @@ from fedledger.wire.messages import Domain
 
 class Receipts:
     def __init__(self, folder: Path, domain: Domain) -> None:
-        self._folder = folder / "receipts" / f"{domain.chain_id}-{domain.contract}"
+        self._folder = folder / "receipts" / domain.name
 
     def keep(self, round: int, root: bytes, signature: bytes) -> None:
         write_durably(self._folder / f"{round}.receipt", root + signature)

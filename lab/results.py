@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from joblib import Parallel, delayed
 
-from fedledger.disk import write_durably
+from fedledger.disk import occupied, write_durably
 from fedledger.errors import BadInput
 from fedledger.folder import exclusive
 from fedledger.lab.federation.cluster import Cluster
@@ -22,7 +22,7 @@ Part = TypeVar("Part")
 @contextmanager
 def claimed(out: Path, parts: str) -> Iterator[None]:
     """`parts` is the folder inside `out` by which an earlier attempt is known."""
-    if out.exists() and not (out / parts).is_dir() and (out.is_file() or any(out.iterdir())):
+    if not (out / parts).is_dir() and occupied(out):
         raise BadInput(f"{out} already holds something else; name a new or empty folder")
     (out / parts).mkdir(parents=True, exist_ok=True)
     with exclusive(out / parts):

@@ -16,7 +16,7 @@ from fedledger.auditor.exports.bom import bill_of_materials
 from fedledger.auditor.exports.provenance import OnChain, Provenance, Signer
 from fedledger.contracts.archive import Archive
 from fedledger.contracts.trail import Trail
-from fedledger.disk import write_durably
+from fedledger.disk import occupied, write_durably
 from fedledger.document import from_hex, sha256, to_hex
 from fedledger.errors import BadInput, Failure
 from fedledger.model import model_hash, read_weights
@@ -31,7 +31,7 @@ PREDICATE_TYPE = "urn:fedledger:provenance:1"
 
 
 def require_empty(out: Path) -> None:
-    if out.exists() and (out.is_file() or any(out.iterdir())):
+    if occupied(out):
         raise BadInput(f"{out} already holds something; name a new or empty folder")
 
 

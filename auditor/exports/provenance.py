@@ -1,4 +1,4 @@
-"""What an export says. All of it but `audit` and `layout` can be read from the chain again, by anyone."""
+"""What an export says. Anyone can read its `chain` part from the chain again."""
 
 from typing import Self
 

@@ -9,10 +9,8 @@ from typing import Annotated, Literal, TypeVar
 from pydantic import Field
 
 from fedledger.disk import write_durably
-from fedledger.document import Document, Hash
+from fedledger.document import Document, Hash, Hex
 from fedledger.errors import Failure, Malformed
-
-Hex = Annotated[str, Field(pattern=r"^0x([0-9a-f]{2})*$")]
 
 
 class Genesis(Document):

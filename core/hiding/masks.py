@@ -3,13 +3,11 @@
 import hashlib
 from collections.abc import Collection
 from functools import cached_property, lru_cache
-from typing import Annotated
 
 from Crypto.Protocol.SecretSharing import Shamir
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
-from pydantic import Field
 
-from fedledger.document import Document, Hash, from_hex, to_hex
+from fedledger.document import Document, Hash, Hex, from_hex, to_hex
 from fedledger.errors import Malformed
 from fedledger.hiding.circle import Circle
 from fedledger.layout import Array
@@ -20,8 +18,6 @@ SECRET_SIZE = 32
 _HALVES = (slice(0, 16), slice(16, 32))
 # Masks are made in pieces that stay in the processor's cache.
 _PIECE = 2**15
-
-Hex = Annotated[str, Field(pattern=r"^0x([0-9a-f]{2})*$")]
 
 
 class Advert(Document):
