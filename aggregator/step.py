@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING
 
 from fedledger.aggregator.defence import Defence
 from fedledger.aggregator.reports import reports, size_weight
+from fedledger.aggregator.screens import sparse_mask
 from fedledger.aggregator.screens.screen import History, RoundView
-from fedledger.aggregator.screens.sparse_mask import kept
 from fedledger.agreement import Agreement
 from fedledger.document import to_hex
 from fedledger.exact.aggregate import Aggregate, combine, noisy_mean, private_clips
 from fedledger.exact.threads import one_blas_thread
 from fedledger.hiding.grid import Total
-from fedledger.layout import Weights
+from fedledger.layout import Array, Layout, Weights
 from fedledger.notes import Notes
 from fedledger.record import ONE, Entry, Evidence, Kernel, Measurement, Offence, Part, Recipe, Reports
 from fedledger.seeds import Secrets, derive
@@ -90,9 +90,13 @@ class Step:
             next_state |= {f"{name}|{key}": array for key, array in own.state.items()}
         return Judgement(measurements, findings, next_state)
 
+    def mask(self, layout: Layout, findings: Weights) -> Array | None:
+        """The aggregator writes the findings, so a mask among them counts only if the agreement asks for one."""
+        return sparse_mask.kept(layout, findings) if sparse_mask.NAME in self.defence.screens else None
+
     def masked(self, view: RoundView, findings: Weights) -> RoundView:
         """The view that is combined: under Fed-SMP, with the updates cut to the round's mask."""
-        return replace(view, updates=view.updates.within(kept(view.updates.layout, findings)), findings=findings)
+        return replace(view, updates=view.updates.within(self.mask(view.updates.layout, findings)), findings=findings)
 
     def evidence(self, measurements: dict[str, Measurement]) -> list[Evidence]:
         """The limits are calibrated on plain updates, so blurred ones cost stake only where no noise could mislead."""
@@ -146,7 +150,7 @@ class Step:
         if mechanism and recipe.kernel is Kernel.NOISY_SUM:
             # Bound to the inputs, so that not even a copy of the run, resumed twice, adds one noise to two sums.
             inputs = (f"{node}:{attendance.commitments[node].hex()}" for node in sorted(attendance.answered))
-            mask = kept(updates.layout, view.findings)
+            mask = self.mask(updates.layout, view.findings)
             return noisy_mean(updates, recipe.clips, mechanism, derive(noise_seed, *inputs), mask)
         if attendance.total and recipe.kernel is Kernel.HIDDEN_SUM:
             return attendance.total.mean

@@ -7,6 +7,8 @@ import pytest
 from safetensors.numpy import load_file
 
 from fedledger.aggregator.inbox import Inbox
+from fedledger.aggregator.screens.sparse_mask import kept
+from fedledger.aggregator.step import Step
 from fedledger.auditor import VerificationFailed, verify
 from fedledger.auditor.target import Target
 from fedledger.hiding.stages import Stage
@@ -110,6 +112,22 @@ def test_fed_smp_moves_and_noises_only_its_mask(tmp_path):
     moved = load_file(run.folder / "store/rounds/00001/aggregate.safetensors")["values"]
     assert np.count_nonzero(moved) / len(moved) == pytest.approx(0.25, abs=0.001)
     assert run.verdict.verified
+
+
+def test_a_mask_that_nobody_agreed_on_fails_the_audit(tmp_path, monkeypatch):
+    judge = Step.judge
+
+    def slip_in_a_mask(step, view, *rest, **named):
+        judgement = judge(step, view, *rest, **named)
+        judgement.findings["fed-smp|mask"] = np.packbits(np.arange(view.updates.layout.parameter_size) % 2)
+        return judgement
+
+    with monkeypatch.context() as cheating:
+        cheating.setattr(Step, "judge", slip_in_a_mask)
+        cheating.setattr(Step, "mask", staticmethod(kept))
+        run = run_here(project(tmp_path, "nodes = 3\nrounds = 1"))
+    with pytest.raises(VerificationFailed, match="round 1"):
+        verify(run.folder)
 
 
 def test_weak_dp_replays_and_claims_no_epsilon(tmp_path):
