@@ -39,7 +39,7 @@ class Inbox:
 
     def wanted(self, number: int, node: NodeTrail) -> RoundTrail:
         round = self._trail.open_round
-        if round is None or round.number != number or number <= self._closed:
+        if round is None or round.number != number or self.closed(round):
             raise NotWanted(f"round {number} is not open")
         if node.index not in round.selected or node.status is not Status.ACTIVE:
             raise NotWanted(f"node {node.index} has no turn in round {number}")

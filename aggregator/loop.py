@@ -24,7 +24,7 @@ from fedledger.contracts.membership import undo_void_penalties
 from fedledger.contracts.trail import Trail
 from fedledger.contracts.values import Outcome, SealedEvidence, Status, compact
 from fedledger.document import NO_HASH, to_hex
-from fedledger.errors import BadInput, Failure
+from fedledger.errors import BadInput, Failure, Stalled
 from fedledger.exact.aggregate import Aggregate
 from fedledger.exact.step import next_model
 from fedledger.folder import Deployment, Folder
@@ -44,10 +44,6 @@ log = logging.getLogger(__name__)
 MAX_SKIPPED = 3
 POLL_SECONDS = 0.2
 _OVERTAKEN = ("EntriesDifferFromCommitments", "WrongPhase", "NotBonded", "OnlyAggregator")
-
-
-class Stalled(Failure):
-    pass
 
 
 class Aggregator:

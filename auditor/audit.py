@@ -42,8 +42,6 @@ def require(condition: object, fault: str) -> None:
 
 
 class Audit:
-    """`names` and `latest_model` are read before the chain is, so that a live run cannot get ahead of them."""
-
     def __init__(
         self,
         target: Target,
@@ -153,7 +151,7 @@ class Replay:
     def updates(self) -> Updates:
         return self.audit.inner_archive.updates(self.answers)
 
-    @property
+    @cached_property
     def attendance(self) -> Attendance:
         round, concealed = self.round, frozenset(hidden_updates(self.answers))
         return Attendance(

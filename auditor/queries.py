@@ -4,7 +4,6 @@ from functools import cached_property
 from pathlib import Path
 
 from fedledger.accounting import MICRO
-from fedledger.aggregator.defence import Defence
 from fedledger.auditor.explaining import explain
 from fedledger.auditor.target import Target
 from fedledger.contracts.archive import Archive
@@ -22,14 +21,14 @@ class Queries:
     """Metrics and site names come from the store, and are left out where the caller cannot read it."""
 
     def __init__(self, target: Target, trail: Trail | None = None) -> None:
-        self._target = target
-        self._trail = trail or target.trail()
+        self.target = target
+        self.trail = trail or target.trail()
 
     def rounds(self) -> list[Row]:
-        return [self._round(round) for round in self._trail.rounds if round.outcome]
+        return [self._round(round) for round in self.trail.rounds if round.outcome]
 
     def round(self, number: int) -> Row:
-        trail = self._trail
+        trail = self.trail
         round = trail.finalised(number)
         assert round.outcome
         row = self._round(round) | {
@@ -47,19 +46,18 @@ class Queries:
             ],
             "transactions": list(round.transactions),
         }
-        if self._archive and not round.void:
-            row["self_reported"] = self._archive.record(number).reports.model_dump()
-        if self._archive and self._target.reads_updates(trail) and not round.void:
-            row["screens"] = screen_rows(self._archive, number)
+        if self.archive and not round.void:
+            row["self_reported"] = self.archive.record(number).reports.model_dump()
+        if self.archive and self.target.reads_updates(trail) and not round.void:
+            row["screens"] = screen_rows(self.archive, number)
         return row
 
     def nodes(self) -> list[Row]:
-        members = self._trail.federation.members(0, len(self._trail.nodes))
-        return [self._node(node, member) for node, member in zip(self._trail.nodes, members, strict=True)]
+        return [self._node(node, member) for node, member in zip(self.trail.nodes, self._members, strict=True)]
 
     def node(self, name: str) -> Row:
         """Takes an index, an address or a site's name."""
-        trail = self._trail
+        trail = self.trail
         found = [node for node in trail.nodes if name.lower() in (str(node.index), node.address.lower())]
         found += [node for node in trail.nodes if self._name(node) == name and node not in found]
         if not found:
@@ -90,7 +88,7 @@ class Queries:
 
     def trigger(self, node: int) -> bytes:
         """A node may fetch the trigger that was found against it, and no other."""
-        target, trail = self._target, self._trail
+        target, trail = self.target, self.trail
         if target.reads_updates(trail):
             return target.required_archive(trail).trigger(node)
         if (client := target.client(trail)) and target.key and target.key.address == trail.nodes[node].address:
@@ -101,7 +99,7 @@ class Queries:
         """The round that made a weights file. Round 0 is the starting model."""
         if not path.is_file():
             raise BadInput(f"there is no file {path}; name a .safetensors file")
-        archive, trail = self._target.required_archive(self._trail), self._trail
+        archive, trail = self.target.required_archive(self.trail), self.trail
         layout = archive.agreement.layout
         try:
             weights = read_weights(path)
@@ -125,19 +123,23 @@ class Queries:
         raise Failure(f"no round of this federation made {path}")
 
     @cached_property
-    def _archive(self) -> Archive | None:
+    def archive(self) -> Archive | None:
         try:
-            return self._target.archive(self._trail)
+            return self.target.archive(self.trail)
         except Denied:
             # A suspended node may not read the store, and must still be able to see why it was suspended.
             return None
 
+    @cached_property
+    def _members(self) -> list[Member]:
+        return self.trail.federation.members(0, len(self.trail.nodes))
+
     def _name(self, node: NodeTrail) -> str | None:
-        return self._archive.agreement.terms.site_name(node.index) if self._archive else None
+        return self.archive.agreement.terms.site_name(node.index) if self.archive else None
 
     def _round(self, round: RoundTrail) -> Row:
         assert round.outcome
-        federation = self._trail.federation
+        federation = self.trail.federation
         receipts = (federation.connection.request("eth_getTransactionReceipt", it) for it in round.transactions)
         return {
             "round": round.number,
@@ -147,11 +149,11 @@ class Queries:
             "gas": sum(int(receipt["gasUsed"], 16) for receipt in receipts),
             "epsilon": round.outcome.epsilon / MICRO if federation.terms.epsilon else None,
             "overturned": round.void,
-            "metrics": self._archive.record(round.number).metrics if self._archive and not round.void else {},
+            "metrics": self.archive.record(round.number).metrics if self.archive and not round.void else {},
         }
 
     def _node(self, node: NodeTrail, member: Member) -> Row:
-        stake = self._trail.federation.terms.stake
+        stake = self.trail.federation.terms.stake
         return {
             "index": node.index,
             "name": self._name(node),
@@ -168,6 +170,9 @@ class Queries:
 
 
 def screen_rows(archive: Archive, round: int) -> dict[str, Row]:
+    # Imported here, since the rules load a compiler that no other query needs.
+    from fedledger.aggregator.defence import Defence
+
     screens, policy = Defence.of(archive.agreement.terms, None).screens, archive.agreement.policy
     return {
         name: {

@@ -60,14 +60,22 @@ class Verifier:
         self._target = target
         self._config = config
         self._begun = False
+        self._remembered: str | None = None
+        self._chain: EmbeddedChain | None = None
         self._replayed: list[RoundTrail] = []
         self._passed: dict[str, None] = {}
         self._skipped: dict[str, str] = {}
         self._fault: Fault | None = None
 
     def whole(self, head: str | None, progress: Progress) -> Verdict:
+        """Goes on from where `follow` stopped, if it was called."""
         with suppress(_Stopped):
-            self._begin(head)
+            if self._begun:
+                self.audit.names, self.audit.latest_model = self._files()
+                self._read_on()
+                self._require_heads(head)
+            else:
+                self._begin(head)
             self._replay(progress)
             for check in (run_checks.inventory, *[run_checks.latest_model] * bool(self._target.folder)):
                 with self._check(check, self.audit.trail.tip):
@@ -89,23 +97,33 @@ class Verifier:
             return False
         trail = self.audit.trail
         url = trail.url
-        trail.refresh()
+        with suppress(_Stopped):
+            self._read_on()
         judged = [*self._replayed[-1:], *([self._current] if self._fault else [])]
         return url != trail.url or any(it.void or it not in trail.rounds[it.number - 1 : it.number] for it in judged)
 
     def _begin(self, head: str | None) -> None:
         audit = self.audit = self._open()
-        trail, folder = audit.trail, self._target.folder
-        # On another chain a reorganisation may rightly drop the block that the folder remembers.
-        own = folder.deployment().head if folder and trail.federation.connection.embedded else None
-        if heads := [it for it in (head, own) if it]:
-            with self._check("head", len(trail.rounds)):
-                for remembered in heads:
-                    require(trail.holds(remembered), f"the chain no longer holds block {remembered}")
+        self._require_heads(head)
         for check in run_checks.BEFORE_ROUNDS:
             with self._check(check, 0):
                 check(audit)
         self._begun = True
+
+    def _read_on(self) -> None:
+        if self._chain:
+            with self._check("journal", 0):
+                self._chain.catch_up()
+        self.audit.trail.refresh()
+
+    def _require_heads(self, head: str | None) -> None:
+        trail = self.audit.trail
+        # On another chain a reorganisation may rightly drop the block that the folder remembers.
+        own = self._remembered if trail.federation.connection.embedded else None
+        if heads := [it for it in (head, own) if it]:
+            with self._check("head", len(trail.rounds)):
+                for remembered in heads:
+                    require(trail.holds(remembered), f"the chain no longer holds block {remembered}")
 
     def _replay(self, progress: Progress, through: int | None = None) -> None:
         line = [round for round in self.audit.trail.line if round.number <= (through or round.number)]
@@ -141,15 +159,22 @@ class Verifier:
             names = set(source.names()) if source else None
             trail.refresh()
             return Audit(target, trail, self._config, names, None)
-        names = set(folder.store.names())
-        model = folder.model.read_bytes() if folder.model.is_file() else None
+        names, model = self._files()
         if target.url:
             return Audit(target, target.trail(), self._config, names, model)
         with self._check("journal", 0):
-            trail = target.trail(chain := EmbeddedChain.replay(folder.chain))
+            self._chain = chain = EmbeddedChain.replay(folder.chain)
+            trail = target.trail(chain)
             if chain.torn and trail.finished:
                 raise BrokenJournal(trail.block + 1, "its last line is cut short; if a crash did that, resume the run")
         return Audit(target, trail, self._config, names, model)
+
+    def _files(self) -> tuple[set[str], bytes | None]:
+        """Read before the chain is, as the folder's head is, so that a live run cannot get ahead of them."""
+        folder = self._target.folder
+        assert folder
+        self._remembered = folder.deployment().head
+        return set(folder.store.names()), folder.model.read_bytes() if folder.model.is_file() else None
 
     @contextmanager
     def _check(self, check: str | Callable[..., None], round: int) -> Iterator[None]:

@@ -8,6 +8,7 @@ from eth_account.signers.local import LocalAccount
 
 from fedledger.auditor.disputes import dispute
 from fedledger.auditor.holding import KeyHolder
+from fedledger.auditor.queries import Queries
 from fedledger.auditor.report.page import require_free, write_report
 from fedledger.auditor.settling import settle
 from fedledger.auditor.target import Target
@@ -39,7 +40,7 @@ class _Page:
     def update(self, verdict: Verdict, trail: Trail) -> None:
         started, news = time.monotonic(), (verdict.last_round, verdict.fault, trail.block)
         if news != self._shown and (started >= self._next or verdict.fault or trail.finished):
-            write_report(self._path, self._target, verdict, trail)
+            write_report(self._path, self._target, verdict, Queries(self._target, trail))
             self._shown, self._next = news, started + 20 * (time.monotonic() - started)
 
 

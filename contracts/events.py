@@ -1,10 +1,10 @@
 """Reads a federation's events from the chain, in order."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 from eth_abi import decode
 from eth_utils.abi import collapse_if_tuple, event_abi_to_log_topic
 from web3.exceptions import Web3RPCError
@@ -15,9 +15,10 @@ from fedledger.errors import Unreachable
 
 _BLOCKS_PER_QUERY = 2_000
 
+Reader = Callable[[bytes, bytes], dict[str, Any]]
 
-@dataclass(frozen=True)
-class Event:
+
+class Event(NamedTuple):
     name: str
     fields: dict[str, Any]
     block: int
@@ -26,12 +27,10 @@ class Event:
 
 def read_events(federation: Federation, first: int, last: int) -> Iterator[Event]:
     for log in _logs(federation, first, last):
-        if log["topics"] and log["topics"][0] in _declared():
-            name, inputs, types = _declared()[log["topics"][0]]
-            # Indexed fields come first and are static, so topics and data decode as two plain tuples.
-            topics, indexed = b"".join(map(from_hex, log["topics"][1:])), len(log["topics"]) - 1
-            decoded = (*decode(types[:indexed], topics), *decode(types[indexed:], from_hex(log["data"])))
-            yield Event(name, _by_name(inputs, decoded), int(log["blockNumber"], 16), log["transactionHash"])
+        if log["topics"] and (declared := _declared().get(log["topics"][0])):
+            name, read = declared
+            topics = b"".join(map(from_hex, log["topics"][1:]))
+            yield Event(name, read(topics, from_hex(log["data"])), int(log["blockNumber"], 16), log["transactionHash"])
 
 
 def _logs(federation: Federation, first: int, last: int) -> Iterator[Any]:
@@ -51,16 +50,19 @@ def _logs(federation: Federation, first: int, last: int) -> Iterator[Any]:
 
 
 @cache
-def _declared() -> dict[str, tuple[str, list[Any], list[str]]]:
-    """Strings are read as bytes: the chain does not check that they are UTF-8, and a bad one must stop no reader."""
+def _declared() -> dict[str, tuple[str, Reader]]:
     return {
-        to_hex(event_abi_to_log_topic(event)): (
-            name,
-            event["inputs"],
-            [collapse_if_tuple(field).replace("string", "bytes") for field in event["inputs"]],
-        )
+        to_hex(event_abi_to_log_topic(event)): (name, _PER_NODE.get(name) or _reader(event["inputs"]))
         for name, event in abi("event").items()
     }
+
+
+def _reader(inputs: list[Any]) -> Reader:
+    """Strings are read as bytes: the chain does not check that they are UTF-8, and a bad one must stop no reader."""
+    types = [collapse_if_tuple(field).replace("string", "bytes") for field in inputs]
+    indexed = sum(field["indexed"] for field in inputs)
+    # Indexed fields come first and are static, so topics and data decode as two plain tuples.
+    return lambda topics, data: _by_name(inputs, (*decode(types[:indexed], topics), *decode(types[indexed:], data)))
 
 
 def _by_name(inputs: list[Any], decoded: tuple[Any, ...]) -> dict[str, Any]:
@@ -72,3 +74,31 @@ def _by_name(inputs: list[Any], decoded: tuple[Any, ...]) -> dict[str, Any]:
         return _by_name(described["components"], value) if described["type"] == "tuple" else value
 
     return {described["name"]: field(described, value) for described, value in zip(inputs, decoded, strict=True)}
+
+
+# The events that grow with nodes and rounds are read word by word, since eth-abi takes 30 microseconds for an entry.
+
+
+def _numbers(words: bytes) -> list[int]:
+    """Of up to 64 bits each."""
+    numbers: list[int] = np.frombuffer(words, ">u8")[3::4].tolist()
+    return numbers
+
+
+def _committed(topics: bytes, data: bytes) -> dict[str, Any]:
+    return {"round": int.from_bytes(topics), "node": int.from_bytes(data[:32]), "root": data[32:]}
+
+
+def _opened(topics: bytes, data: bytes) -> dict[str, Any]:
+    numbers, seeds = _numbers(data), [data[32 * word : 32 * word + 32] for word in (3, 4, 5)]
+    return {"round": int.from_bytes(topics), "deadline": numbers[1], "basis": numbers[2], "seeds": seeds} | {
+        "selected": numbers[8:]
+    }
+
+
+def _finalised(topics: bytes, data: bytes) -> dict[str, Any]:
+    outcome = (*_numbers(data[:128]), *(data[start : start + 32] for start in range(128, 256, 32)))
+    return {"round": int.from_bytes(topics), "outcome": dict(enumerate(outcome)), "entries": data[320:]}
+
+
+_PER_NODE: dict[str, Reader] = {"Committed": _committed, "RoundOpened": _opened, "RoundFinalised": _finalised}

@@ -1,8 +1,10 @@
 """What a federation's events add up to."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
+import numpy as np
 from eth_utils.address import to_checksum_address
 
 from fedledger.contracts.events import Event
@@ -17,8 +19,14 @@ from fedledger.contracts.values import (
     from_struct,
     named,
 )
-from fedledger.document import from_hex, to_hex
+from fedledger.document import to_hex
+from fedledger.layout import Array
 from fedledger.record import Entry, Evidence, Offence, Part
+
+# An entry's five words.
+_ENTRY = np.dtype(
+    {"names": list(Entry.model_fields), "formats": [*[">u4"] * 4, "V32"], "offsets": [28, 60, 92, 124, 128]}
+)
 
 
 @dataclass
@@ -58,7 +66,10 @@ class NodeTrail:
 
 @dataclass
 class RoundTrail:
-    """A round is void once it or one that it builds on is overturned, or if its aggregator left it open."""
+    """A round is void once it or one that it builds on is overturned, or if its aggregator left it open.
+
+    `committed` holds the roots that nodes sent themselves. The entries are decoded when they are asked for.
+    """
 
     number: int
     parent: int
@@ -68,19 +79,39 @@ class RoundTrail:
     basis: int
     seeds: tuple[str, ...]
     selected: list[int]
-    commitments: dict[int, bytes] = field(default_factory=dict)
+    committed: dict[int, bytes] = field(default_factory=dict)
     outcome: Outcome | None = None
     finalised_at: int = 0
     finalised_in: str = ""
-    entries: list[Entry] = field(default_factory=list)
+    encoded_entries: bytes = b""
     evidence: list[Evidence] = field(default_factory=list)
     transactions: dict[str, None] = field(default_factory=dict)
     void: bool = False
     impeached_by: list[str] = field(default_factory=list)
     overturned_by: str | None = None
 
+    @property
+    def commitments(self) -> dict[int, bytes]:
+        return self._roots if self.outcome else self.committed
+
+    @property
+    def entries(self) -> list[Entry]:
+        return [
+            Entry(node=node, part=part, weight=weight, clip=clip, root=to_hex(root))
+            for node, part, weight, clip, root in self._table.tolist()
+        ]
+
     def nodes(self, *parts: Part) -> list[int]:
-        return [entry.node for entry in self.entries if entry.part in parts]
+        nodes, played = (self._table[name].tolist() for name in ("node", "part"))
+        return [node for node, part in zip(nodes, played, strict=True) if part in parts]
+
+    @property
+    def _table(self) -> Array:
+        return np.frombuffer(self.encoded_entries, _ENTRY)
+
+    @cached_property
+    def _roots(self) -> dict[int, bytes]:
+        return dict(self._table[["node", "root"]].tolist())
 
 
 @dataclass(frozen=True)
@@ -180,10 +211,9 @@ class Folded:
         round = self.rounds[fields["round"] - 1]
         match event.name:
             case "Committed":
-                round.commitments[fields["node"]] = fields["root"]
+                round.committed[fields["node"]] = fields["root"]
             case "RoundFinalised":
-                round.entries = [from_struct(Entry, entry) for entry in fields["entries"]]
-                round.commitments = {entry.node: from_hex(entry.root) for entry in round.entries}
+                round.encoded_entries = fields["entries"]
                 round.finalised_at, round.outcome = event.block, from_struct(Outcome, fields["outcome"])
                 round.finalised_in = event.transaction
                 self.line.append(round)

@@ -2,8 +2,8 @@
 
 import hashlib
 import secrets
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from itertools import pairwise
 from typing import Self
 
 import numpy as np
@@ -94,24 +94,23 @@ class Answer:
         return b"".join((HIDDEN_MAGIC if self.hidden else MAGIC, self.signature, self.salt_key, *arrays, self.tail))
 
     def open(self, layout: Layout, index: int) -> Opening:
-        salt, exponent, values = self._chunks(layout)[index]
+        salt, exponent, values = list(self._chunks(layout))[index]
         return Opening(index, salt, exponent + values, merkle.proof(self._leaves(layout), index))
 
-    def _chunks(self, layout: Layout) -> list[tuple[bytes, bytes, memoryview]]:
+    def _chunks(self, layout: Layout) -> Iterator[tuple[bytes, bytes, memoryview]]:
         """Each chunk's salt, exponent and values. The tail is never opened, so it is one chunk."""
-        parts = []
+        salts = hashlib.shake_256(self.salt_key).digest(SALT_SIZE * (layout.chunks + 1))
         if self.update:
             values, exponents = self.update.values.data.cast("B"), self.update.exponents.tobytes()
-            bounds = enumerate(pairwise((2 * layout.starts).tolist()))
-            parts = [(exponents[index : index + 1], values[start:stop]) for index, (start, stop) in bounds]
-        if self.tail or not parts:
-            parts.append((b"", memoryview(self.tail)))
-        salts = hashlib.shake_256(self.salt_key).digest(SALT_SIZE * len(parts))
-        return [(salts[SALT_SIZE * index : SALT_SIZE * (index + 1)], *part) for index, part in enumerate(parts)]
+            for index, (start, stop) in enumerate(layout.bounds):
+                salt = salts[SALT_SIZE * index : SALT_SIZE * index + SALT_SIZE]
+                yield salt, exponents[index : index + 1], values[2 * start : 2 * stop]
+        if self.tail or not self.update:
+            yield salts[-SALT_SIZE:] if self.update else salts[:SALT_SIZE], b"", memoryview(self.tail)
 
     def _leaves(self, layout: Layout) -> list[bytes]:
         binding = self.slot.binding
-        return [merkle.leaf(index, binding, *chunk) for index, chunk in enumerate(self._chunks(layout))]
+        return merkle.leaves(b"".join((binding, *chunk)) for chunk in self._chunks(layout))
 
 
 def hidden_updates(answers: dict[int, Answer]) -> dict[int, bytes]:

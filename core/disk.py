@@ -5,25 +5,33 @@ import tempfile
 from pathlib import Path
 
 
-def write_durably(path: Path, data: bytes, staging: Path | None = None) -> None:
-    """`staging` is a folder on the same file system, for callers whose folder may hold no stray file."""
+def write_durably(path: Path, data: bytes, staging: Path | None = None, spent: Path | None = None) -> None:
+    """`staging` is a folder on the same file system, for callers whose folder may hold no stray file.
+
+    `spent` is a file beside `path` that is needed no more. Writing over it is far cheaper than making a new one.
+    """
     try:
-        _replace(path, data, staging)
+        _replace(path, data, staging, spent)
     except OSError as error:
         raise OSError(error.errno, error.strerror, str(path)) from None
 
 
-def _replace(path: Path, data: bytes, staging: Path | None) -> None:
-    _make_folder(path.parent)
-    handle, temporary = tempfile.mkstemp(dir=staging or path.parent, prefix=".", suffix=".partial")
+def _replace(path: Path, data: bytes, staging: Path | None, spent: Path | None) -> None:
+    if spent:
+        temporary = str(spent.replace(path.with_name(".spent.partial")))
+        handle = os.open(temporary, os.O_WRONLY)
+    else:
+        _make_folder(path.parent)
+        handle, temporary = tempfile.mkstemp(dir=staging or path.parent, prefix=".", suffix=".partial")
     try:
         with os.fdopen(handle, "wb") as file:
             file.write(data)
-            file.flush()
+            file.truncate()
             os.fsync(file.fileno())
         os.replace(temporary, path)
-    finally:
+    except BaseException:
         Path(temporary).unlink(missing_ok=True)
+        raise
     _sync(path.parent)
 
 

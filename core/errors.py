@@ -27,3 +27,7 @@ class Unreachable(Failure):
 
 class Denied(Failure):
     """A server answered, and said no."""
+
+
+class Stalled(Failure):
+    """Several rounds in a row changed nothing."""

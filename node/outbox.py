@@ -39,9 +39,10 @@ class Outbox:
     ) -> Answer:
         answer = Answer.sign(self._layout, Slot(self._domain, round, node), update, key, notes)
         path = self._path(node, round)
-        write_durably(path, answer.encode())
-        for earlier in set(path.parent.iterdir()) - {path}:
-            earlier.unlink()
+        earlier = [it for it in path.parent.iterdir() if it != path] if path.parent.is_dir() else []
+        write_durably(path, answer.encode(), spent=earlier.pop() if earlier else None)
+        for leftover in earlier:
+            leftover.unlink(missing_ok=True)
         return answer
 
     def spent(self, node: int) -> int:

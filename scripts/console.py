@@ -1,6 +1,7 @@
 """What every command shares: exit statuses, errors, logs and the progress bar."""
 
 import errno
+import gc
 import json
 import logging
 import os
@@ -46,6 +47,8 @@ class _Commands(TyperGroup):
         logger = logging.getLogger("fedledger")
         logger.handlers, logger.propagate = [_Log()], False
         logger.setLevel(logging.INFO)
+        # Importing torch and web3 makes a million objects, which the collector would walk again and again.
+        gc.set_threshold(100_000)
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         try:
             return super().invoke(context)

@@ -1,7 +1,6 @@
 """What the report says about a federation's nodes and rounds."""
 
 from collections import Counter, defaultdict
-from contextlib import suppress
 from itertools import groupby
 from typing import Any
 
@@ -10,12 +9,10 @@ import numpy as np
 from fedledger.auditor.explaining import explain
 from fedledger.auditor.queries import Queries
 from fedledger.auditor.report import charts
-from fedledger.auditor.target import Target
 from fedledger.auditor.verdict import Verdict
 from fedledger.contracts.archive import Archive
 from fedledger.contracts.trail import Trail
 from fedledger.contracts.values import FULL_REPUTATION, Stage
-from fedledger.errors import Denied
 from fedledger.layout import Array
 from fedledger.model import decode_weights
 from fedledger.record import Offence, Part
@@ -28,10 +25,8 @@ _MOST_LISTED = 40
 _RETURNED = (Stage.REJECTED, Stage.EXPIRED, Stage.UNDONE, Stage.READMITTED)
 
 
-def contents(target: Target, trail: Trail, verdict: Verdict) -> dict[str, Any]:
-    queries, archive = Queries(target, trail), None
-    with suppress(Denied):
-        archive = target.archive(trail)
+def contents(queries: Queries, verdict: Verdict) -> dict[str, Any]:
+    target, trail, archive = queries.target, queries.trail, queries.archive
     rounds, nodes = queries.rounds(), queries.nodes()
     parts = _parts(trail, rounds)
     for row in rounds:

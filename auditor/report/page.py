@@ -5,11 +5,11 @@ from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from fedledger.auditor.queries import Queries
 from fedledger.auditor.report.charts import COLOURS
 from fedledger.auditor.report.contents import contents
 from fedledger.auditor.target import Target
 from fedledger.auditor.verdict import Verdict
-from fedledger.contracts.trail import Trail
 from fedledger.disk import write_durably
 from fedledger.errors import BadInput, Failure
 from fedledger.rows import one_line
@@ -22,11 +22,11 @@ def require_free(path: Path) -> None:
         raise BadInput(f"{path} exists and is no report, so it is not overwritten; name another file")
 
 
-def write_report(path: Path, target: Target, verdict: Verdict, trail: Trail | None = None) -> None:
+def write_report(path: Path, target: Target, verdict: Verdict, queries: Queries | None = None) -> None:
     """A run that fails its audit may be past reading, and then the page has only the verdict."""
     require_free(path)
     try:
-        found = contents(target, trail or target.trail(), verdict)
+        found = contents(queries or Queries(target), verdict)
     except Failure:
         if verdict.fault is None:
             raise

@@ -80,7 +80,7 @@ def one_machine(folder, kills):
         time.sleep(choose.uniform(0, 0.15))
         if run.poll() is not None:
             break
-        (run if kind == "run" else run.children()[0]).kill()
+        (run if kind == "run" else run.children()[0].children()[0]).kill()
         killed[kind] += 1
         if kind == "run":
             run.wait()

@@ -75,9 +75,9 @@ class EmbeddedChain:
         self.snapshot = snapshot
         self.torn = journal.torn
         self.backend = _Backend(genesis, snapshot)
-        self._journal = journal if writable else None
-        self._catch_up(journal, before)
-        self._clock_offset = self.head.timestamp - time.monotonic()
+        self._journal = journal
+        self._writable = writable
+        self.catch_up(before)
 
     @staticmethod
     def create(folder: Path, funded: Iterable[str]) -> None:
@@ -105,7 +105,7 @@ class EmbeddedChain:
     def read(cls, folder: Path) -> Self:
         """A copy of the chain as it stands, even while another process mines it."""
         with _snapshot_errors(folder):
-            return cls(_journal(folder), Snapshot.copy_of(folder / "snapshot.sqlite"), writable=False)
+            return cls(_journal(folder), Snapshot.view_of(folder / "snapshot.sqlite"), writable=False)
 
     @classmethod
     def replay(cls, folder: Path, before: int | None = None) -> Self:
@@ -124,7 +124,7 @@ class EmbeddedChain:
         return header.copy(timestamp=now)
 
     def submit(self, raw: bytes) -> bytes:
-        if self._journal is None:
+        if not self._writable:
             raise Refused("this copy of the chain is read-only")
         try:
             block = self._mine([raw], self.pending())
@@ -153,10 +153,11 @@ class EmbeddedChain:
             raise Refused(str(error)) from None
         return computation, GAS_LIMIT - computation.get_gas_remaining()
 
-    def _catch_up(self, journal: Journal, before: int | None) -> None:
+    def catch_up(self, before: int | None = None) -> None:
+        """Runs the blocks that the journal has gained."""
         known = self.head
         reached = 0
-        for reached, line in journal.blocks(known.block_number, before):
+        for reached, line in self._journal.blocks(known.block_number, before):
             try:
                 mined = known if reached == known.block_number else self._replay(line)
             except Refused as error:
@@ -166,6 +167,7 @@ class EmbeddedChain:
             self.snapshot.commit()
         if reached < known.block_number:
             raise BrokenJournal(known.block_number, "it ends before the snapshot does")
+        self._clock_offset = self.head.timestamp - time.monotonic()
 
     def _replay(self, line: Block) -> BlockHeaderAPI:
         return self._mine([from_hex(raw) for raw in line.transactions], self.pending(line.time)).header

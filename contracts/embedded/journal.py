@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterator
-from itertools import islice
 from pathlib import Path
 from typing import Annotated, Literal, TypeVar
 
@@ -38,6 +37,8 @@ class BrokenJournal(Failure):
 class Journal:
     def __init__(self, path: Path) -> None:
         self._path = path
+        # The last block read, and where its line starts.
+        self._mark = 0, 0
 
     @property
     def exists(self) -> bool:
@@ -60,10 +61,14 @@ class Journal:
 
     def blocks(self, first: int, stop: int | None) -> Iterator[tuple[int, Block]]:
         """Passes over a last line that has no end: a crash cut it short before anyone heard of the block."""
-        with self._path.open("rb") as file:
-            for number, line in islice(enumerate(file), max(first, 1), stop):
-                if line.endswith(b"\n"):
+        number, place = self._mark if self._mark[0] <= first else (0, 0)
+        with self._path.open("rb", 2**20) as file:
+            file.seek(place)
+            while (line := file.readline()).endswith(b"\n") and (stop is None or number < stop):
+                if number >= max(first, 1):
+                    self._mark = number, place
                     yield number, _parse(Block, line, number)
+                number, place = number + 1, place + len(line)
 
     def drop_torn_line(self) -> None:
         with self._path.open("r+b") as file:

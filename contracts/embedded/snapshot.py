@@ -22,16 +22,18 @@ class Snapshot(BaseDB):
     def __init__(self, path: Path | None = None) -> None:
         """Without a path it lives in memory."""
         self._sql = sqlite3.connect(path or ":memory:", check_same_thread=False)
+        self._memory: sqlite3.Connection | None = None
         # A power cut may lose the last commits, which the journal then supplies.
         self._sql.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;" + _SCHEMA)
 
     @classmethod
-    def copy_of(cls, path: Path) -> Self:
-        copy = cls()
+    def view_of(cls, path: Path) -> Self:
+        """The file as it stands now, read in place. A first write moves it to memory, and leaves the file alone."""
+        view = cls()
         if path.is_file():
-            with closing(sqlite3.connect(path)) as source:
-                source.backup(copy._sql)
-        return copy
+            view._memory, view._sql = view._sql, sqlite3.connect(path, check_same_thread=False)
+            view._sql.execute("BEGIN")
+        return view
 
     @property
     def empty(self) -> bool:
@@ -45,13 +47,13 @@ class Snapshot(BaseDB):
         return value
 
     def __setitem__(self, key: bytes, value: bytes) -> None:
-        self._sql.execute("REPLACE INTO state VALUES (?, ?)", (key, value))
+        self._writing().execute("REPLACE INTO state VALUES (?, ?)", (key, value))
 
     def __delitem__(self, key: bytes) -> None:
-        self._sql.execute("DELETE FROM state WHERE key = ?", (key,))
+        self._writing().execute("DELETE FROM state WHERE key = ?", (key,))
 
     def index(self, receipt: dict[str, Any]) -> None:
-        self._sql.execute("INSERT INTO receipts VALUES (?, ?)", (receipt["transactionHash"], json.dumps(receipt)))
+        self._writing().execute("INSERT INTO receipts VALUES (?, ?)", (receipt["transactionHash"], json.dumps(receipt)))
         block = int(receipt["blockNumber"], 16)
         self._sql.executemany(
             "INSERT INTO logs VALUES (?, ?, ?, ?, ?, ?, ?)",
@@ -73,10 +75,19 @@ class Snapshot(BaseDB):
         return [json.loads(log) for (log,) in self._sql.execute(query + " ORDER BY rowid", values)]
 
     def commit(self) -> None:
-        self._sql.commit()
+        # A view's transaction is what keeps it still.
+        if self._memory is None:
+            self._sql.commit()
 
     def rollback(self) -> None:
         self._sql.rollback()
 
     def close(self) -> None:
         self._sql.close()
+
+    def _writing(self) -> sqlite3.Connection:
+        if self._memory is not None:
+            with closing(self._sql) as file:
+                file.backup(self._memory)
+            self._sql, self._memory = self._memory, None
+        return self._sql

@@ -1,7 +1,6 @@
 """From updates and a recipe to the aggregate."""
 
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import Self
 
 import numpy as np
@@ -59,7 +58,7 @@ class Aggregate:
         exponents = self.exponents.tobytes()
         return [
             exponents[index : index + 1] + self.values[start:stop].data
-            for index, (start, stop) in enumerate(pairwise(self.layout.starts.tolist()))
+            for index, (start, stop) in enumerate(self.layout.bounds)
         ]
 
     @property

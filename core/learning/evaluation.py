@@ -7,9 +7,9 @@ import torch
 from torch import nn
 
 from fedledger.layout import Weights
-from fedledger.learning.state import on_model
 from fedledger.learning.task import Task
 from fedledger.learning.threads import threads_for
+from fedledger.learning.workbench import Workbench
 
 _BATCH = 256
 
@@ -19,16 +19,17 @@ class Evaluator:
         """`dataset` takes the test set's place."""
         self._task = task
         self._frozen = frozen
+        self._bench = Workbench(task, reorder=not task.has("evaluate"))
         self._dataset = task.shared_dataset("test_dataset") if dataset is None else dataset
 
     def metrics(self, weights: Weights) -> dict[str, float | None]:
         """A value that is not finite becomes None, which JSON can hold."""
         if self._dataset is None:
             return {}
-        custom = self._task.has("evaluate")
         with self._task.blamed("evaluation"), threads_for(weights | self._frozen):
-            measure = self._custom if custom else self._default
-            metrics = on_model(self._task, weights | self._frozen, measure, reorder=not custom)
+            metrics = self._bench.run(
+                weights | self._frozen, self._custom if self._task.has("evaluate") else self._default
+            )
             return {str(name): float(value) if math.isfinite(value) else None for name, value in metrics.items()}
 
     def _custom(self, model: nn.Module) -> dict[str, float]:

@@ -9,6 +9,7 @@ from fedledger.layout import Weights
 from fedledger.learning import state
 from fedledger.learning.task import seed_everything
 from fedledger.learning.validation import Validation
+from fedledger.learning.workbench import on_model
 
 _STEPS = 64
 _BATCH = 32
@@ -43,4 +44,4 @@ def mend(validation: Validation, reduced: Weights, original: Weights) -> Weights
         return {name: state.master(tensor) for name, tensor in state.tensors(model).items()}
 
     with task.blamed("tuning on validation_dataset()"), validation.threads():
-        return state.on_model(task, reduced, tune)
+        return on_model(task, reduced, tune)

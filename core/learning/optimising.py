@@ -1,16 +1,47 @@
-"""The task's optimiser, with the round's learning rate and FedProx's pull (Li 2020)."""
+"""The task's optimiser, with the round's learning rate and FedProx's pull (Li 2020), and the default local loop."""
 
 import math
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
 
 import torch
 from torch import nn
+from torch.optim.sgd import sgd
 
 from fedledger.learning.task import Task
 
 
+class _Sgd:
+    """torch's own steps without its class, whose first use spends seconds on importing the compiler."""
+
+    def __init__(self, parameters: list[nn.Parameter], rate: float, momentum: float) -> None:
+        self.param_groups = [{"lr": rate}]
+        self._momentum = momentum
+        self._speeds: dict[nn.Parameter, torch.Tensor | None] = dict.fromkeys(parameters)
+
+    def zero_grad(self) -> None:
+        for parameter in self._speeds:
+            parameter.grad = None
+
+    @torch.no_grad()
+    def step(self) -> None:
+        slopes = {it: it.grad for it in self._speeds if it.grad is not None}
+        speeds, rate = [self._speeds[it] for it in slopes], self.param_groups[0]["lr"]
+        sparse = any(it.is_sparse for it in slopes.values())
+        fixed: dict[str, Any] = {"weight_decay": 0, "dampening": 0, "nesterov": False, "maximize": False}
+        sgd(list(slopes), list(slopes.values()), speeds, sparse, lr=rate, momentum=self._momentum, **fixed)
+        self._speeds.update(zip(slopes, speeds, strict=True))
+
+
 class Stepper:
     def __init__(self, task: Task, model: nn.Module, round: int) -> None:
-        training, self._optimizer = task.terms.training, task.optimizer(model)
+        training, trained = task.terms.training, [it for it in model.parameters() if it.requires_grad]
+        self._optimizer = (
+            task.call("optimizer", trained)
+            if task.has("optimizer")
+            else _Sgd(trained, training.learning_rate, training.momentum)
+        )
         done = (min(round, task.terms.rounds) - 1) / task.terms.rounds
         share = {"constant": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[training.schedule]
         for group in self._optimizer.param_groups if share != 1 else ():
@@ -25,3 +56,19 @@ class Stepper:
                 pull = self._pull * (parameter - start)
                 parameter.grad = pull if parameter.grad is None else pull + parameter.grad
         self._optimizer.step()
+
+
+def default_loop(
+    task: Task, model: nn.Module, dataset: Any, round: int, before_step: Callable[[Any], None] = lambda _: None
+) -> None:
+    """`before_step` gets each batch once its gradients are there."""
+    training, optimizer = task.terms.training, Stepper(task, model, round)
+    batch_norm = any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in model.modules())
+    for _ in range(training.epochs):
+        for batch in task.batches(dataset, training.batch_size, shuffle=True, no_single=batch_norm):
+            optimizer.zero_grad()
+            with torch.autocast(task.device.type, torch.bfloat16) if training.mixed_precision else nullcontext():
+                loss = task.loss(*task.forward(model, batch))
+            loss.backward()
+            before_step(batch)
+            optimizer.step()

@@ -1,7 +1,6 @@
 """Between a torch model's state dict and master weights in numpy."""
 
-from collections.abc import Callable
-from typing import Literal, TypeVar
+from typing import Literal
 
 import numpy as np
 import torch
@@ -14,8 +13,6 @@ from fedledger.layout import FEATURE_VARIANCE, Array, Layout, Tensor, Weights, f
 from fedledger.learning.task import Task
 
 MAX_VALUES = 500_000_000
-
-Result = TypeVar("Result")
 
 
 def starting_model(task: Task) -> nn.Module:
@@ -74,27 +71,6 @@ def load(model: nn.Module, weights: Weights) -> None:
             if name not in state or state[name].shape != array.shape:
                 raise BadInput(f"task: model() has no tensor {name} of the shape that this federation agreed on")
             state[name].copy_(torch.from_numpy(array))
-
-
-def on_model(task: Task, weights: Weights, work: Callable[[nn.Module], Result], reorder: bool = True) -> Result:
-    """Does `work` on a new model that holds `weights`.
-
-    Convolutions run about twice as fast channels-last. A model that calls `view` on their output fails in that
-    order, and nothing but running it shows so; it then starts again in the plain order.
-    """
-
-    def fresh() -> nn.Module:
-        model = task.model()
-        load(model, weights)
-        return model.to(task.device)
-
-    model = fresh()
-    if reorder and any(isinstance(module, nn.Conv2d) for module in model.modules()):
-        try:
-            return work(model.to(memory_format=torch.channels_last))
-        except RuntimeError:
-            model = fresh()
-    return work(model)
 
 
 def change(layout: Layout, before: Weights, after: Weights) -> Array:

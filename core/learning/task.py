@@ -3,6 +3,7 @@
 import random
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -27,7 +28,13 @@ def seed_for(seed: int, *labels: object) -> int:
 def seed_everything(seed: int) -> None:
     random.seed(seed)
     np.random.seed(seed)
-    torch.manual_seed(seed)
+    # Without an accelerator, torch's own call spends a millisecond on noting the seed for one.
+    (torch.manual_seed if _accelerated() else torch.default_generator.manual_seed)(seed)
+
+
+@cache
+def _accelerated() -> bool:
+    return torch.accelerator.is_available()
 
 
 def gaussian(stream: Stream, count: int) -> torch.Tensor:
@@ -60,7 +67,6 @@ class Task:
             yield
 
     def model(self) -> nn.Module:
-        """A new one each time, so that nothing passes from one node's turn to the next."""
         seed_everything(seed_for(self.terms.seed, "model"))
         model = self.call("model")
         if not isinstance(model, nn.Module):
@@ -89,14 +95,6 @@ class Task:
             return loss
         labels = targets if targets.is_floating_point() else targets.long()
         return nn.functional.cross_entropy(outputs.float(), labels, reduction=reduction)
-
-    def optimizer(self, model: nn.Module) -> torch.optim.Optimizer:
-        parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
-        if self.has("optimizer"):
-            optimizer: torch.optim.Optimizer = self.module.optimizer(parameters)
-            return optimizer
-        training = self.terms.training
-        return torch.optim.SGD(parameters, training.learning_rate, training.momentum)
 
     def batches(self, dataset: Any, size: int, shuffle: bool = False, no_single: bool = False) -> Iterator[Any]:
         """`no_single` joins a last batch of one example to the one before, since BatchNorm refuses it."""

@@ -2,13 +2,11 @@
 
 import copy
 from collections.abc import Callable, Sized
-from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import psutil
-import torch
 from torch import nn
 
 from fedledger.accounting import Allowance
@@ -16,12 +14,13 @@ from fedledger.errors import Failure
 from fedledger.layout import Array, Layout, Weights
 from fedledger.learning import features, state
 from fedledger.learning.evaluation import Evaluator
-from fedledger.learning.optimising import Stepper
+from fedledger.learning.optimising import default_loop
 from fedledger.learning.protections import protections_of
 from fedledger.learning.protections.protection import Lesson
 from fedledger.learning.suitability import require_trainable
 from fedledger.learning.task import Task, seed_everything, seed_for
 from fedledger.learning.threads import one_thread
+from fedledger.learning.workbench import Workbench
 from fedledger.model import same_bits
 from fedledger.notes import Moments, Notes
 from fedledger.update import Update
@@ -66,6 +65,8 @@ class Trainer:
         self._frozen = frozen
         self._allowance = Allowance.for_terms(task.terms)
         self._protections = protections_of(task.terms)
+        self._bench = Workbench(task, reorder=not task.has("train"))
+        self._checked = False
         self._kept: dict[int, tuple[Node, Any]] = {}
 
     def turn(
@@ -101,7 +102,9 @@ class Trainer:
         _require_data(dataset)
 
         def turn(model: nn.Module) -> tuple[Array, bool]:
-            require_trainable(task, model)
+            if not self._checked:
+                require_trainable(task, model)
+                self._checked = True
             # Half-precision weights start from a rounding of the master's, and the change is taken from there.
             before = self._snapshot(model)
             if prepare:
@@ -117,7 +120,7 @@ class Trainer:
 
         # On one thread, so that a node's bits do not depend on how many cores its machine has.
         with task.blamed("training"), one_thread():
-            change, worked = state.on_model(task, weights | self._frozen, turn, reorder=not task.has("train"))
+            change, worked = self._bench.run(weights | self._frozen, turn)
         update = Update.quantise(self._layout, change)
         # Training changes nothing where the model fits perfectly. Sent, that would count as free-riding.
         if worked and not update.values[: self._layout.parameter_size].any():
@@ -154,21 +157,12 @@ class Trainer:
         elif self._task.has("train"):
             self._task.call("train", lesson.model, lesson.dataset, node)
         else:
-            self._default_loop(lesson, node.round)
 
-    def _default_loop(self, lesson: Lesson, round: int) -> None:
-        task, training, model = self._task, self._task.terms.training, lesson.model
-        optimizer = Stepper(task, model, round)
-        batch_norm = any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in model.modules())
-        for _ in range(training.epochs):
-            for batch in task.batches(lesson.dataset, training.batch_size, shuffle=True, no_single=batch_norm):
-                optimizer.zero_grad()
-                with torch.autocast(task.device.type, torch.bfloat16) if training.mixed_precision else nullcontext():
-                    loss = task.loss(*task.forward(model, batch))
-                loss.backward()
+            def protect(batch: Any) -> None:
                 for protection in self._protections:
                     protection.gradients(lesson, batch)
-                optimizer.step()
+
+            default_loop(self._task, lesson.model, lesson.dataset, node.round, protect)
 
     def _change(self, lesson: Lesson, before: Weights) -> Array:
         after = self._snapshot(lesson.model)

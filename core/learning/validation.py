@@ -18,6 +18,7 @@ from fedledger.layout import Array, Layout, Weights, parameters_of
 from fedledger.learning import state
 from fedledger.learning.task import Task, seed_everything
 from fedledger.learning.threads import threads_for
+from fedledger.learning.workbench import on_model
 
 # Screens use this many examples at most, so that a large set costs them no more than a small one.
 _EXAMPLES = 512
@@ -74,7 +75,7 @@ class Validation:
             return model
 
         with self.task.blamed("running the model on validation_dataset()"):
-            return state.on_model(self.task, self._weights, ready), state.on_model(self.task, self._weights, ready)
+            return on_model(self.task, self._weights, ready), on_model(self.task, self._weights, ready)
 
     def forward(self, model: nn.Module, batch: Any) -> tuple[Any, Any]:
         """From one seed, so that a model that draws random numbers even in eval mode scores the same for an auditor."""

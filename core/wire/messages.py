@@ -1,14 +1,13 @@
 """The EIP-712 messages that parties sign. Each is bound to one contract on one chain."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 
-from eth_abi import encode
-from eth_account import Account
-from eth_account.messages import SignableMessage, encode_typed_data
+from coincurve import PrivateKey, PublicKey
+from eth_account.messages import encode_typed_data
 from eth_account.signers.local import LocalAccount
 from eth_keys.constants import SECPK1_N
-from eth_keys.exceptions import BadSignature, ValidationError
+from eth_utils.address import to_checksum_address
 from eth_utils.crypto import keccak
 
 from fedledger.document import from_hex
@@ -18,10 +17,13 @@ SIGNATURE_SIZE = 65
 
 @dataclass(frozen=True)
 class Message:
-    signable: SignableMessage
+    """It goes straight to libsecp256k1, since eth-account's own steps around that take five times as long."""
+
+    digest: bytes
 
     def sign(self, key: LocalAccount) -> bytes:
-        return bytes(key.sign_message(self.signable).signature)
+        signature = _signing_key(key.key).sign_recoverable(self.digest, hasher=None)
+        return signature[:64] + bytes([27 + signature[64]])
 
     def signer(self, signature: bytes) -> str | None:
         """None unless the signature is in the one form that the contract accepts."""
@@ -30,9 +32,12 @@ class Message:
         if int.from_bytes(signature[32:64]) > SECPK1_N // 2:
             return None
         try:
-            return str(Account.recover_message(self.signable, signature=signature))
-        except (BadSignature, ValidationError, ValueError):
+            found = PublicKey.from_signature_and_message(
+                signature[:64] + bytes([signature[64] - 27]), self.digest, None
+            )
+        except ValueError:
             return None
+        return _address(found.format(compressed=False))
 
 
 @dataclass(frozen=True)
@@ -69,8 +74,15 @@ class Domain:
         types = {"Any": [{"name": "any", "type": "bool"}]}
         return encode_typed_data(domain | {"verifyingContract": self.contract}, types, {"any": True}).header
 
-    def _message(self, declaration: str, *values: object) -> Message:
-        # Every field is of a static type, so EIP-712's struct encoding is the plain ABI encoding.
-        types = [field.split()[0] for field in declaration[:-1].partition("(")[2].split(",")]
-        body = keccak(keccak(text=declaration) + encode(types, values))
-        return Message(SignableMessage(b"\x01", self._separator, body))
+    def _message(self, declaration: str, *values: int | bytes) -> Message:
+        # Every field is an unsigned number or a hash, which EIP-712 encodes as one word.
+        words = (value.to_bytes(32) if isinstance(value, int) else value for value in values)
+        return Message(keccak(b"\x19\x01" + self._separator + keccak(keccak(declaration.encode()) + b"".join(words))))
+
+
+_signing_key = lru_cache(maxsize=1)(PrivateKey)
+
+
+@lru_cache(maxsize=4096)
+def _address(public_key: bytes) -> str:
+    return to_checksum_address(keccak(public_key[1:])[-20:])

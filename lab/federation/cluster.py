@@ -9,7 +9,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from fedledger.errors import BadInput
-from fedledger.lab.federation.workers import WORKER_ENVIRONMENT
+from fedledger.lab.federation.nursery import WORKER_ENVIRONMENT
 
 _RETRIES = 3
 

@@ -1,7 +1,5 @@
 """Carries the stages of hiding to the parties that `run` hosts. They keep their state on disk, as in a deployment."""
 
-from functools import cache
-
 from fedledger.auditor.holding import KeyHolder
 from fedledger.contracts.archive import Archive
 from fedledger.folder import Folder
@@ -16,7 +14,6 @@ class Courier:
         self._folder = folder
         self._archive = archive
         self._keys = Keyring.of(folder)
-        self._account = cache(account)
 
     def ask(self, round: int, stage: Stage, questions: dict[int, bytes]) -> dict[int, bytes]:
         return {party: self._party(party, round).respond(stage, question) for party, question in questions.items()}
@@ -24,7 +21,7 @@ class Courier:
     def _party(self, index: int, round: int) -> Party:
         private, archive = self._folder.private, self._archive
         if index == HOLDER:
-            return KeyHolder(private, archive, self._account(self._keys.auditor), round)
-        hider = hider_for(archive, Outbox.of(private, archive), self._account(self._keys.nodes[index]), index, round)
+            return KeyHolder(private, archive, account(self._keys.auditor), round)
+        hider = hider_for(archive, Outbox.of(private, archive), account(self._keys.nodes[index]), index, round)
         assert hider
         return hider

@@ -1,6 +1,7 @@
 """Every party's key in a run on one machine. They guard only the embedded chain's play money."""
 
 import secrets
+from functools import cache
 from typing import Literal, Self
 
 from eth_account import Account
@@ -14,6 +15,7 @@ from fedledger.folder import Folder
 _FILE = "keys.json"
 
 
+@cache
 def account(key: str) -> LocalAccount:
     opened: LocalAccount = Account.from_key(key)
     return opened

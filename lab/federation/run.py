@@ -3,11 +3,10 @@
 import logging
 import os
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, Protocol
-
-from eth_utils.address import to_checksum_address
 
 from fedledger.aggregator.defence import Defence
 from fedledger.aggregator.tensorboard import Scalars
@@ -24,11 +23,13 @@ from fedledger.contracts.embedded.rpc import Rpc
 from fedledger.contracts.federation import Federation
 from fedledger.contracts.folding import RoundTrail
 from fedledger.contracts.trail import Trail
-from fedledger.errors import BadInput, Failure
+from fedledger.errors import BadInput, Failure, Stalled
 from fedledger.folder import Deployment, Folder
 from fedledger.lab.federation.cluster import Cluster
 from fedledger.lab.federation.courier import Courier
+from fedledger.lab.federation.follower import Follower
 from fedledger.lab.federation.keyring import Keyring, account
+from fedledger.lab.federation.nursery import Nursery
 from fedledger.lab.federation.workers import Workers
 from fedledger.progress import Progress, silent
 from fedledger.rows import Row
@@ -97,8 +98,9 @@ def run_federation(
 
         with (cluster := Cluster(ray, gpu_share)).joined() as module:
             return run_on(RayHost(loaded, cluster, module), loaded, folder, progress, outlets=outlets)
-    with Workers(loaded, min(workers or cores(), loaded.terms.round_size)) as pool:
-        return run_on(pool, loaded, folder, progress, outlets=outlets)
+    with Nursery() as nursery:
+        pool = Workers(nursery, loaded, min(workers or cores(), loaded.terms.round_size))
+        return run_on(pool, loaded, folder, progress, outlets=outlets, nursery=nursery)
 
 
 def run_on(
@@ -108,8 +110,43 @@ def run_on(
     progress: Progress,
     corrupt: "Callable[[Aggregator], None] | None" = None,
     outlets: Outlets = Outlets(),  # noqa: B008
+    nursery: Nursery | None = None,
 ) -> Run:
-    """`corrupt` is for experiments: it gets the aggregator before the first round, to make a cheat of it."""
+    """`corrupt` is for experiments: it gets the aggregator before the first round, to make a cheat of it.
+
+    With a `nursery` the audit runs beside the rounds, and not after them.
+    """
+    with ExitStack() as held:
+        held.callback(host.stop)
+        aggregator, url = _prepare(config, folder, outlets, held)
+        if corrupt:
+            corrupt(aggregator)
+        aggregator.post_bond()
+        host.brief(aggregator, folder, url)
+        follower = nursery and Follower(nursery, folder.path, config.path)
+        if follower:
+            held.callback(follower.stop)
+
+        def gather(round: RoundTrail) -> None:
+            host.gather(round)
+            if follower and round.parent:
+                follower.nudge()
+
+        stalled = None
+        try:
+            aggregator.run(gather, progress, Courier(folder, aggregator.archive).ask)
+        except Stalled as error:
+            stalled = error
+        host.stop()
+        verdict = (follower and follower.verdict()) or examine(Target.named(folder.path), config.path, None, progress)
+        progress("Auditing", verdict.rounds, len(aggregator.trail.line))
+        if stalled and not verdict.fault:
+            raise stalled
+        return _conclude(aggregator, verdict, outlets.report)
+
+
+def _prepare(config: Config, folder: Folder, outlets: Outlets, held: ExitStack) -> tuple["Aggregator", str]:
+    """Founds the federation if it is new. Gives its aggregator, and the chain's URL."""
     # Imported here, so that the workers load torch meanwhile.
     from fedledger.aggregator.founding import Founding
     from fedledger.aggregator.loop import Aggregator
@@ -117,54 +154,50 @@ def run_on(
 
     terms, task = config.terms, Task(config)
     founding = None if folder.deployed else Founding(task, auditors_close_windows=True)
-    with folder.claim():
-        if founding:
-            folder.keep_store_url(outlets.store)
-            Keyring.create(folder, terms.nodes)
-        keys = Keyring.of(folder)
-        owner, aggregator_key, auditor = account(keys.owner), account(keys.aggregator), account(keys.auditor)
-        if founding:
-            EmbeddedChain.create(folder.chain, [key.address for key in (owner, aggregator_key, auditor)])
-        with EmbeddedChain.open(folder.chain) as chain, serve((rpc := Rpc(chain)).app(), Listener()) as url:
-            connection = Connection(rpc)
-            if founding:
-                secrets = Secrets.generate(repeatable=None if terms.privacy else terms.seed)
-                founding.deploy(connection, folder, owner, aggregator_key.address, [auditor.address], secrets)
-            federation = Federation(connection, folder.deployment().address)
-            log.info("chain at %s, contract %s", url, federation.address)
-            aggregator = Aggregator(task, trail := Trail(federation), folder, aggregator_key)
-            aggregator.scalars = outlets.scalars
-            folder.keep_config_path(config.path)
-            joining = [to_checksum_address(account(key).address) for key in keys.nodes[len(trail.nodes) :]]
-            federation.admit(owner, joining, staked=True)
-            if corrupt:
-                corrupt(aggregator)
-            aggregator.post_bond()
-            host.brief(aggregator, folder, url)
-            aggregator.run(host.gather, progress, Courier(folder, aggregator.archive).ask)
-            host.stop()
+    held.enter_context(folder.claim())
+    if founding:
+        folder.keep_store_url(outlets.store)
+        Keyring.create(folder, terms.nodes)
+    keys = Keyring.of(folder)
+    owner, aggregator_key, auditor = account(keys.owner), account(keys.aggregator), account(keys.auditor)
+    if founding:
+        EmbeddedChain.create(folder.chain, [key.address for key in (owner, aggregator_key, auditor)])
+    connection = Connection(rpc := Rpc(held.enter_context(EmbeddedChain.open(folder.chain))))
+    url = held.enter_context(serve(rpc.app(), Listener()))
+    if founding:
+        secrets = Secrets.generate(repeatable=None if terms.privacy else terms.seed)
+        founding.deploy(connection, folder, owner, aggregator_key.address, [auditor.address], secrets)
+    federation = Federation(connection, folder.deployment().address)
+    log.info("chain at %s, contract %s", url, federation.address)
+    aggregator = Aggregator(task, trail := Trail(federation), folder, aggregator_key)
+    aggregator.scalars = outlets.scalars
+    folder.keep_config_path(config.path)
+    federation.admit(owner, [account(key).address for key in keys.nodes[len(trail.nodes) :]], staked=True)
+    return aggregator, url
 
-            target = Target.named(folder.path)
-            verdict = examine(target, config.path, None, progress)
-            if verdict.fault and verdict.fault.of_a_round and federation.read("challengeable", verdict.fault.round):
-                log.warning("%s", dispute(aggregator.archive, auditor, verdict.fault.round))
-                folder.write(folder.model, aggregator.archive.model_file(trail.tip))
-            settle(trail, auditor, verdict)
-            folder.remember(Deployment(address=federation.address, head=connection.head()))
-            if outlets.report:
-                from fedledger.auditor.report.page import write_report
 
-                write_report(folder.report, target, verdict, trail)
-            if verdict.fault:
-                raise VerificationFailed(verdict)
-            queries = Queries(target, trail)
-            rounds = queries.rounds()
-            if not any(row["included"] for row in rounds):
-                raise Failure("no round had a quorum and a usable update, so the model is untrained")
-            screens = screen_rows(aggregator.archive, trail.tip)
-            caveats = {name: row["caveat"] for name, row in screens.items() if row["caveat"]}
-            verdict = verdict.model_copy(update={"head": connection.head()})
-            return Run(folder.path, terms, rounds, queries.nodes(), caveats, verdict)
+def _conclude(aggregator: "Aggregator", verdict: Verdict, report: bool) -> Run:
+    """The auditor's disputes and votes, and the report."""
+    folder, trail, archive = aggregator.folder, aggregator.trail, aggregator.archive
+    federation, target, auditor = trail.federation, Target.named(folder.path), account(Keyring.of(folder).auditor)
+    if verdict.fault and verdict.fault.of_a_round and federation.read("challengeable", verdict.fault.round):
+        log.warning("%s", dispute(archive, auditor, verdict.fault.round))
+        folder.write(folder.model, archive.model_file(trail.tip))
+    settle(trail, auditor, verdict)
+    folder.remember(Deployment(address=federation.address, head=(head := federation.connection.head())))
+    queries = Queries(target, trail)
+    if report:
+        from fedledger.auditor.report.page import write_report
+
+        write_report(folder.report, target, verdict, queries)
+    if verdict.fault:
+        raise VerificationFailed(verdict)
+    rounds = queries.rounds()
+    if not any(row["included"] for row in rounds):
+        raise Failure("no round had a quorum and a usable update, so the model is untrained")
+    caveats = {name: row["caveat"] for name, row in screen_rows(archive, trail.tip).items() if row["caveat"]}
+    verdict = verdict.model_copy(update={"head": head})
+    return Run(folder.path, archive.agreement.terms, rounds, queries.nodes(), caveats, verdict)
 
 
 def cores() -> int:

@@ -1,9 +1,6 @@
 """A worker process: it hosts any number of nodes, one turn at a time, until its parent goes."""
 
 import os
-import signal
-import sys
-import threading
 from multiprocessing.connection import Connection as Pipe
 
 from fedledger.config import Config
@@ -21,7 +18,7 @@ from fedledger.node.outbox import Outbox
 from fedledger.node.participant import Participant
 
 
-def work(pipe: Pipe, config: Config) -> None:
+def _work(pipe: Pipe, config: Config) -> None:
     task = Task(config)
     briefing = Briefing.decode(pipe.recv_bytes())
     folder = Folder(briefing.folder)
@@ -39,18 +36,9 @@ def work(pipe: Pipe, config: Config) -> None:
         pipe.send_bytes(turn.answer.encode())
 
 
-def _exit_with_parent() -> None:
-    os.read(0, 1)
-    os._exit(0)
-
-
-if __name__ == "__main__":
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
-    parent = Pipe(int(sys.argv[1]))
+def main(pipe: Pipe, config: str, seat: str) -> None:
+    os.environ["FEDLEDGER_WORKER"] = seat
     try:
-        work(parent, Config.load(sys.argv[2]))
-    except (EOFError, ConnectionError):
-        pass
+        _work(pipe, Config.load(config))
     except (Failure, OSError) as error:
-        parent.send_bytes(Reply.of(error, fatal=True).encode())
+        pipe.send_bytes(Reply.of(error, fatal=True).encode())

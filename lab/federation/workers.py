@@ -1,15 +1,11 @@
 """Hands a round's turns to worker processes, and their answers to the aggregator's inbox."""
 
 import logging
-import os
-import subprocess
-import sys
 import time
 from collections import deque
-from contextlib import suppress
 from multiprocessing import connection
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING
 
 from fedledger.config import Config
 from fedledger.contracts.folding import RoundTrail
@@ -18,6 +14,7 @@ from fedledger.errors import Failure
 from fedledger.folder import Folder
 from fedledger.lab.federation.excuses import Excuses, Reply
 from fedledger.lab.federation.keyring import Keyring, account
+from fedledger.lab.federation.nursery import Nursery
 from fedledger.node.outbox import Outbox
 
 if TYPE_CHECKING:
@@ -26,7 +23,6 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _STARTS = 4
-WORKER_ENVIRONMENT = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "PYTHONHASHSEED": "0"}
 
 
 class Briefing(Document):
@@ -40,44 +36,22 @@ class Order(Document):
 
 
 class _Worker:
-    def __init__(self, config: Config, seat: int) -> None:
-        self.pipe, theirs = connection.Pipe()
-        # A new interpreter, not a fork: CUDA and the parent's threads survive no fork.
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "fedledger.lab.federation.worker", str(theirs.fileno()), str(config.path)],
-            stdin=subprocess.PIPE,
-            pass_fds=[theirs.fileno()],
-            env=os.environ | WORKER_ENVIRONMENT | {"FEDLEDGER_WORKER": str(seat)},
-        )
-        theirs.close()
+    """`turns` holds the node that it trains, and perhaps the next, so that it never waits for an order."""
+
+    def __init__(self, nursery: Nursery, config: Config, seat: int) -> None:
+        child = nursery.fork("fedledger.lab.federation.worker", str(config.path), str(seat))
+        self.pipe, self.tell, self.stop = child.pipe, child.tell, child.stop
         self.ready = False
-        self.node: int | None = None
-        self.due = 0.0
-
-    def tell(self, message: Document) -> None:
-        # A worker that has died shows as such when its reply is read.
-        with suppress(ConnectionError):
-            self.pipe.send_bytes(message.encode())
-
-    def stop(self) -> None:
-        self._process.kill()
-        self._process.communicate()
-        self.pipe.close()
+        self.turns: deque[int] = deque()
+        self.started = 0.0
 
 
 class Workers:
-    """They start at once, so that they import torch while the caller does."""
-
-    def __init__(self, config: Config, count: int) -> None:
+    def __init__(self, nursery: Nursery, config: Config, count: int) -> None:
+        self._nursery = nursery
         self._config = config
-        self._workers = [_Worker(config, seat) for seat in range(count)]
+        self._workers = [_Worker(nursery, config, seat) for seat in range(count)]
         self._failed_starts = 0
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.stop()
 
     def stop(self) -> None:
         while self._workers:
@@ -87,7 +61,7 @@ class Workers:
         self._aggregator, self._folder, self._briefing = (aggregator, folder, Briefing(folder=folder.path, url=url))
         self._excuses = Excuses(self._config.terms.nodes, trained=aggregator.trail.tip > 0)
         for worker in self._workers:
-            worker.tell(self._briefing)
+            worker.tell(self._briefing.encode())
 
     def gather(self, round: RoundTrail) -> None:
         """Each node gets the whole deadline from the start of its turn, as it would on a machine of its own."""
@@ -96,39 +70,41 @@ class Workers:
         # A node goes to the worker that holds its data already, unless that one is behind.
         self._queues = [deque(node for node in waiting if node % count == seat) for seat in range(count)]
         self._crashed: set[int] = set()
-        while any(self._queues) or any(worker.node is not None for worker in self._workers):
+        deadline = self._config.terms.deadline_seconds
+        while any(self._queues) or any(worker.turns for worker in self._workers):
             for seat in range(count):
                 self._assign(seat, round)
-            dues = [worker.due - time.monotonic() for worker in self._workers if worker.node is not None]
+            dues = [worker.started + deadline - time.monotonic() for worker in self._workers if worker.turns]
             heard = connection.wait([worker.pipe for worker in self._workers], min([*dues, 3600]))
             for seat, worker in enumerate(self._workers):
                 if worker.pipe in heard:
                     self._hear(seat, round)
-                elif worker.node is not None and time.monotonic() >= worker.due and not worker.pipe.poll():
-                    log.warning("round %d: node %d missed the deadline", round.number, worker.node)
-                    self._replace(seat)
+                elif worker.turns and time.monotonic() >= worker.started + deadline and not worker.pipe.poll():
+                    log.warning("round %d: node %d missed the deadline", round.number, self._replace(seat))
         self._excuses.require_training()
 
     def _assign(self, seat: int, round: RoundTrail) -> None:
+        """The last turns of a round are not promised ahead, so that whoever is free takes them."""
         worker, own = self._workers[seat], self._queues[seat]
-        if worker.ready and worker.node is None and any(self._queues):
-            worker.node = own.popleft() if own else max(self._queues, key=len).pop()
-            worker.due = time.monotonic() + self._config.terms.deadline_seconds
-            worker.tell(Order(round=round.number, node=worker.node))
+        while worker.ready and (len(worker.turns) < min(2, len(own)) or (not worker.turns and any(self._queues))):
+            if not worker.turns:
+                worker.started = time.monotonic()
+            worker.turns.append(own.popleft() if own else max(self._queues, key=len).pop())
+            worker.tell(Order(round=round.number, node=worker.turns[-1]).encode())
 
     def _hear(self, seat: int, round: RoundTrail) -> None:
         worker = self._workers[seat]
-        node = worker.node
         try:
             reply = Reply.decode(worker.pipe.recv_bytes())
             reply.require_alive()
-            answer = b"" if node is None else worker.pipe.recv_bytes()
+            answer = worker.pipe.recv_bytes() if worker.turns else None
         except (EOFError, OSError):
             self._recover(seat, round)
             return
         self._failed_starts *= worker.ready
-        worker.ready, worker.node = True, None
-        if node is not None:
+        worker.ready, worker.started = True, time.monotonic()
+        if answer is not None:
+            node = worker.turns.popleft()
             self._assign(seat, round)
             self._deliver(round, node, answer, reply)
 
@@ -138,8 +114,7 @@ class Workers:
         self._failed_starts += not worker.ready
         if self._failed_starts >= _STARTS:
             raise Failure("worker processes keep ending as they start; if memory is short, lower --workers")
-        self._replace(seat)
-        if (node := worker.node) is None:
+        if (node := self._replace(seat)) is None:
             return
         if node not in self._crashed:
             self._crashed.add(node)
@@ -152,10 +127,15 @@ class Workers:
         answer = outbox.kept(key, node, round.number) or outbox.sign(key, node, round.number, None)
         self._deliver(round, node, answer.encode(), Reply(excuse="its turn ended the worker process twice"))
 
-    def _replace(self, seat: int) -> None:
-        self._workers[seat].stop()
-        self._workers[seat] = _Worker(self._config, seat)
-        self._workers[seat].tell(self._briefing)
+    def _replace(self, seat: int) -> int | None:
+        """Gives the node whose turn that cut short."""
+        old = self._workers[seat]
+        old.stop()
+        self._workers[seat] = _Worker(self._nursery, self._config, seat)
+        self._workers[seat].tell(self._briefing.encode())
+        node = old.turns.popleft() if old.turns else None
+        self._queues[seat].extendleft(old.turns)
+        return node
 
     def _deliver(self, round: RoundTrail, node: int, answer: bytes, reply: Reply) -> None:
         self._aggregator.inbox.accept(round.number, self._aggregator.trail.nodes[node], answer)

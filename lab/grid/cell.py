@@ -7,12 +7,12 @@ from statistics import fmean
 import torch
 from torch import nn
 
-from fedledger.aggregator.loop import Stalled
 from fedledger.auditor.queries import Queries
 from fedledger.auditor.target import Target
 from fedledger.config import Config
 from fedledger.disk import write_durably
 from fedledger.document import Document
+from fedledger.errors import Stalled
 from fedledger.folder import Folder
 from fedledger.lab.attacks import ATTACKS
 from fedledger.lab.attacks.attack import Attack, Cast
@@ -20,9 +20,9 @@ from fedledger.lab.federation.run import run_on
 from fedledger.lab.grid.plan import Cell
 from fedledger.lab.grid.theatre import Theatre
 from fedledger.lab.grid.turns import SharedTurns
-from fedledger.learning.state import on_model
 from fedledger.learning.task import Task
 from fedledger.learning.threads import one_thread
+from fedledger.learning.workbench import on_model
 from fedledger.model import read_weights
 from fedledger.progress import silent
 from fedledger.rows import Row

@@ -6,6 +6,7 @@ from safetensors.torch import load_model
 
 from fedledger.config import Config
 from fedledger.lab import run_federation
+from fedledger.learning.optimising import Stepper
 from fedledger.learning.task import Task
 
 from support.projects import DIGITS, VALIDATION, project
@@ -71,7 +72,7 @@ def plain_average(task):
         for index in range(NODES):
             model, data = task.model(), task.module.share(index, NODES)
             model.load_state_dict(state)
-            optimizer = task.optimizer(model)
+            optimizer = Stepper(task, model, 1)
             for inputs, targets in torch.utils.data.DataLoader(data, 15, shuffle=True, drop_last=True):
                 optimizer.zero_grad()
                 torch.nn.functional.cross_entropy(model(inputs), targets).backward()

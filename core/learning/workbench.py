@@ -1,0 +1,79 @@
+"""A model that holds given weights, kept from one job to the next where that can change nothing."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+from torch import nn
+
+from fedledger.layout import Weights
+from fedledger.learning.state import load
+from fedledger.learning.task import Task
+
+Result = TypeVar("Result")
+
+_SCALARS = (bool, int, float, str, type, type(None))
+_MEMBERS = ("_parameters", "_buffers", "_modules")
+
+
+class Workbench:
+    """Convolutions run about twice as fast channels-last. A model that calls `view` on their output fails in that
+    order, and nothing but running it shows so; the job then starts again in the plain order."""
+
+    def __init__(self, task: Task, reorder: bool = True) -> None:
+        self._task = task
+        self._reorder = reorder
+        self._kept: tuple[nn.Module, list[object] | None] | None = None
+
+    def run(self, weights: Weights, work: Callable[[nn.Module], Result]) -> Result:
+        (model, traits), self._kept = self._kept or self._new(), None
+        load(model, weights)
+        modes = [(module, module.training) for module in model.modules()]
+        try:
+            result = work(model)
+        except RuntimeError:
+            if not (self._reorder and _convolves(model)):
+                raise
+            result = Workbench(self._task, reorder=False).run(weights, work)
+        else:
+            if traits is not None and traits == _traits(model):
+                for module, training in modes:
+                    module.training = training
+                model.zero_grad()
+                self._kept = model, traits
+        return result
+
+    def _new(self) -> tuple[nn.Module, list[object] | None]:
+        model = self._task.model().to(self._task.device)
+        if self._reorder and _convolves(model):
+            model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        return model, _traits(model)
+
+
+def on_model(task: Task, weights: Weights, work: Callable[[nn.Module], Result]) -> Result:
+    """Does `work` on a new model."""
+    return Workbench(task).run(weights, work)
+
+
+def _convolves(model: nn.Module) -> bool:
+    return any(isinstance(module, nn.Conv2d) for module in model.modules())
+
+
+def _traits(model: nn.Module) -> list[object] | None:
+    """All that a model holds beside its state dict's values, or None if any of that could change unseen."""
+    traits: list[object] = []
+    for module in model.modules():
+        for name, value in (vars(module) | {"training": None}).items():
+            if name in _MEMBERS:
+                traits.append([(key, id(member)) for key, member in value.items()])
+            elif isinstance(value, dict | set | list) and not value:
+                continue
+            elif isinstance(value, _SCALARS) or (isinstance(value, tuple) and all(type(it) is int for it in value)):
+                traits.append((name, value))
+            else:
+                return None
+    for tensor in (*model.parameters(), *model.buffers()):
+        if vars(tensor) or tensor._backward_hooks or tensor._post_accumulate_grad_hooks:
+            return None
+        traits.append((tensor.requires_grad, tensor.dtype, tensor.device, tensor.shape, tensor.stride()))
+    return traits
