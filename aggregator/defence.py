@@ -1,12 +1,11 @@
 """The rule and the screens that a config names."""
 
-import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Self
 
+from fedledger.aggregator.defender import Defender
 from fedledger.aggregator.optimizers import OPTIMIZERS, Optimizer
 from fedledger.aggregator.rules import DEFAULT_RULE, RULES
 from fedledger.aggregator.rules.custom import CustomRule
@@ -14,10 +13,19 @@ from fedledger.aggregator.rules.rule import Rule
 from fedledger.aggregator.screens import DEFAULT_SCREENS, SCREENS, sparse_mask
 from fedledger.aggregator.screens.custom import CustomScreen
 from fedledger.aggregator.screens.screen import Screen
-from fedledger.code import load_module
+from fedledger.aggregator.screens.weigher import Weigher
 from fedledger.config import Kind, Method, Terms
 from fedledger.errors import BadInput
+from fedledger.layout import Layout
 from fedledger.record import Kernel
+from fedledger.review import review_of
+
+if TYPE_CHECKING:
+    from fedledger.learning.validation import Validation
+
+# A method with both halves may be named as either.
+_RULES: dict[str, type[Rule]] = RULES | {name: it for name, it in SCREENS.items() if issubclass(it, Rule)}
+_SCREENS: dict[str, type[Screen]] = SCREENS | {name: it for name, it in RULES.items() if issubclass(it, Screen)}
 
 
 @dataclass(frozen=True)
@@ -40,23 +48,28 @@ class Defence:
                 "aggregation.hiding: screens and robust rules cannot see hidden updates; remove hiding, or leave out "
                 "screens and rule"
             )
-        rule = _build(method, "aggregation.rule", RULES, CustomRule, folder, arguments=2)
-        if terms.round_size < rule.fewest_nodes():
-            raise BadInput(
-                f"aggregation.rule: {method.use} needs {rule.fewest_nodes()} nodes a round with these settings, and "
-                f"there are {terms.round_size}; lower hostile, add nodes or choose another rule"
-            )
+        rule = _build(method, "aggregation.rule", _RULES, CustomRule, folder, arguments=("view", "weights"))
         default = [] if named.rule or named.hiding else [Method(use=name) for name in DEFAULT_SCREENS]
         methods = default if named.screens is None else named.screens
         screens = {
-            it.use: _build(it, "aggregation.screens", SCREENS, CustomScreen, folder, arguments=1) for it in methods
+            it.use: _build(it, "aggregation.screens", _SCREENS, CustomScreen, folder, arguments=("view",))
+            for it in methods
         }
         if len(screens) < len(methods):
             raise BadInput("aggregation.screens: a screen is named twice; name each one once")
+        if isinstance(rule, Screen):
+            screens[method.use] = rule
+        elif not named.rule:
+            method, rule = next(
+                ((it, own) for it in methods if isinstance(own := screens[it.use], Rule)), (method, rule)
+            )
+        for name, defender in ({method.use: rule} | screens).items():
+            _require_fit(terms, f"aggregation.{'rule' if defender is rule else 'screens'}: {name}", defender)
         if terms.privacy and terms.privacy.kept_share < 1:
             screens[sparse_mask.NAME] = sparse_mask.SparseMask(kept_share=terms.privacy.kept_share)
-        if named.examples_cap and method.use not in ("mean", "clipped-mean") and not method.file:
+        if named.examples_cap and not rule.takes_weights:
             raise BadInput(f'aggregation.examples_cap: {method.use} takes no weights; remove it, or use "clipped-mean"')
+        review_of(terms)
         return cls(
             rule, screens, named.optimizer.build(OPTIMIZERS, "aggregation.optimizer") if named.optimizer else None
         )
@@ -65,7 +78,12 @@ class Defence:
         """What the chain is told of every round that is not skipped."""
         if terms.central or terms.aggregation.hiding:
             return Kernel.NOISY_SUM if terms.central else Kernel.HIDDEN_SUM
-        return Kernel.SMOOTHED if self.optimizer else self.rule.kernel
+        return Kernel.SMOOTHED if self.optimizer or terms.aggregation.review else self.rule.kernel
+
+    def require_suited(self, layout: Layout, validation: "Validation | None") -> None:
+        for name, screen in self.screens.items():
+            if lack := screen.lack(layout, validation):
+                raise BadInput(f"aggregation: {name} needs {lack}; change the task, or choose another method")
 
     @property
     def runs_users_code(self) -> bool:
@@ -76,31 +94,30 @@ class Defence:
         return self.runs_users_code or any(screen.needs_validation for screen in self.screens.values())
 
 
+def _require_fit(terms: Terms, key: str, defender: Defender) -> None:
+    if terms.round_size < defender.fewest_nodes():
+        raise BadInput(
+            f"{key} needs {defender.fewest_nodes()} nodes a round with these settings, and there are "
+            f"{terms.round_size}; lower any hostile, add nodes or choose another method"
+        )
+    if terms.round_size > defender.most_nodes:
+        raise BadInput(f"{key} takes at most {defender.most_nodes} nodes a round; lower nodes_per_round")
+    if terms.central and isinstance(defender, Weigher) and not isinstance(defender, CustomScreen):
+        raise BadInput(f"{key} changes only weights, which central privacy fixes; remove it")
+
+
 def _build(
     method: Method,
     key: str,
     built_in: Mapping[str, type[Kind]],
     custom: Callable[..., Kind],
     folder: Path | None,
-    arguments: int,
+    arguments: tuple[str, ...],
 ) -> Kind:
     if method.file:
-        function = _users_function(method, key, folder, arguments) if folder else _unavailable
+        function = method.function(folder, key, arguments) if folder else _unavailable
         return custom(name=method.use, function=function)
     return method.build(built_in, key)
-
-
-def _users_function(method: Method, key: str, folder: Path, arguments: int) -> Callable[..., Any]:
-    path, name = folder / str(method.file), method.use.rpartition(":")[2]
-    function = getattr(load_module(path, key), name, None)
-    if not callable(function):
-        raise BadInput(f"{key}: {path} has no function {name}; write it as file.py:function")
-    try:
-        inspect.signature(function).bind(*[None] * arguments, **method.settings)
-    except TypeError as error:
-        expected = ", ".join([*("view", "weights")[:arguments], *method.settings])
-        raise BadInput(f"{key}: {method.use}: {error}; it must take ({expected})") from None
-    return partial(function, **method.settings)
 
 
 def _unavailable(*_: object) -> None:

@@ -19,9 +19,9 @@ from fedledger.hiding import homomorphic
 from fedledger.layout import parameters_of
 from fedledger.learning import state
 from fedledger.learning.evaluation import Evaluator
-from fedledger.learning.suitability import require_trainable
+from fedledger.learning.suitability import require_fitting_data, require_trainable
 from fedledger.learning.task import Task
-from fedledger.learning.validation import validation_hash
+from fedledger.learning.validation import Validation, validation_hash
 from fedledger.model import encode_weights, model_hash
 from fedledger.seeds import Secrets
 
@@ -34,6 +34,9 @@ class Founding:
         terms, defence = config.terms, Defence.of(config.terms, config.path.parent)
         layout, weights, frozen = state.split(model := state.starting_model(task))
         require_trainable(task, model)
+        require_fitting_data(task, weights | frozen)
+        validated = defence.uses_validation and task.has("validation_dataset")
+        defence.require_suited(layout, Validation(task, weights | frozen) if validated else None)
         if terms.aggregation.hiding == "homomorphic":
             homomorphic.library()
         if terms.privacy and terms.privacy.kept_share < 1 and not task.has("validation_dataset"):

@@ -14,9 +14,10 @@ from fedledger.aggregator.board import Board
 from fedledger.aggregator.defence import Defence
 from fedledger.aggregator.hiding import Ask, Hiding
 from fedledger.aggregator.inbox import Inbox
-from fedledger.aggregator.step import Attendance, Judgement, Step
+from fedledger.aggregator.step import Attendance, Judgement, Step, restored
 from fedledger.aggregator.tensorboard import Scalars
 from fedledger.answer import hidden_updates, notes_of
+from fedledger.contracts import polls
 from fedledger.contracts.archive import Archive
 from fedledger.contracts.federation import Reverted
 from fedledger.contracts.folding import RoundTrail
@@ -157,11 +158,12 @@ class Aggregator:
         judgement.findings.update(transcript)
         view = step.masked(view, judgement.findings)
         recipe = step.recipe(view.updates, attendance, judgement.measurements)
-        aggregate = step.aggregate(view, attendance, recipe, self.secrets.seed("noise", number))
-        aggregate, momentum = step.smoothed(aggregate, recipe, state)
-        judgement.state.update(momentum)
-        weights = next_model(view.model, aggregate)
+        aggregate, carried = step.combined(view, attendance, recipe, self.secrets.seed("noise", number), state)
+        judgement.state.update(carried)
         entries, evidence = step.entries(updates, attendance, recipe), step.evidence(judgement.measurements)
+        reports = step.reports(attendance, entries)
+        weights = restored(self.archive, number, reports) or next_model(view.model, aggregate)
+        poll = polls.post(self.trail, self._key, number, attendance.notes) if reports.votes else None
         salt = to_hex(derive(self.secrets.seed("screens", number), "salt"))
         private = agreement.mechanism is not None
         outcome = Outcome(
@@ -171,9 +173,7 @@ class Aggregator:
             epsilon=self._epsilon(number, entries),
             aggregate_root=aggregate.root,
             model_hash=model_hash(agreement.layout, weights),
-            record_hash=self._write(
-                number, salt, judgement, recipe, aggregate, weights, step.reports(attendance, entries)
-            ),
+            record_hash=self._write(number, salt, judgement, recipe, aggregate, weights, reports, poll),
             evidence_root=SealedEvidence(number, salt, evidence).root if private else NO_HASH,
         )
         relayed = [answers[node].signature for node in sorted(answers.keys() - direct.keys())]
@@ -194,6 +194,7 @@ class Aggregator:
         aggregate: Aggregate,
         weights: Weights,
         reports: Reports,
+        poll: str | None,
     ) -> str:
         """Writes a round's files over any from an earlier attempt, and gives the record's hash."""
 
@@ -211,6 +212,7 @@ class Aggregator:
             workings_file=write(store.WORKINGS, workings.encode()),
             metrics=self._evaluator.metrics(weights),
             reports=reports,
+            poll=poll,
         )
         return write(store.RECORD, record.encode())
 

@@ -1,9 +1,10 @@
 """What a round makes of the nodes' own notes."""
 
+from fedledger.agreement import Agreement
 from fedledger.config import Terms
-from fedledger.layout import Layout
 from fedledger.notes import Moments, Notes
 from fedledger.record import ONE, Reports
+from fedledger.review import review_of
 
 
 def size_weight(terms: Terms, notes: Notes | None) -> int:
@@ -13,13 +14,19 @@ def size_weight(terms: Terms, notes: Notes | None) -> int:
     return max(ONE // 8, ONE * min((notes and notes.examples) or 0, cap) // cap)
 
 
-def reports(terms: Terms, layout: Layout, notes: dict[int, Notes], counted: list[int]) -> Reports:
+def reports(agreement: Agreement, notes: dict[int, Notes], counted: list[int], selected: int) -> Reports:
     """Features are pooled over the `counted` nodes. Under privacy or hiding, notes go nowhere."""
+    terms, layout = agreement.terms, agreement.layout
     if terms.guarded:
         return Reports()
     size = layout.features and layout.features.size
     parts = [it for node in counted if node in notes and (it := notes[node].features) and len(it.counts) == size]
+    review = review_of(terms)
+    votes = {node: own.vote.poisoned for node, own in sorted(notes.items()) if own.vote and review}
     return Reports(
+        votes=votes,
+        # A round that counts no update is skipped, and the contract holds a skipped round to the same model.
+        rejected=bool(review and counted and sum(votes.values()) >= review.quorum * selected),
         holdout={node: own.holdout for node, own in sorted(notes.items()) if own.holdout is not None},
         features=Moments.pooled(parts) if parts else None,
     )

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from fedledger.aggregator.defence import Defence
 from fedledger.aggregator.reports import reports, size_weight
 from fedledger.aggregator.screens import sparse_mask
-from fedledger.aggregator.screens.screen import History, RoundView
+from fedledger.aggregator.view import History, RoundView, within
 from fedledger.agreement import Agreement
 from fedledger.document import to_hex
 from fedledger.exact.aggregate import Aggregate, combine, noisy_mean, private_clips
@@ -19,12 +19,10 @@ from fedledger.layout import Array, Layout, Weights
 from fedledger.notes import Notes
 from fedledger.record import ONE, Entry, Evidence, Kernel, Measurement, Offence, Part, Recipe, Reports
 from fedledger.seeds import Secrets, derive
-from fedledger.update import Updates
+from fedledger.update import Update, Updates
 
 if TYPE_CHECKING:
     from fedledger.learning.validation import Validation
-
-_OPTIMIZER = "optimizer"
 
 
 @dataclass(frozen=True)
@@ -73,8 +71,8 @@ class Step:
             own = replace(
                 view,
                 seed=derive(view.seed, name),
-                state=_part(state, name),
-                findings=_part(claimed.findings, name) if claimed else {},
+                state=within(state, f"{name}|"),
+                findings=within(claimed.findings, f"{name}|") if claimed else {},
                 claimed=claimed.measurements.get(name, Measurement()) if claimed else None,
                 doubted=frozenset(doubted),
             )
@@ -134,16 +132,11 @@ class Step:
                 weights[node] = min(weights[node], weight)
         terms = self.agreement.terms
         weights = {node: -(-it * size_weight(terms, attendance.notes.get(node)) // ONE) for node, it in weights.items()}
-        rows = [row for row, node in enumerate(updates.nodes) if weights[node]]
-        if not rows:
+        if not any(weights.values()):
             return skipped
-        recipe = self.defence.rule.recipe(updates.rows(rows), [weight for weight in weights.values() if weight])
-
-        def spread(values: list[int]) -> list[int]:
-            by_row = dict(zip(rows, values, strict=True))
-            return [by_row.get(row, 0) for row in range(count)]
-
-        return recipe.model_copy(update={"weights": spread(recipe.weights), "clips": spread(recipe.clips)})
+        rule = self.defence.rule
+        measured = next((measurements[name] for name, it in self.defence.screens.items() if id(it) == id(rule)), None)
+        return rule.plan(updates, list(weights.values()), measured)
 
     def aggregate(self, view: RoundView, attendance: Attendance, recipe: Recipe, noise_seed: bytes) -> Aggregate:
         updates, mechanism, rule = view.updates, self.agreement.mechanism, self.defence.rule
@@ -155,23 +148,26 @@ class Step:
         if attendance.total and recipe.kernel is Kernel.HIDDEN_SUM:
             return attendance.total.mean
         if recipe.kernel is Kernel.CUSTOM:
-            return combine(updates, recipe, rule.change(view, recipe))
+            return combine(updates, recipe, Update.of_parameters(updates.layout, rule.change(view, recipe)))
         return combine(updates, recipe)
 
     def kernel(self, recipe: Recipe) -> Kernel:
         """What the chain is told."""
         return Kernel.SKIPPED if recipe.kernel is Kernel.SKIPPED else self.agreement.kernel
 
-    def smoothed(self, aggregate: Aggregate, recipe: Recipe, state: Weights) -> tuple[Aggregate, Weights]:
-        """After any server optimiser; and that optimiser's part of the next state."""
-        own = _part(state, _OPTIMIZER)
+    def combined(
+        self, view: RoundView, attendance: Attendance, recipe: Recipe, noise_seed: bytes, state: Weights
+    ) -> tuple[Aggregate, Weights]:
+        """The aggregate after any server optimiser; and the rule's and that optimiser's part of the next state."""
+        own = {name: within(state, f"{name}|") for name in ("rule", "optimizer")}
+        aggregate = self.aggregate(replace(view, state=own["rule"]), attendance, recipe, noise_seed)
         if self.defence.optimizer and recipe.kernel is not Kernel.SKIPPED:
-            aggregate = self.defence.optimizer.smooth(aggregate, own)
-        return aggregate, {f"{_OPTIMIZER}|{key}": array for key, array in own.items()}
+            aggregate = self.defence.optimizer.smooth(aggregate, own["optimizer"])
+        return aggregate, {f"{name}|{key}": array for name in own for key, array in own[name].items()}
 
     def reports(self, attendance: Attendance, entries: list[Entry]) -> Reports:
         counted = [entry.node for entry in entries if entry.part is Part.INCLUDED]
-        return reports(self.agreement.terms, self.agreement.layout, attendance.notes, counted)
+        return reports(self.agreement, attendance.notes, counted, attendance.selected)
 
     def entries(self, updates: Updates, attendance: Attendance, recipe: Recipe) -> list[Entry]:
         """What the chain learns about each commitment. Under privacy that is only whether its answer came."""
@@ -191,6 +187,6 @@ class Step:
         ]
 
 
-def _part(arrays: Weights, screen: str) -> Weights:
-    prefix = f"{screen}|"
-    return {key.removeprefix(prefix): array for key, array in arrays.items() if key.startswith(prefix)}
+def restored(history: History, round: int, reports: Reports) -> Weights | None:
+    """The model before the one that the nodes have voted out, if they have."""
+    return history.model(history.parent(history.parent(round))) if reports.rejected and history.parent(round) else None

@@ -5,8 +5,8 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from fedledger.aggregator.defence import Defence
-from fedledger.aggregator.screens.screen import RoundView
 from fedledger.aggregator.step import Attendance, Step
+from fedledger.aggregator.view import RoundView
 from fedledger.answer import Answer, hidden_updates, notes_of
 from fedledger.auditor.holding import KeyHolder
 from fedledger.auditor.target import Target
@@ -23,7 +23,7 @@ from fedledger.exact.aggregate import Aggregate
 from fedledger.hiding.grid import Total
 from fedledger.hiding.unmasking import Transcript
 from fedledger.layout import Weights
-from fedledger.record import Evidence, Kernel, Part, Workings
+from fedledger.record import Evidence, Kernel, Part, Reports, Workings
 from fedledger.seeds import Secrets
 from fedledger.store import update_file
 from fedledger.update import Updates
@@ -164,6 +164,10 @@ class Replay:
         )
 
     @cached_property
+    def reports(self) -> Reports:
+        return self.audit.step.reports(self.attendance, self.round.entries)
+
+    @cached_property
     def findings(self) -> Weights:
         return self.audit.inner_archive.findings(self.round.number)
 
@@ -193,7 +197,6 @@ class Replay:
         recipe = self.workings.recipe
         noise = self.audit.secrets.seed("noise", self.round.number) if recipe.kernel is Kernel.NOISY_SUM else b""
         view = self.audit.step.masked(self.view(recipe.kernel is Kernel.CUSTOM), self.findings)
-        plain = self.audit.step.aggregate(view, self.attendance, recipe, noise)
-        smoothed, momentum = self.audit.step.smoothed(plain, recipe, self.audit.state)
-        self.state |= momentum
-        return smoothed
+        aggregate, carried = self.audit.step.combined(view, self.attendance, recipe, noise, self.audit.state)
+        self.state |= carried
+        return aggregate

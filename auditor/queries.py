@@ -47,7 +47,10 @@ class Queries:
             "transactions": list(round.transactions),
         }
         if self.archive and not round.void:
-            row["self_reported"] = self.archive.record(number).reports.model_dump()
+            record = self.archive.record(number)
+            row["self_reported"] = record.reports.model_dump(include={"holdout", "features"})
+            if record.poll:
+                row["votes"] = {"poisoned": record.reports.votes, "transaction": record.poll}
         if self.archive and self.target.reads_updates(trail) and not round.void:
             row["screens"] = screen_rows(self.archive, number)
         return row
@@ -140,7 +143,9 @@ class Queries:
     def _round(self, round: RoundTrail) -> Row:
         assert round.outcome
         federation = self.trail.federation
-        receipts = (federation.connection.request("eth_getTransactionReceipt", it) for it in round.transactions)
+        record = self.archive.record(round.number) if self.archive and not round.void else None
+        transactions = [*round.transactions, *([record.poll] if record and record.poll else [])]
+        receipts = filter(None, (federation.connection.request("eth_getTransactionReceipt", it) for it in transactions))
         return {
             "round": round.number,
             "model_hash": round.outcome.model_hash,
@@ -149,7 +154,8 @@ class Queries:
             "gas": sum(int(receipt["gasUsed"], 16) for receipt in receipts),
             "epsilon": round.outcome.epsilon / MICRO if federation.terms.epsilon else None,
             "overturned": round.void,
-            "metrics": self.archive.record(round.number).metrics if self.archive and not round.void else {},
+            "metrics": record.metrics if record else {},
+            "restored": bool(record and record.reports.rejected),
         }
 
     def _node(self, node: NodeTrail, member: Member) -> Row:

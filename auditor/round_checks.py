@@ -1,16 +1,16 @@
 """The checks on each round, in the order of its computation. Each function's name is the check's name."""
 
-from fedledger.aggregator.step import Judgement
+from typing import Any
+
+from fedledger.aggregator.step import Judgement, restored
 from fedledger.auditor.audit import Replay, require
+from fedledger.contracts import polls
 from fedledger.contracts.values import SealedEvidence
 from fedledger.errors import Failure
 from fedledger.exact.step import next_model
 from fedledger.model import model_hash
-from fedledger.record import Measurement, Offence, Part
+from fedledger.record import ONE, Measurement, Offence, Part, close
 
-# A re-evaluated score may differ by this many thousandths, plus this share of itself.
-ABSOLUTE_TOLERANCE = 10
-RELATIVE_TOLERANCE = 0.05
 SKETCH_BITS_TOLERANCE = 8
 
 
@@ -81,9 +81,10 @@ def aggregate(replay: Replay) -> None:
 
 
 def step(replay: Replay) -> None:
-    """The aggregate takes the previous model to this one, bit for bit."""
+    """The aggregate takes the previous model to this one, bit for bit, unless the nodes voted that one out."""
     archive = replay.audit.archive
-    stepped = next_model(archive.model(replay.round.parent), replay.aggregate)
+    aggregate, round = replay.aggregate, replay.round
+    stepped = restored(archive, round.number, replay.reports) or next_model(archive.model(round.parent), aggregate)
     require(
         model_hash(archive.agreement.layout, stepped) == replay.outcome.model_hash, "the aggregate gives another model"
     )
@@ -107,9 +108,13 @@ def evidence(replay: Replay) -> None:
 
 
 def reports(replay: Replay) -> None:
-    """The record gives the nodes' holdout metrics and pooled features as they signed them."""
-    expected = replay.audit.step.reports(replay.attendance, replay.round.entries)
-    require(replay.audit.archive.record(replay.round.number).reports == expected, "the nodes reported other figures")
+    """The record gives the nodes' holdout metrics, pooled features and votes as they signed them."""
+    trail, record = replay.audit.trail, replay.audit.archive.record(replay.round.number)
+    require(record.reports == replay.reports, "the nodes reported other figures")
+    if replay.reports.votes or record.poll:
+        require(
+            polls.holds(trail, record.poll, replay.round.number, replay.attendance.notes), "the votes are not on chain"
+        )
 
 
 def epsilon(replay: Replay) -> None:
@@ -120,16 +125,17 @@ def epsilon(replay: Replay) -> None:
 
 
 def _agree(own: Measurement, recorded: Measurement) -> bool:
-    def close(mine: int, theirs: int) -> bool:
-        return abs(mine - theirs) <= ABSOLUTE_TOLERANCE + RELATIVE_TOLERANCE * abs(mine)
+    def near(mine: dict[Any, int], theirs: dict[Any, int]) -> bool:
+        return mine.keys() == theirs.keys() and all(close(it / ONE, theirs[key] / ONE) for key, it in mine.items())
 
     return (
         (own.abstained is None) == (recorded.abstained is None)
-        and own.scores.keys() == recorded.scores.keys()
-        and all(close(score, recorded.scores[node]) for node, score in own.scores.items())
+        and near(own.scores, recorded.scores)
+        and near(own.figures, recorded.figures)
         and [(pair.test, pair.nodes) for pair in own.pairs] == [(pair.test, pair.nodes) for pair in recorded.pairs]
         and all(
-            close(mine.difference, theirs.difference) and (int(a, 16) ^ int(b, 16)).bit_count() <= SKETCH_BITS_TOLERANCE
+            close(mine.difference / ONE, theirs.difference / ONE)
+            and (int(a, 16) ^ int(b, 16)).bit_count() <= SKETCH_BITS_TOLERANCE
             for mine, theirs in zip(own.pairs, recorded.pairs, strict=True)
             for a, b in zip(mine.sketches, theirs.sketches, strict=True)
         )

@@ -1,26 +1,27 @@
-"""After the fact: which nodes taught a model its wrong answers, and a model without them."""
+"""After the fact: which nodes taught a model its wrong answers."""
 
-from collections.abc import Collection
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 from eth_account.signers.local import LocalAccount
+from pydantic import Field
 
 from fedledger.auditor import run_checks
-from fedledger.auditor.audit import Audit, Replay, Skipped
+from fedledger.auditor.audit import Audit, Skipped
+from fedledger.config import Method, Section
 from fedledger.contracts.federation import Reverted
 from fedledger.contracts.trail import Trail
-from fedledger.disk import write_durably
 from fedledger.document import Document, Hash, from_hex, sha256
 from fedledger.errors import BadInput
-from fedledger.exact.aggregate import combine
-from fedledger.layout import moved
-from fedledger.model import encode_weights, model_hash
 from fedledger.progress import Progress
-from fedledger.record import Kernel, Recipe, fixed
+from fedledger.record import fixed
+from fedledger.update import Updates
 
 if TYPE_CHECKING:
+    from fedledger.learning.blame import Blame
     from fedledger.learning.validation import Validation
 
 
@@ -33,32 +34,65 @@ class Trace(Document):
     named: dict[int, dict[int, int]]
 
 
-def trace(audit: Audit, examples: Path, progress: Progress) -> Trace:
-    """Names a node for as many strikes as the backdoor screen needs, or for one round at three times the limit."""
-    from fedledger.learning.blame import Blame
+Strikes = dict[int, dict[int, int]]
+Rounds = Iterator[tuple[int, Updates]]
 
-    validation, archive, line = _prepared(audit), audit.archive, audit.trail.line
-    policy, strikes = archive.agreement.policy, dict[int, dict[int, int]]()
-    with validation.threads():
-        blame = Blame(validation, examples, archive.model(audit.trail.tip))
-        for done, round in enumerate(line, 1):
-            updates = archive.updates(archive.answers(round.number))
-            view = audit.step.view(round.number, updates, archive, None, None)
+
+class Gain(Section):
+    """Scores each update as the backdoor screen would, on the examples that the model gets wrong (our own test)."""
+
+    def named(self, audit: Audit, blame: "Blame", rounds: Rounds) -> Strikes:
+        """For as many strikes as the backdoor screen needs, or for one round at three times the limit."""
+        policy, strikes = audit.archive.agreement.policy, Strikes()
+        for round, updates in rounds:
+            view = audit.step.view(round, updates, audit.archive, None, None)
             blame.start_from(view.model)
             for row, node in enumerate(updates.nodes):
-                if (
-                    score := fixed(blame.score(view.moved(updates[row].parameters(updates.layout))))
-                ) >= policy.trigger_from:
-                    strikes.setdefault(node, {})[round.number] = score
-            progress("Tracing", done, len(line))
-    named = {
-        node: scores
-        for node, scores in sorted(strikes.items())
-        if len(scores) >= policy.backdoor_strikes or max(scores.values()) >= 3 * policy.trigger_from
-    }
-    return Trace(
-        examples_file=sha256(examples.read_bytes()), examples=blame.examples, round=audit.trail.tip, named=named
-    )
+                if (score := fixed(blame.score(view.model_of(row)))) >= policy.trigger_from:
+                    strikes.setdefault(node, {})[round] = score
+        return {
+            node: scores
+            for node, scores in strikes.items()
+            if len(scores) >= policy.backdoor_strikes or max(scores.values()) >= 3 * policy.trigger_from
+        }
+
+
+class BlockFla(Section):
+    """BlockFLA: ranks nodes by how far they move the parameters that the wrong answers rest on (after Desai 2021)."""
+
+    parameters: int = Field(default=100, ge=1, description="use how many parameters count, such as 100")
+    multiple: float = Field(default=1.5, gt=1, description="use a multiple of the median node's, over 1")
+
+    def named(self, audit: Audit, blame: "Blame", rounds: Rounds) -> Strikes:
+        """A ranking always has a first, so a node must also stand well above the median, on average."""
+        fisher = blame.fisher(audit.archive.agreement.layout, audit.archive.model(audit.trail.tip))
+        places, scores = np.argsort(-fisher, kind="stable")[: self.parameters], Strikes()
+        for round, updates in rounds:
+            norms = np.linalg.norm(updates.at(places), axis=1)
+            for node, norm in zip(updates.nodes, norms / (np.median(norms) or 1), strict=True):
+                scores.setdefault(node, {})[round] = fixed(norm)
+        return {node: own for node, own in scores.items() if np.mean(list(own.values())) >= fixed(self.multiple)}
+
+
+TRACERS: dict[str, type[Gain | BlockFla]] = {"gain": Gain, "blockfla": BlockFla}
+
+
+def trace(audit: Audit, examples: Path, method: Method, progress: Progress) -> Trace:
+    from fedledger.learning.blame import Blame
+
+    tracer, validation = method.build(TRACERS, "--method"), with_updates(audit)
+    archive, trail = audit.archive, audit.trail
+
+    def rounds() -> Rounds:
+        for done, round in enumerate(trail.line, 1):
+            if len(updates := archive.updates(archive.answers(round.number))):
+                yield round.number, updates
+            progress("Tracing", done, len(trail.line))
+
+    with validation.threads():
+        named = tracer.named(audit, blame := Blame(validation, examples, archive.model(trail.tip)), rounds())
+    digest = sha256(examples.read_bytes())
+    return Trace(examples_file=digest, examples=blame.examples, round=trail.tip, named=dict(sorted(named.items())))
 
 
 def charge(trail: Trail, key: LocalAccount, found: Trace) -> dict[int, str]:
@@ -78,50 +112,29 @@ def charge(trail: Trail, key: LocalAccount, found: Trace) -> dict[int, str]:
     return outcomes
 
 
-def repair(audit: Audit, nodes: Collection[int], out: Path, progress: Progress) -> str:
-    """Combines each round again without `nodes`, takes the differences off the model, and mends it. Gives its hash."""
-    from fedledger.learning.mending import mend
-
-    validation, archive, trail = _prepared(audit), audit.archive, audit.trail
-    layout = archive.agreement.layout
-    if unknown := [node for node in nodes if not 0 <= node < len(trail.nodes)]:
-        raise BadInput(f"there is no node {unknown[0]}; give indices under {len(trail.nodes)}")
-    if out.exists():
-        raise BadInput(f"{out} exists, and is never overwritten; name another file")
-    if archive.agreement.kernel in (Kernel.CUSTOM, Kernel.SMOOTHED):
-        raise BadInput("repair cannot combine rounds again under this rule or optimizer; it needs provable rounds")
-    correction = np.zeros(layout.size)
-    for done, round in enumerate(trail.line, 1):
-        assert round.outcome
-        if any(entry.weight and entry.node in nodes for entry in round.entries):
-            replay = Replay(audit, round, round.outcome)
-            without = _without(replay.workings.recipe, [node in nodes for node in replay.updates.nodes])
-            correction += combine(replay.updates, without).floats() - replay.aggregate.floats()
-        progress("Repairing", done, len(trail.line))
-    original = archive.model(trail.tip)
-    mended = mend(validation, moved(layout, original, correction) | archive.frozen, original | archive.frozen)
-    write_durably(out, encode_weights(mended | archive.frozen))
-    return model_hash(layout, mended)
-
-
-def _prepared(audit: Audit) -> "Validation":
-    try:
+def with_updates(audit: Audit) -> "Validation":
+    """For work that reads every update."""
+    with _required():
         if audit.inner_archive.agreement.mechanism:
             raise BadInput("this reads single updates, so its result would lie outside the run's epsilon")
         if audit.archive.agreement.terms.aggregation.hiding:
             raise BadInput("this reads single updates, and this federation hides them")
         if audit.pruned.through:
             raise BadInput(f"this reads every update, and those through round {audit.pruned.through} are pruned")
+    return clean_examples(audit)
+
+
+def clean_examples(audit: Audit) -> "Validation":
+    with _required():
         run_checks.task(audit)
         if validation := audit.any_validation:
             return validation
-    except Skipped as reason:
-        raise BadInput(f"this {reason}") from None
     raise BadInput("this needs clean examples to compare with, and the task has no validation_dataset()")
 
 
-def _without(recipe: Recipe, dropped: list[bool]) -> Recipe:
-    weights = [0 if drop else weight for weight, drop in zip(recipe.weights, dropped, strict=True)]
-    left = sum(map(bool, weights))
-    trim = min(recipe.parameter, (left - 1) // 2) if recipe.kernel is Kernel.TRIMMED_SUM else recipe.parameter
-    return Recipe(kernel=recipe.kernel if left else Kernel.SKIPPED, weights=weights, clips=recipe.clips, parameter=trim)
+@contextmanager
+def _required() -> Iterator[None]:
+    try:
+        yield
+    except Skipped as reason:
+        raise BadInput(f"this {reason}") from None

@@ -12,7 +12,7 @@ import solcx
 HERE = Path(__file__).resolve().parent
 # Each folder of sources, the contracts built from it, and where their artifacts go.
 BUILDS = (
-    (HERE / "solidity", ("Federation", "Referee"), HERE / "artifacts"),
+    (HERE / "solidity", ("Federation", "Poll", "Referee"), HERE / "artifacts"),
     (HERE.parent / "tests" / "support", ("Hostile",), HERE.parent / "tests" / "support"),
 )
 SETTINGS = {

@@ -10,6 +10,7 @@ import numpy as np
 from eth_account.signers.local import LocalAccount
 
 from fedledger import merkle
+from fedledger.document import from_hex
 from fedledger.errors import Malformed
 from fedledger.layout import Layout
 from fedledger.merkle import SALT_SIZE, Opening
@@ -76,9 +77,11 @@ class Answer:
             update.check(layout)
         signature, salt_key = data[len(MAGIC) : HEADER_SIZE - KEY_SIZE], data[HEADER_SIZE - KEY_SIZE : HEADER_SIZE]
         unsigned = cls(slot, update, data[end:], salt_key)
-        root, _ = merkle.root(unsigned._leaves(layout)), unsigned.notes
+        root, vote = merkle.root(unsigned._leaves(layout)), (unsigned.notes or Notes()).vote
         if slot.domain.commitment(slot.round, root).signer(signature) != address:
             raise Malformed(f"not what node {slot.node} signed for round {slot.round}")
+        if vote and slot.domain.vote(slot.round, vote.poisoned).signer(from_hex(vote.signature)) != address:
+            raise Malformed(f"not a vote that node {slot.node} signed for round {slot.round}")
         return replace(unsigned, root=root, signature=signature)
 
     @property

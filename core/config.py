@@ -1,12 +1,15 @@
 """`federation.toml`. A field's description is the remedy that a user sees when its value is refused."""
 
+import inspect
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, model_validator
 
+from fedledger.code import load_module
 from fedledger.document import Document, sha256
 from fedledger.errors import BadInput
 from fedledger.settings import check_settings, read_settings, suggestion
@@ -46,6 +49,23 @@ class Method(Section):
             raise BadInput(f"{key}: there is no method {self.use!r}; {suggestion(self.use, known)}")
         return check_settings(self.settings, known[self.use], f"{key}: {self.use}")
 
+    def own(self, folder: Path, key: str) -> Any:
+        """What it names in the user's file."""
+        path, name = folder / str(self.file), self.use.rpartition(":")[2]
+        if not callable(found := getattr(load_module(path, key), name, None)):
+            raise BadInput(f"{key}: {path} has no function {name}; write it as file.py:function")
+        return found
+
+    def function(self, folder: Path, key: str, arguments: Sequence[str]) -> Callable[..., Any]:
+        """The user's function with these settings. It must take `arguments` first."""
+        function = self.own(folder, key)
+        try:
+            inspect.signature(function).bind(*arguments, **self.settings)
+        except TypeError as error:
+            expected = ", ".join([*arguments, *self.settings])
+            raise BadInput(f"{key}: {self.use}: {error}; it must take ({expected})") from None
+        return partial(function, **self.settings)
+
     @property
     def file(self) -> str | None:
         return self.use.rpartition(":")[0] or None
@@ -65,6 +85,7 @@ class Training(Section):
     proximal: float = Field(default=0.0, ge=0, description="use the weight of FedProx's pull, such as 0.01")
     mixed_precision: bool = Field(default=False, description="use true or false")
     protections: list[NamedMethod] = Field(default=[], description='list them by name, as in protections = ["noise"]')
+    cleansing: NamedMethod | None = Field(default=None, description='use "bic" or "de-pois"')
 
 
 class Aggregation(Section):
@@ -73,6 +94,7 @@ class Aggregation(Section):
         default=None, description='list screens by name, as in screens = ["sybil"]'
     )
     optimizer: NamedMethod | None = Field(default=None, description='use "momentum" or "adam"')
+    review: NamedMethod | None = Field(default=None, description='use "baffle"')
     examples_cap: int | None = Field(default=None, ge=1, description="use the examples that earn full weight")
     hiding: Literal["masking", "homomorphic"] | None = Field(default=None, description='use "masking" or "homomorphic"')
 
@@ -162,6 +184,10 @@ class Terms(Section):
             raise ValueError(f"aggregation.hiding: a sum of under {MIN_HIDING_NODES} updates hides none; add nodes")
         if self.aggregation.examples_cap and self.guarded:
             raise ValueError("aggregation.examples_cap: privacy and hiding need equal weights; remove it")
+        if self.aggregation.review and self.guarded:
+            raise ValueError("aggregation.review: under privacy or hiding, a vote would give data away; remove it")
+        if self.training.cleansing and self.privacy and not self.central:
+            raise ValueError("training.cleansing: it would void local privacy's guarantee; remove it")
         return self
 
     @property

@@ -6,7 +6,7 @@ from typing import Annotated, Self
 
 from pydantic import ConfigDict, Field, model_validator
 
-from fedledger.document import Document
+from fedledger.document import Document, Hex
 
 MAX_FEATURES = 10_000
 MAX_METRICS = 32
@@ -44,6 +44,13 @@ class Moments(Document):
         return cls(counts=counts, means=means, variances=variances)
 
 
+class Vote(Document):
+    """On the model that the node was given. It has a signature of its own, so that it can go on chain alone."""
+
+    poisoned: bool
+    signature: Hex
+
+
 class Notes(Document):
     """`holdout` measures the model that the node was given, before it trained."""
 
@@ -52,3 +59,4 @@ class Notes(Document):
     examples: int | None = Field(default=None, ge=0, lt=2**63)
     holdout: Metrics | None = None
     features: Moments | None = None
+    vote: Vote | None = None

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from enum import IntEnum, StrEnum
 from statistics import median
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
@@ -25,6 +25,11 @@ Sketch = Annotated[str, Field(pattern=rf"^0x[0-9a-f]{{{SKETCH_BITS // 4}}}$")]
 
 def fixed(value: float) -> int:
     return round(max(-MAX_SCORE, min(MAX_SCORE, float(value) * ONE)))
+
+
+def close(own: Any, recorded: Any) -> Any:
+    """Whether a figure that an auditor has evaluated again agrees with the recorded one. It takes arrays too."""
+    return abs(own - recorded) <= 0.01 + 0.05 * abs(own)
 
 
 class Offence(StrEnum):
@@ -78,13 +83,19 @@ class Part(IntEnum):
 class Recipe(Document):
     """How a rule combines a round's updates: a weight and a clip factor for each, in order of node index.
 
-    `parameter` is the count trimmed on each side, or the sign vote's step as a negative power of two.
+    `parameter` is the count trimmed on each side, the sign vote's step as a negative power of two, or a custom
+    kernel's own.
     """
 
     kernel: Kernel
     weights: list[Annotated[int, Field(ge=0, le=MAX_WEIGHT)]]
     clips: list[int]
     parameter: int = 0
+
+    @property
+    def counted(self) -> list[int]:
+        """The rows that have weight."""
+        return [row for row, weight in enumerate(self.weights) if weight]
 
     def parts(self) -> list[Part]:
         """An update is left out when it gets no weight, or under a tenth of the median weight."""
@@ -118,9 +129,10 @@ class Pair(Document):
 
 
 class Measurement(Document):
-    """One screen's work on one round. `abstained` says why it drew no conclusion."""
+    """One screen's work on one round. `figures` are of no one node, and `abstained` says why it drew no conclusion."""
 
     scores: dict[int, int] = {}
+    figures: dict[str, int] = {}
     pairs: list[Pair] = []
     abstained: str | None = None
 
@@ -158,9 +170,11 @@ class Workings(Document):
 
 
 class Reports(Document):
-    """What the nodes said of themselves."""
+    """What the nodes said of themselves, and of the model that they were given: `votes` are true for poisoned."""
 
     holdout: dict[int, Metrics] = {}
+    votes: dict[int, bool] = {}
+    rejected: bool = False
     features: Moments | None = None
 
 
@@ -174,3 +188,5 @@ class RoundRecord(Document):
     workings_file: Hash
     metrics: dict[str, float | None]
     reports: Reports = Reports()
+    # The transaction that put the votes on chain.
+    poll: Hash | None = None

@@ -40,6 +40,13 @@ class Update:
         values = np.clip(np.rint(scaled, out=scaled), -MAX_VALUE, MAX_VALUE, out=scaled).astype(np.int16)
         return cls(values, exponents.astype(np.int8))
 
+    @classmethod
+    def of_parameters(cls, layout: Layout, change: Array) -> Self:
+        """It leaves the buffers as they are."""
+        whole = np.zeros(layout.size, np.float32)
+        whole[: layout.parameter_size] = change
+        return cls.quantise(layout, whole)
+
     def check(self, layout: Layout) -> None:
         """Scales must be tight: a loose one would cost the other updates their precision."""
         starts = layout.starts[:-1]
@@ -123,6 +130,12 @@ class Updates:
             return Update(whole.values * kept, whole.exponents)
 
         return Updates.gather(self.layout, self.nodes, cut)
+
+    def at(self, places: Array) -> Array:
+        """Some coordinates of every update, as float64."""
+        chunks = np.searchsorted(self.layout.starts, places, "right") - 1
+        rows = (self[row] for row in range(len(self)))
+        return np.array([np.ldexp(it.values[places].astype(np.float64), it.exponents[chunks]) for it in rows])
 
     @cached_property
     def floats(self) -> Array:

@@ -26,7 +26,7 @@ def commands(group, path):
 
 
 def functions():
-    for function in (lab.run_federation, lab.run_grid, lab.run_leakage, auditor.verify):
+    for function in (lab.run_federation, lab.run_grid, lab.run_leakage, lab.run_certified, auditor.verify):
         signature = inspect.signature(function)
         plain = [it.replace(annotation=it.empty) for it in signature.parameters.values() if it.name != "progress"]
         module = ".".join(function.__module__.split(".")[:2])

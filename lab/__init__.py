@@ -7,7 +7,7 @@ from fedledger.lab.federation.run import Run, run_federation
 from fedledger.progress import Progress, silent
 from fedledger.rows import Row
 
-__all__ = ["Run", "run_federation", "run_grid", "run_leakage"]
+__all__ = ["Run", "run_certified", "run_federation", "run_grid", "run_leakage"]
 
 
 def run_grid(
@@ -33,3 +33,12 @@ def run_leakage(
     from fedledger.lab.leakage.run import run_trials
 
     return run_trials(Path(plan).resolve(), Path(out).resolve(), workers, progress)
+
+
+def run_certified(
+    plan: Path | str, out: Path | str, *, workers: int | None = None, progress: Progress = silent
+) -> list[Row]:
+    """Writes the certified accuracy at each radius in `out`, as a table and a plot, and gives the table."""
+    from fedledger.lab.certifying.run import certify
+
+    return certify(Path(plan).resolve(), Path(out).resolve(), workers, progress)

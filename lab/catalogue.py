@@ -5,11 +5,17 @@ from collections.abc import Mapping
 from fedledger.aggregator.optimizers import OPTIMIZERS
 from fedledger.aggregator.rules import RULES
 from fedledger.aggregator.screens import SCREENS
+from fedledger.auditor.inspecting import INSPECTORS
+from fedledger.auditor.tracing import TRACERS
 from fedledger.config import Section
 from fedledger.lab.attacks import ATTACKS
+from fedledger.lab.certifying.parts import CERTIFIERS
 from fedledger.lab.datasets.splits import SPLITS
 from fedledger.lab.leakage import SNOOPS
+from fedledger.learning.cleansing import CLEANSERS
+from fedledger.learning.mending import MENDERS
 from fedledger.learning.protections import PROTECTIONS
+from fedledger.review import REVIEWS
 from fedledger.rows import Row
 
 _KINDS: dict[str, Mapping[str, type[Section]]] = {
@@ -17,6 +23,12 @@ _KINDS: dict[str, Mapping[str, type[Section]]] = {
     "leakage": SNOOPS,
     "rule": RULES,
     "screen": SCREENS,
+    "review": REVIEWS,
+    "cleansing": CLEANSERS,
+    "certificate": CERTIFIERS,
+    "inspect": INSPECTORS,
+    "trace": TRACERS,
+    "mend": MENDERS,
     "optimizer": OPTIMIZERS,
     "protection": PROTECTIONS,
     "split": SPLITS,

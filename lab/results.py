@@ -57,5 +57,5 @@ def _finishing(work: Callable[[Part], None], waiting: Sequence[Part], workers: i
 def write_table(rows: list[Row], out: Path) -> None:
     """The learning curves are too wide for the CSV."""
     write_durably(out / "table.json", json.dumps(rows, indent=1).encode())
-    narrow = [{key: row[key] for key in row if key != "curve"} for row in rows]
+    narrow = [{key: row[key] for key in row if not key.endswith("curve")} for row in rows]
     write_durably(out / "table.csv", csv_text(narrow).encode())

@@ -9,11 +9,15 @@ from eth_account.signers.local import LocalAccount
 from fedledger.accounting import Allowance
 from fedledger.answer import Answer
 from fedledger.contracts.archive import Archive
+from fedledger.document import to_hex
 from fedledger.errors import Failure
 from fedledger.learning.task import Task
 from fedledger.learning.training import Trainer
 from fedledger.node.hiding import hider_for
 from fedledger.node.outbox import Outbox
+from fedledger.node.voting import Voter
+from fedledger.notes import Notes, Vote
+from fedledger.review import review_of
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,7 @@ class Participant:
         self._outbox = outbox
         self._allowance = Allowance.for_terms(task.terms)
         self._trainer = trainer or Trainer(task, archive.agreement.layout, archive.frozen)
+        self._voter = (review := review_of(task.terms)) and Voter(review, archive, self._trainer)
 
     def answer(self, key: LocalAccount, index: int, data: Path | None, round: int) -> Turn:
         if kept := self._outbox.kept(key, index, round):
@@ -44,6 +49,10 @@ class Participant:
             update, notes = self._trainer.turn(index, data, round, weights, self._archive.features())
             if self._allowance:
                 self._outbox.spend(index, spent + 1)
+            if self._voter and (poisoned := self._voter.poisoned(index, data, round)) is not None:
+                signature = self._archive.trail.federation.domain.vote(round, poisoned).sign(key)
+                vote = Vote(poisoned=poisoned, signature=to_hex(signature))
+                notes = (notes or Notes()).model_copy(update={"vote": vote})
             content = hider.hide(self._archive.grid(round).encode(update)) if hider else update
         except Failure as excuse:
             return Turn(self._outbox.sign(key, index, round, None), excuse)

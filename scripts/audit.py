@@ -5,10 +5,20 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from fedledger.errors import BadInput
-from fedledger.scripts import acting, exports
+from fedledger.scripts import acting, backdoors, exports
 from fedledger.scripts.console import commands, progress_bar, say
-from fedledger.scripts.options import AddressIfUrl, Csv, FolderIfUrl, Head, Json, KeyIfUrl, OwnConfig, Run, target
+from fedledger.scripts.options import (
+    AddressIfUrl,
+    Csv,
+    FolderIfUrl,
+    Head,
+    Json,
+    KeyIfUrl,
+    OwnConfig,
+    Run,
+    require_new,
+    target,
+)
 from fedledger.scripts.output import show, tell_verdict
 
 if TYPE_CHECKING:
@@ -16,6 +26,7 @@ if TYPE_CHECKING:
 
 app = commands("Verify a run, ask about it, and act on it.")
 app.add_typer(acting.app)
+app.add_typer(backdoors.app)
 app.add_typer(exports.app)
 
 
@@ -123,8 +134,7 @@ def node(
     from fedledger.disk import write_durably
 
     row = (queries := _queries(run, address, key, folder)).node(name)
-    if trigger and trigger.exists():
-        raise BadInput(f"{trigger} exists, and is never overwritten; name another file")
+    require_new(trigger)
     if trigger:
         write_durably(trigger, queries.trigger(row["index"]))
     show(row, as_json, as_csv)

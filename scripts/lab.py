@@ -56,6 +56,22 @@ def leakage(
     say(f"The whole table and any pictures are in {out}")
 
 
+@app.command()
+def certify(
+    plan: Annotated[Path, typer.Argument(help="A federation.toml, to which you may add a method.")],
+    out: Out = None,
+    workers: Workers = None,
+) -> None:
+    """Train an ensemble on disjoint parts of the data, and write its certified accuracy."""
+    from fedledger.lab import run_certified
+
+    logging.getLogger("fedledger").setLevel(logging.WARNING)
+    out = out or plan.with_name(f"{plan.stem}-certified")
+    with progress_bar() as progress:
+        table(run_certified(plan, out, workers=workers, progress=progress), ("radius", "certified_accuracy"))
+    say(f"The curve and each part's run are in {out}")
+
+
 @app.command("list")
 def list_methods(as_json: Json = False, as_csv: Csv = False) -> None:
     """Name every attack, defence and split, with its paper and settings."""

@@ -7,7 +7,7 @@ import typer
 
 from fedledger.errors import BadInput
 from fedledger.scripts.console import commands, say
-from fedledger.scripts.options import AddressIfUrl, FolderIfUrl, KeyIfUrl, NodeIfFolder, Run, target
+from fedledger.scripts.options import AddressIfUrl, FolderIfUrl, KeyIfUrl, NodeIfFolder, Run, require_new, target
 
 app = commands()
 
@@ -24,8 +24,7 @@ def fetch(
     """Get a model, checked against its hash on chain."""
     from fedledger.disk import write_durably
 
-    if out.exists():
-        raise BadInput(f"{out} exists, and is never overwritten; name another file")
+    require_new(out)
     trail = (named := target(run, address, key, folder)).trail()
     round = trail.tip if round is None else round
     if round and trail.finalised(round).void:

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from eth_account.signers.local import LocalAccount
 
     from fedledger.auditor.target import Target
+    from fedledger.config import Method
 
 ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG", help="Your copy of federation.toml.")]
 Run = Annotated[str, typer.Argument(metavar="RUN", help="A run's folder, or a chain's URL.")]
@@ -66,6 +67,31 @@ def target(run: str, address: str | None, key: Path | None, folder: Path | None 
     return Target.named(
         run, address, unlock(key) if key else None, folder, confirmations(), key and node_folder(key, None)
     )
+
+
+def auditor_key(named: "Target") -> "LocalAccount":
+    from fedledger.lab.federation.keyring import official_key
+
+    return named.key or official_key(named.folder, "auditor")
+
+
+def method(text: str) -> "Method":
+    """A name, or a table as in a config."""
+    import tomllib
+
+    from fedledger.config import Method
+    from fedledger.settings import check_settings
+
+    try:
+        table = tomllib.loads(f"it = {text}")["it"] if text.lstrip().startswith("{") else {"use": text.strip()}
+    except tomllib.TOMLDecodeError as error:
+        raise BadInput(f'{text} is no table: {error}; write it as {{ use = "NAME", setting = 1 }}') from None
+    return check_settings(table, Method, "the method")
+
+
+def require_new(path: Path | None) -> None:
+    if path and path.exists():
+        raise BadInput(f"{path} exists, and is never overwritten; name another file")
 
 
 def confirmations() -> int:

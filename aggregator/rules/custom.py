@@ -9,28 +9,24 @@ from typing import Any, ClassVar
 import numpy as np
 
 from fedledger.aggregator.rules.rule import Rule
-from fedledger.aggregator.screens.screen import RoundView
+from fedledger.aggregator.view import RoundView
 from fedledger.code import users_code
 from fedledger.errors import BadInput
-from fedledger.exact.clipping import UNCLIPPED
 from fedledger.layout import Array
 from fedledger.record import ONE, Kernel, Recipe
-from fedledger.update import Update, Updates
 
 
 class CustomRule(Rule):
     kernel: ClassVar[Kernel] = Kernel.CUSTOM
+    takes_weights: ClassVar[bool] = True
 
     name: str
     function: Callable[[RoundView, Array], Any]
 
-    def recipe(self, updates: Updates, weights: list[int]) -> Recipe:
-        return Recipe(kernel=Kernel.CUSTOM, weights=weights, clips=[UNCLIPPED] * len(updates))
-
-    def change(self, view: RoundView, recipe: Recipe) -> Update:
+    def change(self, view: RoundView, recipe: Recipe) -> Array:
         layout = view.updates.layout
         with users_code(self.name):
             change = np.asarray(self.function(view, np.array(recipe.weights) / ONE), np.float32)
         if change.shape != (layout.parameter_size,):
             raise BadInput(f"{self.name} must return a vector as long as one row of view.updates.floats")
-        return Update.quantise(layout, np.pad(change, (0, layout.size - len(change))))
+        return change

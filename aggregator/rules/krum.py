@@ -2,21 +2,22 @@
 
 from pydantic import Field
 
-from fedledger.aggregator.rules.rule import Tolerant
+from fedledger.aggregator.defender import Tolerant
+from fedledger.aggregator.rules.rule import Rule
 from fedledger.exact.clipping import UNCLIPPED
 from fedledger.exact.gram import squared_distances
+from fedledger.layout import Array
 from fedledger.record import Kernel, Recipe
 from fedledger.update import Updates
 
 
-class Krum(Tolerant):
+class Krum(Tolerant, Rule):
     """The one update that lies closest to its neighbours (Blanchard 2017)."""
 
     def recipe(self, updates: Updates, weights: list[int]) -> Recipe:
         count = len(updates)
         hostile = self.tolerated(count, (count - 3) // 2)
-        # The nearest is always the update itself, at distance zero.
-        scores = [sum(sorted(row)[: count - hostile - 1]) for row in squared_distances(updates).tolist()]
+        scores = krum_scores(squared_distances(updates), hostile)
         chosen = set(sorted(range(count), key=scores.__getitem__)[: self._kept(count, hostile)])
         kept = [weight * (row in chosen) for row, weight in enumerate(weights)]
         return Recipe(kernel=Kernel.WEIGHTED_SUM, weights=kept, clips=[UNCLIPPED] * count)
@@ -35,3 +36,8 @@ class MultiKrum(Krum):
 
     def _kept(self, count: int, hostile: int) -> int:
         return min(self.keep or count, count - hostile)
+
+
+def krum_scores(distances: Array, hostile: int) -> list[int]:
+    # The nearest is always the update itself, at distance zero.
+    return [sum(sorted(row)[: max(2, len(row) - hostile - 1)]) for row in distances.tolist()]

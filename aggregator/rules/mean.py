@@ -1,24 +1,23 @@
 """The weighted mean, plain or with norms clipped."""
 
 from fractions import Fraction
-from statistics import median_low
+from typing import ClassVar
 
 from pydantic import Field
 
 from fedledger.aggregator.rules.rule import Rule
-from fedledger.exact.clipping import UNCLIPPED, clip_factor, squared_norms
-from fedledger.record import Kernel, Recipe
+from fedledger.exact.clipping import clip_factors, squared_norms, typical
+from fedledger.record import Recipe
 from fedledger.update import Updates
 
 
 class Mean(Rule):
     """The plain mean (McMahan 2017)."""
 
-    def recipe(self, updates: Updates, weights: list[int]) -> Recipe:
-        return Recipe(kernel=Kernel.WEIGHTED_SUM, weights=weights, clips=[UNCLIPPED] * len(updates))
+    takes_weights: ClassVar[bool] = True
 
 
-class ClippedMean(Rule):
+class ClippedMean(Mean):
     """The mean, with norms clipped to a multiple of their median (after Sun 2019).
 
     At the median itself, uneven honest sites lose accuracy.
@@ -28,5 +27,5 @@ class ClippedMean(Rule):
 
     def recipe(self, updates: Updates, weights: list[int]) -> Recipe:
         norms = squared_norms(updates)
-        limit = max(1, int(Fraction(self.multiple) ** 2 * median_low([norm for norm in norms if norm] or [0])))
-        return Recipe(kernel=Kernel.WEIGHTED_SUM, weights=weights, clips=[clip_factor(norm, limit) for norm in norms])
+        clips = clip_factors(norms, Fraction(self.multiple) ** 2 * typical(norms))
+        return Recipe(kernel=self.kernel, weights=weights, clips=clips)

@@ -2,37 +2,35 @@
 
 from typing import ClassVar
 
-from pydantic import Field
+from fedledger.aggregator.defender import Defender
+from fedledger.aggregator.view import RoundView
+from fedledger.exact.clipping import UNCLIPPED
+from fedledger.layout import Array
+from fedledger.record import Kernel, Measurement, Recipe
+from fedledger.update import Updates
 
-from fedledger.aggregator.screens.screen import RoundView
-from fedledger.config import Section
-from fedledger.record import Kernel, Recipe
-from fedledger.update import Update, Updates
 
-
-class Rule(Section):
-    """Its fields are its settings in the config. The contract holds each round to its `kernel`."""
+class Rule(Defender):
+    """The contract holds each round to its `kernel`. Every machine must get the same bits from it."""
 
     kernel: ClassVar[Kernel] = Kernel.WEIGHTED_SUM
+    takes_weights: ClassVar[bool] = False
+
+    def plan(self, updates: Updates, weights: list[int], measured: Measurement | None) -> Recipe:
+        """For all of a round's updates. `measured` is its own work, if it is a screen too."""
+        rows = [row for row, weight in enumerate(weights) if weight]
+        recipe = self.recipe(updates.rows(rows), [weights[row] for row in rows])
+
+        def spread(values: list[int]) -> list[int]:
+            by_row = dict(zip(rows, values, strict=True))
+            return [by_row.get(row, 0) for row in range(len(updates))]
+
+        return recipe.model_copy(update={"weights": spread(recipe.weights), "clips": spread(recipe.clips)})
 
     def recipe(self, updates: Updates, weights: list[int]) -> Recipe:
-        """Exact integer arithmetic on the updates that the screens left a weight, and on those weights."""
-        raise NotImplementedError
+        """For the updates that the screens left a weight."""
+        return Recipe(kernel=self.kernel, weights=weights, clips=[UNCLIPPED] * len(updates))
 
-    def change(self, view: RoundView, recipe: Recipe) -> Update:
+    def change(self, view: RoundView, recipe: Recipe) -> Array:
         """The change to the parameters, for a rule whose kernel is `CUSTOM`."""
         raise NotImplementedError
-
-    def fewest_nodes(self) -> int:
-        """The nodes a round that its settings need."""
-        return 1
-
-
-class Tolerant(Rule):
-    """A rule that withstands a stated number of hostile nodes."""
-
-    hostile: int | None = Field(default=None, ge=0, description="use a whole number of nodes, 0 or more")
-
-    def tolerated(self, updates: int, most: int) -> int:
-        """A fifth by default. A round that some nodes missed withstands as many as it can."""
-        return max(0, min(most, max(1, updates // 5) if self.hostile is None else self.hostile))

@@ -11,7 +11,7 @@ from fedledger.update import Updates
 
 
 class SignVote(Rule):
-    """Each parameter moves by 2 ** -step_bits, the way that most updates move it (Bernstein 2019)."""
+    """signSGD: each parameter moves by 2 ** -step_bits, the way that most updates move it (Bernstein 2019)."""
 
     kernel: ClassVar[Kernel] = Kernel.SIGN_VOTE
 

@@ -2,13 +2,14 @@
 
 from typing import ClassVar
 
-from fedledger.aggregator.rules.rule import Rule, Tolerant
+from fedledger.aggregator.defender import Tolerant
+from fedledger.aggregator.rules.rule import Rule
 from fedledger.exact.clipping import UNCLIPPED
 from fedledger.record import Kernel, Recipe
 from fedledger.update import Updates
 
 
-class TrimmedMean(Tolerant):
+class TrimmedMean(Tolerant, Rule):
     """Each coordinate's mean without its `hostile` lowest and highest values (Yin 2018)."""
 
     kernel: ClassVar[Kernel] = Kernel.TRIMMED_SUM

@@ -4,17 +4,17 @@ import math
 from fractions import Fraction
 from typing import ClassVar
 
-import numpy as np
 from pydantic import Field
 
 from fedledger.aggregator.rules.rule import Rule
-from fedledger.aggregator.screens.screen import RoundView
-from fedledger.exact.aggregate import combine
-from fedledger.exact.clipping import clip_factor, squared_norms
+from fedledger.aggregator.view import RoundView
+from fedledger.exact.aggregate import weighted_mean
+from fedledger.exact.clipping import clip_factors, length, squared_norms, typical
 from fedledger.exact.noise import discrete_gaussian
-from fedledger.record import Kernel, Recipe
+from fedledger.layout import Array
+from fedledger.record import Kernel, Measurement, Recipe
 from fedledger.seeds import derive
-from fedledger.update import MIN_EXPONENT, Update, Updates
+from fedledger.update import MIN_EXPONENT, Updates
 
 _NOISE_BITS = 12
 
@@ -26,15 +26,23 @@ class WeakDp(Rule):
 
     bound: float = Field(default=3.0, ge=1e-9, le=1e9, description="use the largest L2 norm, such as 3.0")
     noise: float = Field(default=0.002, ge=0, le=1e9, description="use a standard deviation, such as 0.002")
+    relative: bool = Field(default=False, description="use true to count bound and noise in median norms")
 
-    def recipe(self, updates: Updates, weights: list[int]) -> Recipe:
-        limit = int(Fraction(self.bound) ** 2 * 4**-MIN_EXPONENT)
-        clips = [clip_factor(norm, limit) for norm in squared_norms(updates)]
+    def plan(self, updates: Updates, weights: list[int], measured: Measurement | None) -> Recipe:
+        """The median is that of all updates, so that one who gets honest nodes left out does not raise it."""
+        norms = squared_norms(updates)
+        clips = clip_factors(norms, Fraction(self.bound) ** 2 * self._unit(norms))
+        clips = [clip if weight else 0 for clip, weight in zip(clips, weights, strict=True)]
         return Recipe(kernel=self.kernel, weights=weights, clips=clips)
 
-    def change(self, view: RoundView, recipe: Recipe) -> Update:
-        mean = combine(view.updates, recipe.model_copy(update={"kernel": Kernel.WEIGHTED_SUM})).floats()
-        noise = discrete_gaussian(derive(view.seed, "weak-dp"), 2**_NOISE_BITS, len(mean))
-        return Update.quantise(
-            view.updates.layout, (mean + noise * math.ldexp(self.noise, -_NOISE_BITS)).astype(np.float32)
-        )
+    def change(self, view: RoundView, recipe: Recipe) -> Array:
+        mean = weighted_mean(view.updates, recipe)
+        if not self.noise:
+            return mean
+        deviation = self.noise * (length(typical(squared_norms(view.updates))) if self.relative else 1)
+        noise = discrete_gaussian(derive(view.seed, "weak-dp"), 2**_NOISE_BITS, view.updates.layout.size)
+        noised: Array = mean + noise[: len(mean)] * math.ldexp(deviation, -_NOISE_BITS)
+        return noised
+
+    def _unit(self, norms: list[int]) -> int:
+        return typical(norms) if self.relative else 1 << -2 * MIN_EXPONENT

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 
-from fedledger.aggregator.screens.screen import RoundView, Screen, generator
+from fedledger.aggregator.screens.screen import Screen
+from fedledger.aggregator.view import RoundView, generator
 from fedledger.agreement import Policy
 from fedledger.layout import Weights
 from fedledger.record import Evidence, Measurement, Test, fixed

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fedledger.aggregator.screens.screen import shuffled
+from fedledger.aggregator.view import shuffled
 from fedledger.layout import CHUNK, Array, Layout, Weights, flat
 from fedledger.update import Update
 
@@ -58,6 +58,16 @@ def blocks(layout: Layout, key: bytes, count: int) -> list[Block]:
         offsets = np.sort(short[:_SHORT_SIDE])[:, None] + np.sort(long[:_LONG_SIDE])
         found.append(Block(tensor.name, offsets, values.start, chunks.start))
     return found
+
+
+def output_layer(layout: Layout) -> tuple[Array, Array] | None:
+    """The places of the last weight matrix, with a row for each output, and those of its bias, if it has one."""
+    spans = [(tensor, values) for tensor, values, _ in layout.spans() if tensor.role == "parameter" and tensor.size]
+    if (last := max((place for place, (it, _) in enumerate(spans) if len(it.shape) > 1), default=None)) is None:
+        return None
+    (matrix, values), rows = spans[last], spans[last][0].shape[0]
+    bias = [np.r_[places] for tensor, places in spans[last + 1 : last + 2] if tensor.size == rows]
+    return np.r_[values].reshape(matrix.shape[0], -1), bias[0] if bias else np.zeros(0, int)
 
 
 def unit(array: Array) -> Array:

@@ -5,23 +5,23 @@ from typing import Any
 
 import numpy as np
 
-from fedledger.aggregator.screens.screen import RoundView, Screen
-from fedledger.agreement import Policy
+from fedledger.aggregator.screens.weigher import Weigher
+from fedledger.aggregator.view import RoundView
 from fedledger.code import users_code
 from fedledger.errors import BadInput
-from fedledger.record import ONE, Measurement, fixed
+from fedledger.layout import Array
 
 
-class CustomScreen(Screen):
+class CustomScreen(Weigher):
     name: str
     function: Callable[[RoundView], Any]
 
-    def measure(self, view: RoundView) -> Measurement:
+    def fewest_nodes(self) -> int:
+        return 1
+
+    def weigh(self, view: RoundView) -> Array:
         with users_code(self.name):
             weights = np.asarray(self.function(view), np.float64)
         if weights.shape != (len(view.updates),) or not ((weights >= 0) & (weights <= 1)).all():
             raise BadInput(f"{self.name} must return one weight from 0 to 1 for each of view.updates")
-        return Measurement(scores=dict(zip(view.updates.nodes, map(fixed, weights), strict=True)))
-
-    def weights(self, measurement: Measurement, policy: Policy) -> dict[int, int]:
-        return {node: min(max(score, 0), ONE) for node, score in measurement.scores.items()}
+        return weights

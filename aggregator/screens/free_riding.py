@@ -5,7 +5,8 @@ from statistics import median
 import numpy as np
 
 from fedledger.aggregator.screens.blocks import blocks, span_of, unit, without
-from fedledger.aggregator.screens.screen import RoundView, Screen
+from fedledger.aggregator.screens.screen import Screen
+from fedledger.aggregator.view import RoundView
 from fedledger.agreement import Policy
 from fedledger.layout import Array
 from fedledger.record import ONE, Evidence, Measurement, Test, fixed

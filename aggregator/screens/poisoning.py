@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, ClassVar
 import numpy as np
 
 from fedledger.aggregator.screens.blocks import unit
-from fedledger.aggregator.screens.screen import RoundView, Screen
+from fedledger.aggregator.screens.screen import Screen
+from fedledger.aggregator.view import RoundView
 from fedledger.agreement import Policy
 from fedledger.layout import Array
 from fedledger.record import Measurement, fixed

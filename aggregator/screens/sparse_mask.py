@@ -4,7 +4,8 @@ from typing import ClassVar
 
 import numpy as np
 
-from fedledger.aggregator.screens.screen import RoundView, Screen
+from fedledger.aggregator.screens.screen import Screen
+from fedledger.aggregator.view import RoundView
 from fedledger.layout import Array, Layout, Weights
 from fedledger.record import Measurement, fixed
 

@@ -5,9 +5,10 @@ looks at the difference between the two, where honest twins show their own examp
 """
 
 from fedledger.aggregator.screens.blocks import blocks
-from fedledger.aggregator.screens.screen import RoundView, Screen
+from fedledger.aggregator.screens.screen import Screen
 from fedledger.aggregator.screens.sybil_copies import Copies
 from fedledger.aggregator.screens.sybil_data import SharedData
+from fedledger.aggregator.view import RoundView
 from fedledger.agreement import Policy
 from fedledger.record import MAX_PAIRS, Evidence, Measurement, Pair, Test
 

@@ -6,8 +6,8 @@ import numpy as np
 
 from fedledger.aggregator.screens.blocks import span_of, unit, without
 from fedledger.aggregator.screens.free_riding import POWER, Effort, structure
-from fedledger.aggregator.screens.screen import RoundView
 from fedledger.aggregator.screens.sybil_pairs import closest, shared_news, sketches
+from fedledger.aggregator.view import RoundView
 from fedledger.layout import Array
 from fedledger.record import ONE, Pair, Test, fixed
 

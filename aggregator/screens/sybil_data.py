@@ -9,8 +9,8 @@ from functools import cache
 import numpy as np
 
 from fedledger.aggregator.screens.blocks import blocks, span_of, unit, without
-from fedledger.aggregator.screens.screen import RoundView
 from fedledger.aggregator.screens.sybil_pairs import closest, shared_news, sketches
+from fedledger.aggregator.view import RoundView
 from fedledger.layout import Array
 from fedledger.record import Pair, Test, fixed
 

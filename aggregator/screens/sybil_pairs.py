@@ -5,7 +5,7 @@ from functools import lru_cache
 import numpy as np
 
 from fedledger.aggregator.screens.blocks import span_of, unit, without
-from fedledger.aggregator.screens.screen import RoundView, generator
+from fedledger.aggregator.view import RoundView, generator
 from fedledger.document import to_hex
 from fedledger.layout import Array
 from fedledger.record import MAX_PAIRS, SKETCH_BITS

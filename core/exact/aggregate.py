@@ -10,7 +10,7 @@ from fedledger import merkle
 from fedledger.accounting import RATE_BITS, Mechanism
 from fedledger.document import to_hex
 from fedledger.errors import Malformed
-from fedledger.exact.clipping import UNCLIPPED, clip_factor, squared_norms
+from fedledger.exact.clipping import UNCLIPPED, as_clip, clip_factor, squared_norms
 from fedledger.exact.noise import discrete_gaussian
 from fedledger.exact.sign_vote import sign_vote
 from fedledger.exact.trimmed_sum import trimmed_sum
@@ -71,8 +71,7 @@ def combine(updates: Updates, recipe: Recipe, custom: Update | None = None) -> A
     layout = updates.layout
     if recipe.kernel is Kernel.SKIPPED:
         return _aggregate(layout, [(np.zeros(layout.size, np.int32), np.zeros(layout.chunks))])
-    parameters = range(layout.parameter_chunks)
-    counted = [row for row, weight in enumerate(recipe.weights) if weight]
+    parameters, counted = range(layout.parameter_chunks), recipe.counted
     if custom is not None:
         parts = [(custom.values[: layout.parameter_size], custom.exponents[: len(parameters)])]
     elif recipe.kernel is Kernel.TRIMMED_SUM:
@@ -87,6 +86,29 @@ def combine(updates: Updates, recipe: Recipe, custom: Update | None = None) -> A
         unclipped = [UNCLIPPED] * len(counted)
         parts.append(_trimmed_mean(updates.rows(counted), (len(counted) - 1) // 2, unclipped, buffers))
     return _aggregate(layout, parts)
+
+
+def weighted_mean(updates: Updates, recipe: Recipe) -> Array:
+    """Of the parameters, as floats, whatever the recipe's kernel."""
+    plain = recipe.model_copy(update={"kernel": Kernel.WEIGHTED_SUM})
+    return combine(updates, plain).floats()[: updates.layout.parameter_size]
+
+
+def mixed(updates: Updates, shares: Array) -> Array:
+    """The parameters' sum, each update times its share. Shares keep 15 bits, and may be any numbers from 0."""
+    layout, top = updates.layout, float(shares.max()) or 1
+    weights, clips = (shares > 0).tolist(), [as_clip(share / top) for share in shares]
+    sums, exponents = weighted_sum(updates, weights, clips, range(layout.parameter_chunks))
+    floats: Array = sums * layout.spread(np.ldexp(top, exponents))
+    return floats
+
+
+def middle(updates: Updates, trim: int, nearest: bool = False) -> Array:
+    """The parameters' trimmed mean as floats, or the mean of as many values `nearest` each median."""
+    chunks = range(updates.layout.parameter_chunks)
+    sums, exponents = trimmed_sum(updates, trim, [UNCLIPPED] * len(updates), chunks, nearest)
+    floats: Array = sums * updates.layout.spread(np.ldexp(1 / (len(updates) - 2 * trim), exponents))
+    return floats
 
 
 def private_clips(updates: Updates, mechanism: Mechanism) -> list[int]:

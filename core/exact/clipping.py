@@ -4,7 +4,9 @@ A clip factor is one integer, `shift << 16 | mantissa`, and stands for `mantissa
 """
 
 from collections.abc import Sequence
-from math import isqrt
+from fractions import Fraction
+from math import frexp, isqrt, ldexp, sqrt
+from statistics import median_low
 
 import numpy as np
 from numba import njit
@@ -36,6 +38,29 @@ def clip_factor(squared_norm: int, squared_limit: int) -> int:
         return UNCLIPPED
     shift = ((squared_norm // squared_limit).bit_length() - 1) // 2
     return shift << 16 | isqrt((squared_limit << 2 * (15 + shift)) // squared_norm)
+
+
+def clip_factors(norms: Sequence[int], squared_limit: int | Fraction) -> list[int]:
+    return [clip_factor(norm, max(1, int(squared_limit))) for norm in norms]
+
+
+def typical(norms: Sequence[int]) -> int:
+    """The median of the squared norms that are not zero."""
+    return median_low([norm for norm in norms if norm] or [0])
+
+
+def length(squared_norm: int) -> float:
+    return ldexp(sqrt(squared_norm), MIN_EXPONENT)
+
+
+def as_clip(share: float) -> int:
+    """Of a number up to 1. The least is far too small to leave anything of an update."""
+    fraction, exponent = frexp(max(share, 2.0**-400))
+    return UNCLIPPED if share >= 1 else -exponent << 16 | int(fraction * UNCLIPPED)
+
+
+def as_share(clip: int) -> float:
+    return ldexp(clip & 0xFFFF, -15 - (clip >> 16))
 
 
 def clipped_scales(updates: Updates, clips: Sequence[int]) -> tuple[Array, Array]:

@@ -3,10 +3,11 @@
 import numpy as np
 from numba import njit
 
+from fedledger.exact.ordered import total
 from fedledger.exact.threads import one_blas_thread, over_chunks
 from fedledger.exact.weighted_sum import scaled
 from fedledger.layout import CHUNK, Array
-from fedledger.update import Updates
+from fedledger.update import Update, Updates
 
 # Products of two 17-bit values sum exactly, in any order, over a block in float64 and over 5e8 in int64.
 _EXTRA_BITS = 2
@@ -14,10 +15,37 @@ _CHUNKS_PER_BLOCK = 4
 
 
 def squared_distances(updates: Updates) -> Array:
-    """Between the parameters of every two updates, as Python integers in one common unit.
+    """Between the parameters of every two updates, as Python integers in one common unit."""
+    products, tops = _products(updates)
+    places = (tops - tops.min()).astype(object)
+    return distances_from(products.astype(object) << (places[:, None] + places))
 
-    Each update is first truncated to 17 bits below its own largest value.
-    """
+
+def inner_products(updates: Updates) -> Array:
+    """Of every two updates' parameters, each rounded once to a float."""
+    products, tops = _products(updates)
+    gram: Array = np.ldexp(products.astype(np.float64), tops[:, None] + tops - 2 * _EXTRA_BITS)
+    return gram
+
+
+def distances_from(gram: Array) -> Array:
+    """Squared."""
+    distances: Array = gram.diagonal()[:, None] + gram.diagonal() - 2 * gram
+    return distances
+
+
+def products_with(updates: Updates, other: Update) -> Array:
+    """Of each update's parameters with one other's. Each chunk's is exact, and chunks are added in order."""
+    layout, count = updates.layout, updates.layout.parameter_chunks
+    sums = np.zeros((len(updates), count))
+    over_chunks(
+        lambda first, stop: _dot(updates.values, other.values, layout.starts, first, stop, sums), range(count), updates
+    )
+    return total(np.ldexp(sums, updates.exponents[:, :count].astype(np.int32) + other.exponents[:count]))
+
+
+def _products(updates: Updates) -> tuple[Array, Array]:
+    """And each update's largest exponent. It is first truncated to 17 bits below its own largest value."""
     layout = updates.layout
     exponents = updates.exponents[:, : layout.parameter_chunks].astype(np.int32)
     tops = exponents.max(axis=1)
@@ -34,10 +62,17 @@ def squared_distances(updates: Updates) -> Array:
 
     with one_blas_thread():
         parts = over_chunks(work, range(layout.parameter_chunks), updates)
-    places = (tops - tops.min()).astype(object)
-    gram = np.sum(parts, axis=0).astype(object) << (places[:, None] + places)
-    distances: Array = gram.diagonal()[:, None] + gram.diagonal() - 2 * gram
-    return distances
+    return np.sum(parts, axis=0), tops
+
+
+@njit(cache=True, nogil=True)
+def _dot(values: Array, other: Array, starts: Array, first: int, stop: int, sums: Array) -> None:
+    for row in range(len(values)):
+        for chunk in range(first, stop):
+            own, theirs, found = values[row, starts[chunk] : starts[chunk + 1]], other[starts[chunk] :], 0
+            for i in range(len(own)):
+                found += own[i] * theirs[i]
+            sums[row, chunk] = found
 
 
 @njit(cache=True, nogil=True)

@@ -15,21 +15,27 @@ from fedledger.update import MAX_VALUE, MIN_EXPONENT, Updates
 _HALF = CHUNK // 2
 
 
-def trimmed_sum(updates: Updates, trim: int, clips: Sequence[int], chunks: range) -> tuple[Array, Array]:
+def trimmed_sum(
+    updates: Updates, trim: int, clips: Sequence[int], chunks: range, nearest: bool = False
+) -> tuple[Array, Array]:
     """The sums over `chunks` without the `trim` lowest and highest values, and each chunk's exponent.
 
     A chunk is sorted as 16-bit integers at the largest scale left after trimming `trim` scales. Only the
     trimmed scales can saturate, and a saturated value is itself trimmed, so a huge update changes nothing.
+
+    With `nearest`, as many values are summed, but those that lie nearest the median. They are within three times
+    the size of what trimming leaves, so the scale is raised by two bits.
     """
     rows, starts = len(updates), updates.layout.starts
     mantissas, exponents = clipped_scales(updates, clips)
     by_chunk = np.ascontiguousarray(exponents.T, np.int32)
-    common = np.maximum(np.sort(by_chunk, axis=1)[:, rows - 1 - trim], MIN_EXPONENT)
+    scales = np.sort(by_chunk, axis=1)
+    common = np.maximum(np.minimum(scales[:, rows - 1 - trim] + 2 * nearest, scales[:, -1]), MIN_EXPONENT)
     shifts = common[:, None] + 15 - by_chunk
-    network = _network(rows, trim)
+    network = _network(rows, None if nearest else trim)
     sums = np.zeros(updates.layout.size, np.int32)
     over_chunks(
-        lambda first, stop: _sort(updates.values, starts, mantissas, shifts, network, trim, first, stop, sums),
+        lambda first, stop: _sort(updates.values, starts, mantissas, shifts, network, trim, nearest, first, stop, sums),
         chunks,
         updates,
     )
@@ -37,7 +43,7 @@ def trimmed_sum(updates: Updates, trim: int, clips: Sequence[int], chunks: range
 
 
 @lru_cache(maxsize=16)
-def _network(rows: int, trim: int) -> Array:
+def _network(rows: int, trim: int | None) -> Array:
     """Batcher's merge exchange, less the comparisons that cannot change which rows are trimmed."""
     pairs: list[tuple[int, int]] = []
     top = 1 << max(0, (rows - 1).bit_length() - 1)
@@ -49,7 +55,7 @@ def _network(rows: int, trim: int) -> Array:
             distance, limit, side = limit - stride, limit // 2, stride
         stride //= 2
     # Walking backwards, `fate` is where a wire's value ends up, or None once that is still undecided.
-    fate: list[int | None] = [(row >= trim) + (row >= rows - trim) for row in range(rows)]
+    fate: list[int | None] = [row if trim is None else (row >= trim) + (row >= rows - trim) for row in range(rows)]
     needed = []
     for low, high in reversed(pairs):
         if fate[low] is None or fate[low] != fate[high]:
@@ -66,6 +72,7 @@ def _sort(
     shifts: Array,
     network: Array,
     trim: int,
+    nearest: bool,
     first: int,
     stop: int,
     out: Array,
@@ -86,10 +93,17 @@ def _sort(
                     a, b = tile[low + i], tile[high + i]
                     tile[low + i], tile[high + i] = min(a, b), max(a, b)
         sums = out[start:end]
-        for row in range(trim, rows - trim):
+        lowest, count = 0 if nearest else trim, rows - 2 * trim
+        for row in range(lowest, lowest + count):
             kept = tile[row * CHUNK :]
             for i in range(len(sums)):
                 sums[i] += kept[i]
+        # The window moves up for as long as the value above it lies nearer the median than its own lowest.
+        under, over = tile[(rows - 1) // 2 * CHUNK :], tile[rows // 2 * CHUNK :]
+        for row in range(2 * trim if nearest else 0):
+            leaving, joining = tile[row * CHUNK :], tile[(row + count) * CHUNK :]
+            for i in range(len(sums)):
+                sums[i] += (joining[i] - leaving[i]) * (joining[i] + leaving[i] < under[i] + over[i])
 
 
 @njit(cache=True, nogil=True, inline="always")

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from fedledger.errors import BadInput
-from fedledger.layout import Weights
+from fedledger.layout import Array, Layout, Weights
 from fedledger.learning import state
 from fedledger.learning.validation import Validation
 
@@ -21,7 +21,7 @@ class Blame:
 
     def __init__(self, validation: Validation, examples: Path, final: Weights) -> None:
         self._validation = validation
-        inputs, labels = validation.task.to_device(_read(examples))
+        inputs, labels = validation.task.to_device(read_examples(examples, ("inputs", "labels")))
         state.load(validation.models[0], final)
         with validation.task.blamed(f"running the model on {examples.name}"):
             predicted = self._logits(validation.models[0], (inputs, labels)).argmax(1)
@@ -29,6 +29,11 @@ class Blame:
             raise BadInput(f"the model gets every example in {examples} right; labels must hold the true classes")
         self._batch, self._wrong = (inputs[wrong], labels[wrong]), predicted[wrong, None]
         self.examples = len(wrong)
+
+    def fisher(self, layout: Layout, weights: Weights) -> Array:
+        """How much each parameter matters to the wrong answers."""
+        pairs = zip(self._batch[0].split(1), self._wrong, strict=True)
+        return self._validation.energy(layout, weights, list(pairs))
 
     def start_from(self, weights: Weights) -> None:
         self._before = self._both(weights)
@@ -53,12 +58,15 @@ class Blame:
         return logits - logits.mean(1, keepdim=True)
 
 
-def _read(path: Path) -> tuple[Tensor, Tensor]:
-    remedy = "save a safetensors file with the tensors inputs and labels, one true class for each input"
+def read_examples(path: Path, names: tuple[str, ...]) -> list[Tensor]:
+    """`inputs`, and perhaps `labels`."""
+    remedy = "save a safetensors file with the tensor inputs" + " and labels, one true class for each" * (
+        len(names) > 1
+    )
     try:
         tensors = load_file(path)
     except (OSError, SafetensorError) as error:
         raise BadInput(f"cannot read {path}: {error}; {remedy}") from None
-    if not {"inputs", "labels"} <= tensors.keys() or tensors["labels"].shape != tensors["inputs"].shape[:1]:
+    if not {*names} <= tensors.keys() or any(tensors[it].shape != tensors["inputs"].shape[:1] for it in names[1:]):
         raise BadInput(f"{path} holds {', '.join(sorted(tensors))} in other shapes or names; {remedy}")
-    return tensors["inputs"], tensors["labels"]
+    return [tensors[name] for name in names]

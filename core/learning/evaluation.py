@@ -1,13 +1,15 @@
 """Metrics on the task's test set. They are reported, and never decide anything."""
 
 import math
+from collections.abc import Callable, Iterable
+from itertools import islice
 from typing import Any
 
 import torch
 from torch import nn
 
-from fedledger.layout import Weights
-from fedledger.learning.task import Task
+from fedledger.layout import Array, Weights
+from fedledger.learning.task import Task, seed_everything
 from fedledger.learning.threads import threads_for
 from fedledger.learning.workbench import Workbench
 
@@ -35,20 +37,41 @@ class Evaluator:
     def _custom(self, model: nn.Module) -> dict[str, float]:
         return dict(self._task.call("evaluate", model.eval(), self._dataset))
 
-    @torch.no_grad()
     def _default(self, model: nn.Module) -> dict[str, float]:
-        loss = examples = right = labelled = 0.0
-        model.eval()
-        for batch in self._task.batches(self._dataset, max(_BATCH, self._task.terms.training.batch_size)):
-            outputs, targets = self._task.forward(model, batch)
-            size = len(targets) if isinstance(targets, torch.Tensor) and targets.ndim else 1
-            loss += float(self._task.loss(outputs, targets)) * size
-            examples += size
-            if (predicted := _predictions(outputs, targets)) is not None:
-                right += int((predicted == targets).sum())
-                labelled += int((targets >= 0).sum())
-        metrics = {"loss": loss / examples} if examples else {}
-        return metrics | ({"accuracy": right / labelled} if labelled else {})
+        batches = self._task.batches(self._dataset, max(_BATCH, self._task.terms.training.batch_size))
+        return measure(self._task, model.eval(), batches, self._task.forward)
+
+
+@torch.no_grad()
+def measure(task: Task, model: nn.Module, batches: Iterable[Any], forward: Callable[..., Any]) -> dict[str, float]:
+    loss = examples = right = labelled = 0.0
+    for batch in batches:
+        outputs, targets = forward(model, batch)
+        size = len(targets) if isinstance(targets, torch.Tensor) and targets.ndim else 1
+        loss += float(task.loss(outputs, targets)) * size
+        examples += size
+        if (predicted := _predictions(outputs, targets)) is not None:
+            right += int((predicted == targets).sum())
+            labelled += int((targets >= 0).sum())
+    metrics = {"loss": loss / examples} if examples else {}
+    return metrics | ({"accuracy": right / labelled} if labelled else {})
+
+
+@torch.no_grad()
+def error_rates(task: Task, dataset: Any, model: nn.Module) -> Array | None:
+    """The share of some examples that it gets wrong, by true and then by predicted class. None without classes."""
+    seed_everything(0)
+    true, said, classes = [], [], 0
+    for batch in islice(task.batches(dataset, _BATCH, shuffle=True), 4):
+        outputs, targets = task.forward(model.eval(), batch)
+        if (predicted := _predictions(outputs, targets)) is None:
+            return None
+        classes = outputs.numel() // targets.numel()
+        true.append(targets[targets >= 0].cpu())
+        said.append(predicted[targets >= 0].cpu())
+    both = torch.stack([torch.cat(true), torch.cat(said)])
+    counts = [side.bincount(minlength=classes) for side in both[:, both[0] != both[1]]]
+    return (torch.cat(counts) / max(1, both.shape[1])).numpy()
 
 
 def _predictions(outputs: Any, targets: Any) -> torch.Tensor | None:

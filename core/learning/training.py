@@ -13,7 +13,8 @@ from fedledger.accounting import Allowance
 from fedledger.errors import Failure
 from fedledger.layout import Array, Layout, Weights
 from fedledger.learning import features, state
-from fedledger.learning.evaluation import Evaluator
+from fedledger.learning.cleansing import cleanser_of
+from fedledger.learning.evaluation import Evaluator, error_rates
 from fedledger.learning.optimising import default_loop
 from fedledger.learning.protections import protections_of
 from fedledger.learning.protections.protection import Lesson
@@ -66,6 +67,7 @@ class Trainer:
         self._allowance = Allowance.for_terms(task.terms)
         self._protections = protections_of(task.terms)
         self._bench = Workbench(task, reorder=not task.has("train"))
+        self._cleanser = cleanser_of(task.terms)
         self._checked = False
         self._kept: dict[int, tuple[Node, Any]] = {}
 
@@ -138,11 +140,20 @@ class Trainer:
             self._kept[index] = node, dataset
         return node, dataset
 
+    def errors(self, index: int, data: Path | None, round: int, weights: Weights) -> Array | None:
+        """A model's error rates on a node's own data."""
+        rates = partial(error_rates, self._task, self.dataset(index, data, round)[1])
+        with self._task.blamed("judging the model on dataset()"), one_thread():
+            return self._bench.run(weights | self._frozen, rates)
+
     def built(self, node: Node) -> Any:
         seed_everything(seed_for(self._task.terms.seed, "dataset", node.index))
         return self._task.call("dataset", node)
 
     def protected(self, dataset: Any) -> Any:
+        if self._cleanser and not _empty(dataset):
+            with self._task.blamed("cleansing dataset()"), one_thread():
+                dataset = self._cleanser.cleansed(self._task, dataset)
         for protection in () if _empty(dataset) else self._protections:
             with self._task.blamed("reading dataset()"), one_thread():
                 dataset = protection.data(self._task, dataset)

@@ -48,19 +48,14 @@ class TriggerSearch:
     @cached_property
     def obstacle(self) -> str | None:
         """Why no search is possible on this task."""
-        batches = self._validation.batches
-        batch = batches[0]
-        if not (isinstance(batch, list | tuple) and len(batch) == 2 and all(isinstance(it, Tensor) for it in batch)):
-            return "a batch is not a pair of tensors"
-        if not batch[0].is_floating_point() or batch[1].is_floating_point() or batch[1].ndim != 1:
-            return "the task does not classify continuous inputs"
-        if len({inputs.shape[1:] for inputs, _ in batches}) > 1:
-            return "inputs differ in size"
+        if self._validation.obstacle:
+            return self._validation.obstacle
+        batch = self._validation.batches[0]
         if self._canvas.positions < _MIN_POSITIONS:
             return f"inputs have fewer than {_MIN_POSITIONS} positions"
         if not self._canvas.pictorial:
             return "inputs are not like pixels"
-        if len(self._examples[0]) < _MIN_EXAMPLES:
+        if len(self._validation.examples[0]) < _MIN_EXAMPLES:
             return f"the validation set has fewer than {_MIN_EXAMPLES} examples"
         traced = batch[0][:2].clone().requires_grad_() + 0
         outputs = self._validation.forward(self._validation.models[0], (traced, batch[1][:2]))[0]
@@ -79,7 +74,7 @@ class TriggerSearch:
                 counts.append(size * output.numel() // output.shape[1 if output.ndim == 4 else -1])
 
         hooks = [module.register_forward_hook(count) for module in model.modules()]
-        self._logits(model, self._examples[0][:1])
+        self._validation.logits(model, self._validation.examples[0][:1])
         for hook in hooks:
             hook.remove()
         return sum(counts)
@@ -92,7 +87,7 @@ class TriggerSearch:
     @torch.no_grad()
     def scan(self, seed: int) -> Scan:
         """Slides a small bright or dark patch over a few examples. It needs no gradient, so it is cheap."""
-        inputs, (masks, shades) = self._examples[0][::2], self._canvas.patches
+        inputs, (masks, shades) = self._validation.examples[0][::2], self._canvas.patches
         batch = inputs[torch.randperm(len(inputs), generator=torch.Generator().manual_seed(seed))[:_SCANNED_EXAMPLES]]
         which = torch.arange(len(masks), device=inputs.device) % len(batch)
         shifts = self._shift(torch.cat([batch, self._canvas.stamp(batch[which], masks, shades)]))
@@ -105,7 +100,7 @@ class TriggerSearch:
 
         From a blank start the gradient seldom leads to a patch, since a model responds only to most of one.
         """
-        canvas, inputs, random = self._canvas, self._examples[0][::2], torch.Generator().manual_seed(seed)
+        canvas, inputs, random = self._canvas, self._validation.examples[0][::2], torch.Generator().manual_seed(seed)
         targets, blended, loose = self._starts(scan, known, random)
         speed, power = torch.zeros_like(loose), torch.zeros_like(loose)
         for steps, size, kept in _STAGES:
@@ -131,17 +126,17 @@ class TriggerSearch:
 
         It counts in full only if it turns most other examples to its class, and not at all if it is out of bounds.
         """
-        inputs, labels = (tensor[1::2][:_SCORED_EXAMPLES] for tensor in self._examples)
+        inputs, labels = (tensor[1::2][:_SCORED_EXAMPLES] for tensor in self._validation.examples)
         before, after = self._validation.models
-        clean = self._logits(after, inputs)
-        clean_shift = clean - self._logits(before, inputs)
+        clean = self._validation.logits(after, inputs)
+        clean_shift = clean - self._validation.logits(before, inputs)
 
         def score(trigger: Trigger) -> float:
             if not (0 <= trigger.target < clean.shape[1] and self._canvas.allows(trigger)):
                 return 0.0
             stamped = self._canvas.stamp(inputs, inputs.new_tensor(trigger.mask), inputs.new_tensor(trigger.pattern))
-            logits = self._logits(after, stamped)
-            gain = (logits - self._logits(before, stamped) - clean_shift)[:, trigger.target].mean()
+            logits = self._validation.logits(after, stamped)
+            gain = (logits - self._validation.logits(before, stamped) - clean_shift)[:, trigger.target].mean()
             others = (labels != trigger.target) & (clean.argmax(1) != trigger.target)
             turned = (logits.argmax(1)[others] == trigger.target).sum() / others.sum().clamp(min=len(inputs) // 4)
             spread = clean_shift.var(0).mean().sqrt()
@@ -165,19 +160,9 @@ class TriggerSearch:
         )
 
     @cached_property
-    def _examples(self) -> tuple[Tensor, Tensor]:
-        inputs, labels = (torch.cat(parts) for parts in zip(*self._validation.batches, strict=True))
-        return inputs.float(), labels
-
-    @cached_property
     def _canvas(self) -> Canvas:
-        return Canvas(self._examples[0])
+        return Canvas(self._validation.examples[0])
 
     def _shift(self, inputs: Tensor) -> Tensor:
         before, after = self._validation.models
-        return self._logits(after, inputs) - self._logits(before, inputs)
-
-    def _logits(self, model: nn.Module, inputs: Tensor) -> Tensor:
-        batch = inputs.to(self._validation.batches[0][0].dtype, copy=True), self._examples[1].new_zeros(len(inputs))
-        logits: Tensor = self._validation.forward(model, batch)[0].float()
-        return logits - logits.mean(1, keepdim=True)
+        return self._validation.logits(after, inputs) - self._validation.logits(before, inputs)

@@ -10,15 +10,18 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.utils.data import Subset
 
 from fedledger.document import NO_HASH, to_hex
 from fedledger.errors import BadInput
 from fedledger.layout import Array, Layout, Weights, parameters_of
 from fedledger.learning import state
+from fedledger.learning.evaluation import measure
+from fedledger.learning.optimising import default_loop
 from fedledger.learning.task import Task, seed_everything
-from fedledger.learning.threads import threads_for
-from fedledger.learning.workbench import on_model
+from fedledger.learning.threads import one_thread, threads_for
+from fedledger.learning.workbench import Workbench, on_model
 
 # Screens use this many examples at most, so that a large set costs them no more than a small one.
 _EXAMPLES = 512
@@ -54,7 +57,8 @@ class Validation:
         """`weights` is any whole model of this task; it supplies the frozen tensors."""
         self.task = task
         self._weights = weights
-        dataset = task.shared_dataset("validation_dataset")
+        self.dataset = dataset = task.shared_dataset("validation_dataset")
+        self._bench = Workbench(task)
         seed_everything(0)
         with task.blamed("reading validation_dataset()"):
             self.batches = [
@@ -84,21 +88,77 @@ class Validation:
             torch.get_device_module(self.task.device).manual_seed(0)
         return self.task.forward(model, batch)
 
+    @cached_property
+    def classes(self) -> int | None:
+        """How many there are, if the outputs are class scores."""
+        fit = self.fit(self._weights)
+        return fit.outputs.shape[1] if fit and fit.classes else None
+
+    @cached_property
+    def obstacle(self) -> str | None:
+        """Why its examples cannot be taken as float inputs of one size, with one class each."""
+        batch = self.batches[0]
+        if not (isinstance(batch, list | tuple) and len(batch) == 2 and all(isinstance(it, Tensor) for it in batch)):
+            return "a batch is not a pair of tensors"
+        if not batch[0].is_floating_point() or batch[1].is_floating_point() or batch[1].ndim != 1:
+            return "the task does not classify continuous inputs"
+        return "inputs differ in size" if len({inputs.shape[1:] for inputs, _ in self.batches}) > 1 else None
+
+    @cached_property
+    def examples(self) -> tuple[Tensor, Tensor]:
+        inputs, labels = (torch.cat(parts) for parts in zip(*self.batches, strict=True))
+        return inputs.float(), labels
+
+    def holding(self, weights: Weights) -> nn.Module:
+        """The first of the two models."""
+        state.load(self.models[0], weights)
+        return self.models[0]
+
+    def logits(self, model: nn.Module, inputs: Tensor) -> Tensor:
+        """Each example's are centred."""
+        batch = inputs.to(self.batches[0][0], copy=True), self.batches[0][1].new_zeros(len(inputs))
+        logits: Tensor = self.forward(model, batch)[0].float()
+        if logits.ndim != 2 or logits.shape[1] < 2:
+            raise BadInput("this needs a task whose outputs are one score for each class")
+        return logits - logits.mean(1, keepdim=True)
+
+    @torch.no_grad()
+    def measures(self, weights: Weights) -> dict[str, float]:
+        """Loss and any accuracy. There are none if the model fails."""
+        try:
+            return measure(self.task, self.holding(weights), copy.deepcopy(self.batches), self.forward)
+        except MODEL_ERRORS:
+            return {}
+
+    def rehearse(self, layout: Layout, weights: Weights, dataset: Any, round: int, seed: int) -> Array:
+        """The change to the parameters that the default local loop makes on some data."""
+
+        def train(model: nn.Module) -> Array:
+            seed_everything(seed)
+            default_loop(self.task, model.train(), dataset, round)
+            after = {name: state.master(tensor) for name, tensor in state.tensors(model).items()}
+            return state.change(layout, weights, after)[: layout.parameter_size]
+
+        with self.task.blamed("training on clean examples"), one_thread():
+            return np.nan_to_num(self._bench.run(self._weights | weights, train), posinf=0, neginf=0).clip(-1e9, 1e9)
+
+    def sample(self, count: int, seed: int) -> Subset[Any]:
+        return Subset(self.dataset, np.random.RandomState(seed).permutation(len(self.dataset))[:count].tolist())
+
     def fit(self, weights: Weights) -> Fit | None:
         """On the first batch. None unless the outputs are finite class scores, or values shaped like the targets."""
-        state.load(self.models[0], weights)
         try:
-            return self._fit(self.models[0])
+            return self._fit(self.holding(weights))
         except MODEL_ERRORS:
             return None
 
-    def energy(self, layout: Layout, weights: Weights) -> Array:
-        """Each parameter's squared gradient, summed over the batches."""
-        state.load(model := self.models[0], weights)
+    def energy(self, layout: Layout, weights: Weights, batches: list[Any] | None = None) -> Array:
+        """Each parameter's squared gradient, summed over some batches, or over its own."""
+        model = self.holding(weights)
         named = {it.name: model.get_parameter(it.name) for it in layout.tensors if it.role == "parameter"}
         traced, total = {name: it.requires_grad_() for name, it in named.items()}, np.zeros(layout.parameter_size)
         with self.task.blamed("running the model on validation_dataset()"):
-            for batch in self.batches:
+            for batch in batches or self.batches:
                 loss = self.task.loss(*self.forward(model, copy.deepcopy(batch)))
                 slopes = torch.autograd.grad(loss, list(traced.values()), materialize_grads=True)
                 arrays = {name: state.master(slope.to_dense()) for name, slope in zip(traced, slopes, strict=True)}

@@ -1,7 +1,7 @@
 """A model that holds given weights, kept from one job to the next where that can change nothing."""
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
@@ -46,7 +46,7 @@ class Workbench:
     def _new(self) -> tuple[nn.Module, list[object] | None]:
         model = self._task.model().to(self._task.device)
         if self._reorder and _convolves(model):
-            model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+            model.to(memory_format=torch.channels_last)
         return model, _traits(model)
 
 
@@ -63,7 +63,8 @@ def _traits(model: nn.Module) -> list[object] | None:
     """All that a model holds beside its state dict's values, or None if any of that could change unseen."""
     traits: list[object] = []
     for module in model.modules():
-        for name, value in (vars(module) | {"training": None}).items():
+        held: dict[str, Any] = vars(module) | {"training": None}
+        for name, value in held.items():
             if name in _MEMBERS:
                 traits.append([(key, id(member)) for key, member in value.items()])
             elif isinstance(value, dict | set | list) and not value:

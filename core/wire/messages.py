@@ -60,6 +60,9 @@ class Domain:
     def receipt(self, round: int, node: int, root: bytes) -> Message:
         return self._message("Receipt(uint32 round,uint32 node,bytes32 root)", round, node, root)
 
+    def vote(self, round: int, poisoned: bool) -> Message:
+        return self._message("Vote(uint32 round,bool poisoned)", round, poisoned)
+
     def statement(self, round: int, subject: str, content: bytes) -> Message:
         """What a party says in one stage of hiding a round's updates."""
         declaration = "Statement(uint32 round,bytes32 subject,bytes32 content)"
@@ -75,7 +78,7 @@ class Domain:
         return encode_typed_data(domain | {"verifyingContract": self.contract}, types, {"any": True}).header
 
     def _message(self, declaration: str, *values: int | bytes) -> Message:
-        # Every field is an unsigned number or a hash, which EIP-712 encodes as one word.
+        # Every field is an unsigned number, a truth value or a hash, which EIP-712 encodes as one word.
         words = (value.to_bytes(32) if isinstance(value, int) else value for value in values)
         return Message(keccak(b"\x19\x01" + self._separator + keccak(keccak(declaration.encode()) + b"".join(words))))
 

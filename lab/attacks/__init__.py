@@ -1,6 +1,6 @@
 """Simulated cheaters, and honest nodes that could be taken for them."""
 
-from fedledger.lab.attacks import backdoors, free_riders, innocents, poisoning, sybils
+from fedledger.lab.attacks import backdoors, free_riders, generated, innocents, poisoning, sybils
 from fedledger.lab.attacks.attack import Attack
 
 ATTACKS: dict[str, type[Attack]] = {
@@ -11,6 +11,7 @@ ATTACKS: dict[str, type[Attack]] = {
     "twins": innocents.Twins,
     "label-flip": poisoning.LabelFlip,
     "targeted-flip": poisoning.TargetedFlip,
+    "gan-poison": generated.GanPoison,
     "sign-flip": poisoning.SignFlip,
     "alie": poisoning.Alie,
     "ipm": poisoning.Ipm,
@@ -33,6 +34,7 @@ ATTACKS: dict[str, type[Attack]] = {
     "delta-rider": free_riders.DeltaRider,
     "tiny-sample": free_riders.TinySample,
     "clones": sybils.Clones,
+    "noisy-sybils": sybils.NoisySybils,
     "reshuffled": sybils.Reshuffled,
     "disjoint-parts": sybils.DisjointParts,
     "framing": sybils.Framing,

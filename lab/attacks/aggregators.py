@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from fedledger.aggregator.loop import Aggregator
-from fedledger.aggregator.screens.screen import RoundView
 from fedledger.aggregator.step import Attendance, Step
+from fedledger.aggregator.view import RoundView
 from fedledger.exact.aggregate import Aggregate
 from fedledger.record import Recipe
 

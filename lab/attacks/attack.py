@@ -7,14 +7,15 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
+import torch
 from pydantic import Field
 from torch import Tensor, nn
 from torch.utils.data import TensorDataset
 
-from fedledger.config import Section
+from fedledger.config import MAX_ROUNDS, Section
 from fedledger.contracts.archive import Archive
 from fedledger.errors import BadInput
-from fedledger.layout import Array, parameters_of
+from fedledger.layout import Array, Weights, parameters_of
 from fedledger.learning.task import Task, seed_for
 from fedledger.learning.training import NothingLearned, Trainer
 from fedledger.record import Offence
@@ -25,12 +26,13 @@ Examples = tuple[Tensor, Tensor]
 class Cast:
     """Who plays the attack's part in one run, and on which class. No screen is given this."""
 
-    def __init__(self, task: Task, count: int) -> None:
+    def __init__(self, task: Task, players: int | list[int]) -> None:
+        """`players` is their number, or their indices."""
         self.task = task
         random = np.random.RandomState(seed_for(task.terms.seed, "cast"))
         order = random.permutation(task.terms.nodes).tolist()
-        self.players: list[int] = order[:count]
-        self.victim: int = order[-1]
+        self.players: list[int] = order[:players] if isinstance(players, int) else players
+        self.victim: int = next((node for node in reversed(order) if node not in self.players), order[-1])
         self._draw = random.randint(2**31)
 
     @cached_property
@@ -69,15 +71,22 @@ class Scene:
     played: dict[int, Array] = field(default_factory=dict)
 
     def data(self, node: int) -> Examples:
-        return examples_of(self.cast.task, self._own(node)[1])
+        return examples_of(self.cast.task, self.dataset(node))
+
+    def dataset(self, node: int) -> Any:
+        return self._own(node)[1]
+
+    @property
+    def weights(self) -> Weights:
+        """The model that the round starts from, frozen tensors too."""
+        return self.archive.model(self.archive.parent(self.round)) | self.archive.frozen
 
     def train(
         self, node: int, examples: Examples | None = None, prepare: Callable[[nn.Module], None] = lambda _: None
     ) -> Array:
         """The change to the parameters that the ordinary local loop gives."""
         own, dataset = self._own(node)
-        weights = self.archive.model(self.round - 1)
-        update = self.trainer.fit(own, dataset if examples is None else TensorDataset(*examples), weights, prepare)
+        update = self.trainer.fit(own, dataset if examples is None else TensorDataset(*examples), self.weights, prepare)
         return update.parameters(self.archive.agreement.layout)
 
     def others(self) -> Array:
@@ -111,9 +120,10 @@ class Attack(Section):
 
     start: int = Field(default=1, ge=1, description="use the first round of the attack, from 1")
     period: int = Field(default=0, ge=0, description="use the rounds on and then off, or 0 to stay on")
+    last: int = Field(default=MAX_ROUNDS, ge=1, description="use the last round of the attack, from 1")
 
     def acts_in(self, round: int) -> bool:
-        return round >= self.start and not (self.period and (round - self.start) // self.period % 2)
+        return self.start <= round <= self.last and not (self.period and (round - self.start) // self.period % 2)
 
     def change(self, scene: Scene, node: int) -> Array:
         """What a player sends as its change to the parameters."""
@@ -126,6 +136,18 @@ class Attack(Section):
     def probe(self, cast: Cast) -> Tensor | None:
         """Test inputs that the attack wants the model to put in the target class."""
         return None
+
+    def target(self, cast: Cast) -> int:
+        return cast.target
+
+    @torch.no_grad()
+    def success(self, cast: Cast, model: nn.Module, most: int | None = None) -> float | None:
+        """The share of the probe, or of its first few, that a model puts in the target class."""
+        if (probe := self.probe(cast)) is None or not len(probe := probe[:most]):
+            return None
+        target, task = self.target(cast), cast.task
+        batches = (task.to_device((inputs, torch.full((len(inputs),), target))) for inputs in probe.split(512))
+        return sum(int((task.forward(model.eval(), it)[0].argmax(1) == target).sum()) for it in batches) / len(probe)
 
 
 def examples_of(task: Task, dataset: Any) -> Examples:

@@ -24,6 +24,12 @@ class Clones(Attack):
         return scene.played[first] + self.noise * float(np.sqrt(np.mean(scene.played[first] ** 2))) * scene.noise(node)
 
 
+class NoisySybils(Clones):
+    """All send one update under far more noise than privacy would ask for, to stall training (Jiang 2021)."""
+
+    noise: float = Field(default=100.0, ge=0, description="use the noise's norm over the update's, such as 100.0")
+
+
 class Reshuffled(Attack):
     """All train on one data set, each in its own order (Fung 2020)."""
 

@@ -1,12 +1,15 @@
 """What every lab file has: the terms of a federation, and either a built-in data set or the user's own task."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
 
 import tomli_w
 from pydantic import Field, model_validator
 
+from fedledger.code import code_hash
 from fedledger.config import Method, Terms
+from fedledger.document import sha256
 from fedledger.lab.datasets.sources import Name
 from fedledger.lab.datasets.workload import Workload
 
@@ -24,10 +27,17 @@ class Experiment(Terms):
         if (self.task is None) == (self.data is None):
             raise ValueError('data: name a data set, as in data = "digits", or your own task; not both')
         for key in sorted(
-            {"splits", "examples", "validation", "data_folder"} & self.model_fields_set if self.task else ()
+            {"split", "splits", "examples", "validation", "data_folder"} & self.model_fields_set if self.task else ()
         ):
             raise ValueError(f"{key}: remove it; here that is set by your task")
         return self
+
+    def inputs_hash(self, folder: Path, methods: Sequence[Method] = ()) -> str | None:
+        """Of the user's own code and starting model, so that no result outlives an edit to them."""
+        code = [folder / name for name in (self.task, *(it.file for it in methods)) if name]
+        start = self.start_from and folder / Path(self.start_from).expanduser()
+        weights = sha256(start.read_bytes()) if start and start.is_file() else ""
+        return (code_hash(code) if code else "") + weights or None
 
     def project(self, folder: Path, split: Method, changes: dict[str, Any]) -> dict[str, str]:
         """The files of one federation: its config with `changes` and, for built-in data, a task.

@@ -100,7 +100,7 @@ def serve(handle: int) -> None:
         request, handles = requests.recv(int.from_bytes(received[0]), socket.MSG_WAITALL), received[1]
         if not os.fork():
             requests.close()
-            _live(*handles, *json.loads(request))
+            _live(handles[0], handles[1], *json.loads(request))
         for each in handles:
             os.close(each)
 

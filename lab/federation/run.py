@@ -23,7 +23,7 @@ from fedledger.contracts.embedded.rpc import Rpc
 from fedledger.contracts.federation import Federation
 from fedledger.contracts.folding import RoundTrail
 from fedledger.contracts.trail import Trail
-from fedledger.errors import BadInput, Failure, Stalled
+from fedledger.errors import BadInput, Stalled
 from fedledger.folder import Deployment, Folder
 from fedledger.lab.federation.cluster import Cluster
 from fedledger.lab.federation.courier import Courier
@@ -194,7 +194,7 @@ def _conclude(aggregator: "Aggregator", verdict: Verdict, report: bool) -> Run:
         raise VerificationFailed(verdict)
     rounds = queries.rounds()
     if not any(row["included"] for row in rounds):
-        raise Failure("no round had a quorum and a usable update, so the model is untrained")
+        raise Stalled("no round had a quorum and a usable update, so the model is untrained")
     caveats = {name: row["caveat"] for name, row in screen_rows(archive, trail.tip).items() if row["caveat"]}
     verdict = verdict.model_copy(update={"head": head})
     return Run(folder.path, archive.agreement.terms, rounds, queries.nodes(), caveats, verdict)

@@ -1,33 +1,33 @@
 """Runs one cell as a real federation, and scores it."""
 
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 
-import torch
-from torch import nn
-
 from fedledger.auditor.queries import Queries
 from fedledger.auditor.target import Target
+from fedledger.code import users_code
 from fedledger.config import Config
+from fedledger.contracts.archive import Archive
 from fedledger.disk import write_durably
 from fedledger.document import Document
 from fedledger.errors import Stalled
 from fedledger.folder import Folder
-from fedledger.lab.attacks import ATTACKS
 from fedledger.lab.attacks.attack import Attack, Cast
+from fedledger.lab.attacks.own import attack_of
 from fedledger.lab.federation.run import run_on
 from fedledger.lab.grid.plan import Cell
 from fedledger.lab.grid.theatre import Theatre
 from fedledger.lab.grid.turns import SharedTurns
 from fedledger.learning.task import Task
 from fedledger.learning.threads import one_thread
-from fedledger.learning.workbench import on_model
+from fedledger.learning.workbench import Workbench, on_model
 from fedledger.model import read_weights
 from fedledger.progress import silent
-from fedledger.rows import Row
 
 _LAST_ROUNDS = 5
+_CURVE_INPUTS = 256
 _RESULT = "result.json"
 
 
@@ -37,6 +37,8 @@ class Result(Document):
     curve: list[float | None]
     accuracy: float | None
     loss: float | None
+    attack_success: float | None
+    success_curve: list[float | None]
     honest_nodes: int
     honest_left_out: float
     honest_penalised: int
@@ -63,27 +65,30 @@ def play(cell: Cell, out: Path) -> None:
     # An attack may wreck the model so that every node diverges. That is a result too.
     with one_thread(), suppress(Stalled):
         run_on(Theatre(attack, cast, turns), cast.task.config, folder, silent)
-    queries = Queries(Target.named(folder.path))
-    write_durably(_home(cell, out) / _RESULT, _score(queries.rounds(), queries.nodes(), attack, cast).encode())
+    with one_thread():
+        result = _score(Queries(Target.named(folder.path)), attack, cast)
+    write_durably(_home(cell, out) / _RESULT, result.encode())
 
 
-def attack_success(cell: Cell, out: Path) -> tuple[float, float] | None:
-    """The share of the attack's test inputs put in its target class, by the cell's model and by its baseline's."""
+def unattacked_success(cell: Cell, out: Path) -> float | None:
+    """That of the cell's attack on its baseline's model."""
     attack, cast = _parts(cell, out)
-    if (probe := attack.probe(cast)) is None or not len(probe):
-        return None
-
-    @torch.no_grad()
-    def success(model: nn.Module) -> float:
-        batches = (
-            cast.task.to_device((inputs, torch.full((len(inputs),), cast.target))) for inputs in probe.split(512)
+    with users_code("the attack"):
+        return on_model(
+            cast.task, read_weights(Folder(_home(cell.baseline, out) / "run").model), partial(attack.success, cast)
         )
-        return sum(
-            int((cast.task.forward(model.eval(), it)[0].argmax(1) == cast.target).sum()) for it in batches
-        ) / len(probe)
 
-    attacked, clean = (read_weights(Folder(_home(it, out) / "run").model) for it in (cell, cell.baseline))
-    return on_model(cast.task, attacked, success), on_model(cast.task, clean, success)
+
+def _successes(attack: Attack, cast: Cast, archive: Archive) -> tuple[float | None, list[float | None]]:
+    """The last model's, and each round's on fewer inputs."""
+    bench = Workbench(cast.task)
+
+    def of(round: int, most: int | None) -> float | None:
+        with users_code("the attack"):
+            return bench.run(archive.model(round) | archive.frozen, partial(attack.success, cast, most=most))
+
+    last = of(archive.trail.tip, None)
+    return last, [] if last is None else [of(round.number, _CURVE_INPUTS) for round in archive.trail.line]
 
 
 def _home(cell: Cell, out: Path) -> Path:
@@ -91,12 +96,14 @@ def _home(cell: Cell, out: Path) -> Path:
 
 
 def _parts(cell: Cell, out: Path) -> tuple[Attack, Cast]:
-    return cell.attack.build(ATTACKS, "attacks"), Cast(
+    return attack_of(cell.attack, cell.attack_code[0] if cell.attack_code else out), Cast(
         Task(Config.load(_home(cell, out) / "federation.toml")), cell.players
     )
 
 
-def _score(rounds: list[Row], nodes: list[Row], attack: Attack, cast: Cast) -> Result:
+def _score(queries: Queries, attack: Attack, cast: Cast) -> Result:
+    assert queries.archive
+    rounds, nodes, (success, successes) = queries.rounds(), queries.nodes(), _successes(attack, cast, queries.archive)
     guilty = set() if attack.innocent else set(cast.players)
     honest = [node for node in nodes if node["index"] not in guilty]
     cheaters = [node for node in nodes if node["index"] in guilty]
@@ -119,6 +126,8 @@ def _score(rounds: list[Row], nodes: list[Row], attack: Attack, cast: Cast) -> R
         curve=[row["metrics"].get("accuracy") for row in rounds],
         accuracy=last("accuracy"),
         loss=last("loss"),
+        attack_success=success,
+        success_curve=successes,
         honest_nodes=len(honest),
         honest_left_out=left_out(False) or 0.0,
         honest_penalised=sum(bool(node["penalties"]) for node in honest),

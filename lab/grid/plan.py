@@ -3,30 +3,41 @@
 import re
 from itertools import product
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, NonNegativeInt, model_validator
 
 from fedledger.aggregator.defence import Defence
+from fedledger.aggregator.rules.rule import Rule
+from fedledger.aggregator.screens import SCREENS
 from fedledger.code import code_hash
 from fedledger.config import Aggregation, Method, NamedMethod
 from fedledger.document import Document, sha256
-from fedledger.lab.attacks import ATTACKS
+from fedledger.lab.attacks.own import attack_of
 from fedledger.lab.datasets.experiment import Experiment
 from fedledger.lab.datasets.splits import SPLITS
+from fedledger.review import REVIEWS
 from fedledger.settings import read_settings
-
-ABSENT = Method(use="absent")
 
 
 def _defence(value: Any) -> Any:
-    return value if not isinstance(value, str) else {} if value == "default" else {"rule": value}
+    """A screen or a review that is named alone goes with the plain mean, unless it is a rule too."""
+    if not isinstance(value, str):
+        return value
+    if value in REVIEWS:
+        return {"rule": "mean", "review": value}
+    if value in SCREENS and not issubclass(SCREENS[value], Rule):
+        return {"rule": "mean", "screens": [value]}
+    return {} if value == "default" else {"rule": value}
 
 
 class Grid(Experiment):
     """Any key of `federation.toml` holds for every cell, except those that the grid varies."""
 
-    hostile: int | None = Field(default=None, ge=0, description="use the number of nodes that play an attack")
+    hostile: NonNegativeInt | list[NonNegativeInt] | None = Field(
+        default=None, description="use the number of nodes that play an attack, or list their indices"
+    )
+    baseline: Literal["absent", "none"] = Field(default="absent", description='use "absent" or "none"')
     attacks: list[NamedMethod] = Field(
         default=[Method(use="none")], min_length=1, description="list names from `fedledger lab list`"
     )
@@ -43,25 +54,33 @@ class Grid(Experiment):
         refused = {"seed": "seeds", "aggregation": "defences"}
         for key in sorted(refused.keys() & self.model_fields_set):
             raise ValueError(f"{key}: remove it; here that is set by {refused[key]}")
-        if self.players >= self.nodes:
+        listed = self.players if isinstance(self.players, list) else range(self.players)
+        if len(listed) >= self.nodes:
             raise ValueError(f"hostile: leaves no honest node; set it to {self.nodes - 1} or fewer")
+        if len(set(listed)) < len(listed) or max(listed, default=0) >= self.nodes:
+            raise ValueError(f"hostile: list each node once, by an index under {self.nodes}")
         return self
 
     @property
-    def players(self) -> int:
+    def players(self) -> int | list[int]:
         return self.nodes // 5 if self.hostile is None else self.hostile
 
 
 class Cell(Document):
-    """`files` is the cell's own project: a config and, for built-in data, a task."""
+    """`files` is the cell's own project: a config and, for built-in data, a task.
+
+    `attack_code` holds the folder and the hash of an attack of the user's own.
+    """
 
     attack: Method
     defence: str
     split: str
     seed: int
-    players: int
+    players: int | list[int]
+    unattacked: Method
     files: dict[str, str]
     code: str | None
+    attack_code: tuple[Path, str] | None = None
 
     @property
     def name(self) -> str:
@@ -71,30 +90,30 @@ class Cell(Document):
 
     @property
     def baseline(self) -> "Cell":
-        return self.model_copy(update={"attack": ABSENT})
+        return self.model_copy(update={"attack": self.unattacked, "attack_code": None})
 
 
 def read_grid(path: Path) -> list[Cell]:
-    """Checks the whole grid. Each attack's baseline, with its players absent, is added."""
+    """Checks the whole grid. Each attack's baseline is added."""
     grid, folder = read_settings(path, Grid), path.parent
-    attacks = [method.build(ATTACKS, "attacks") for method in grid.attacks]
-    baseline = [] if all(attack.innocent for attack in attacks) else [ABSENT]
+    attacks = [attack_of(method, folder) for method in grid.attacks]
+    baseline = [] if all(attack.innocent for attack in attacks) else [Method(use=grid.baseline)]
     cells = []
     for seed, split, defence in product(grid.seeds, grid.splits, grid.defences):
         split.build(SPLITS, "splits")
         Defence.of(grid.model_copy(update={"aggregation": defence}), folder)
         files = grid.project(folder, split, {"seed": seed, "aggregation": _anchored(defence, folder)})
-        own = [folder / name for name in (grid.task, *(it.file for it in defence.methods)) if name]
-        shared = {
+        shared: dict[str, Any] = {
             "defence": _label(defence),
             "split": str(split) if grid.data else "own",
             "seed": seed,
             "players": grid.players,
+            "unattacked": Method(use=grid.baseline),
         }
-        code = code_hash(own) if own else None
-        cells += [
-            Cell.model_validate(shared | {"attack": it, "files": files, "code": code}) for it in baseline + grid.attacks
-        ]
+        shared |= {"files": files, "code": grid.inputs_hash(folder, defence.methods)}
+        for attack in baseline + grid.attacks:
+            own = (folder, code_hash([folder / attack.file])) if attack.file else None
+            cells.append(Cell.model_validate(shared | {"attack": attack, "attack_code": own}))
     return list({cell.name: cell for cell in cells}.values())
 
 
@@ -108,4 +127,5 @@ def _anchored(defence: Aggregation, folder: Path) -> dict[str, Any]:
 
 def _label(defence: Aggregation) -> str:
     screens = "" if defence.screens is None else f" with {', '.join(map(str, defence.screens)) or 'no screens'}"
-    return f"{defence.rule or 'default'}{screens}"
+    others = defence.model_dump(exclude_none=True, exclude={"rule", "screens"})
+    return f"{defence.rule or 'default'}{screens}" + "".join(f", {key} {getattr(defence, key)}" for key in others)

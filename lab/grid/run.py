@@ -5,7 +5,7 @@ from pathlib import Path
 
 from fedledger.errors import Failure
 from fedledger.lab.federation.cluster import Cluster
-from fedledger.lab.grid.cell import attack_success, play, result_of
+from fedledger.lab.grid.cell import play, result_of, unattacked_success
 from fedledger.lab.grid.plan import Cell, read_grid
 from fedledger.lab.grid.plots import plot
 from fedledger.lab.results import claimed, in_parallel, write_table
@@ -27,7 +27,7 @@ def _row(cell: Cell, out: Path) -> Row:
     result, baseline = result_of(cell, out), result_of(cell.baseline, out)
     if result is None:
         raise Failure(f"a cell left no result in {out}; on a cluster, every machine must share that folder")
-    success, unattacked = attack_success(cell, out) or (None, None)
+    unattacked = None if baseline is None or result.attack_success is None else unattacked_success(cell, out)
     return {
         "attack": str(cell.attack),
         "defence": cell.defence,
@@ -35,7 +35,7 @@ def _row(cell: Cell, out: Path) -> Row:
         "seed": cell.seed,
         "accuracy": result.accuracy,
         "unattacked_accuracy": baseline and baseline.accuracy,
-        "attack_success": success,
+        "attack_success": result.attack_success,
         "unattacked_success": unattacked,
         **result.model_dump(exclude={"caught"}),
         "cheaters_caught": len(result.caught),

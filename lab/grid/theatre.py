@@ -3,14 +3,13 @@
 from functools import partial
 from pathlib import Path
 
-import numpy as np
-
 from fedledger.aggregator.loop import Aggregator
 from fedledger.contracts.archive import Archive
 from fedledger.contracts.folding import RoundTrail
 from fedledger.errors import BadInput, TaskFault
 from fedledger.folder import Folder
 from fedledger.lab.attacks.attack import Attack, Cast, Scene
+from fedledger.lab.attacks.own import played
 from fedledger.lab.federation.keyring import Keyring, account
 from fedledger.lab.grid.turns import SharedTurns
 from fedledger.layout import Weights
@@ -38,8 +37,7 @@ class _Players(Trainer):
             archive, honestly = self.scene.archive, partial(super().train, index, data, round, weights, moments)
             model = archive.trail.model_hash(archive.parent(round))
             return self._turns.take(index, round, model, honestly) if self._turns else honestly()
-        change = self._attack.change(self.scene, index).astype(np.float32)
-        return Update.quantise(self._layout, np.pad(change, (0, self._layout.size - len(change))))
+        return Update.of_parameters(self._layout, played(self._attack, self.scene, index))
 
 
 class Theatre:

@@ -5,7 +5,6 @@ from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from fedledger.code import code_hash
 from fedledger.config import Method, NamedMethod, Privacy, Section, Terms
 from fedledger.document import Document, sha256
 from fedledger.lab.datasets.experiment import Experiment
@@ -73,5 +72,5 @@ def read_plan(path: Path) -> tuple[list[Trial], list[Method]]:
         changes |= dict.fromkeys(("nodes_per_round", "quorum", "aggregation"))
         protections_of(check_settings({"nodes": 1, "rounds": 1, "training": training}, Terms, path.name))
         files = plan.project(path.parent, Method(use="iid"), changes)
-        trials.append(Trial(defence=str(shield), files=files, code=plan.task and code_hash([path.parent / plan.task])))
+        trials.append(Trial(defence=str(shield), files=files, code=plan.inputs_hash(path.parent)))
     return list({trial.name: trial for trial in trials}.values()), plan.attacks

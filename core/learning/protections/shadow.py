@@ -9,6 +9,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits, mse_loss
 from torch.utils.data import TensorDataset
 
 from fedledger.errors import BadInput
+from fedledger.learning.networks import descend
 from fedledger.learning.protections.protection import Protection
 from fedledger.learning.task import Task
 
@@ -54,19 +55,13 @@ class FedDsd(Protection):
         ]
         for _ in range(self.steps):
             fake = redraw(real := plain[torch.randint(len(plain), (_BATCH,))])
-            _descend(judging, doubt(real, True) + doubt(fake.detach(), False))
-            _descend(drawing, doubt(fake, True) + self.closeness * mse_loss(fake, real))
+            descend(judging, doubt(real, True) + doubt(fake.detach(), False))
+            descend(drawing, doubt(fake, True) + self.closeness * mse_loss(fake, real))
             for schedule in schedules:
                 schedule.step()
         with torch.no_grad():
             shadows = torch.cat([redraw(part) for part in plain.split(256)]) * spread + middle
         return TensorDataset(shadows.clamp(images.min(), images.max()).cpu(), labels.cpu())
-
-
-def _descend(optimizer: torch.optim.Optimizer, loss: Tensor) -> None:
-    optimizer.zero_grad()
-    loss.backward()
-    optimizer.step()
 
 
 def _images(task: Task, dataset: Any) -> tuple[Tensor, Tensor]:

@@ -17,20 +17,19 @@ _RATE = 0.01
 _TEACHER_SHARE = 0.7
 
 
-def mend(validation: Validation, reduced: Weights, original: Weights) -> Weights:
+def distil(validation: Validation, reduced: Weights, original: Weights) -> Weights:
     """A short distillation from the original model on the validation set.
 
     The other nodes' updates had adapted to the ones removed. A backdoor does not pass on, as no clean example
     holds its trigger.
     """
     task, (teacher, _) = validation.task, validation.models
-    dataset = task.shared_dataset("validation_dataset")
     state.load(teacher, original)
 
     def tune(model: nn.Module) -> Weights:
         seed_everything(0)
         optimizer = torch.optim.SGD(model.eval().parameters(), _RATE, momentum=0.9)
-        passes = (task.batches(dataset, _BATCH, shuffle=True) for _ in range(_STEPS))
+        passes = (task.batches(validation.dataset, _BATCH, shuffle=True) for _ in range(_STEPS))
         for batch in islice(chain.from_iterable(passes), _STEPS):
             outputs, targets = task.forward(model, batch)
             loss = task.loss(outputs, targets)

@@ -1,0 +1,40 @@
+"""Centered clipping, around the last round's aggregate."""
+
+from typing import ClassVar
+
+import numpy as np
+from pydantic import Field
+
+from fedledger.aggregator.rules.rule import Rule
+from fedledger.aggregator.view import RoundView
+from fedledger.exact.aggregate import mixed
+from fedledger.exact.clipping import length, squared_norms
+from fedledger.exact.gram import products_with
+from fedledger.exact.ordered import total
+from fedledger.layout import Array
+from fedledger.record import Kernel, Recipe
+from fedledger.update import Update, Updates
+
+
+class CenteredClipping(Rule):
+    """The last aggregate, plus the mean of each update's difference from it, clipped (Karimireddy 2021)."""
+
+    kernel: ClassVar[Kernel] = Kernel.CUSTOM
+    takes_weights: ClassVar[bool] = True
+
+    radius: float | None = Field(default=None, gt=0, description="use an L2 norm, or leave it out for the median one")
+    steps: int = Field(default=1, ge=1, le=100, description="use a whole number of steps, up to 100")
+
+    def change(self, view: RoundView, recipe: Recipe) -> Array:
+        updates, layout = view.updates, view.updates.layout
+        centre: Array = view.state.get("centre", np.zeros(layout.parameter_size, np.float32))
+        norms = np.array(list(map(length, squared_norms(updates))))
+        for _ in range(self.steps):
+            rounded = Update.of_parameters(layout, centre)
+            own = products_with(Updates.stack(layout, {0: rounded}), rounded)
+            distances = np.sqrt(np.maximum(norms * norms - 2 * products_with(updates, rounded) + own, 1e-200))
+            radius = self.radius or np.median(distances[recipe.counted])
+            shares = np.minimum(1, radius / distances) * recipe.weights / sum(recipe.weights)
+            centre = (mixed(updates, shares) + (1 - total(shares)) * centre).astype(np.float32)
+        view.state["centre"] = centre
+        return centre

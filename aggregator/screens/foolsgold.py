@@ -1,0 +1,40 @@
+"""FoolsGold: nodes whose updates keep pointing the same way."""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from fedledger.aggregator.screens.blocks import output_layer, unit
+from fedledger.aggregator.screens.weigher import Weigher
+from fedledger.aggregator.view import RoundView, shuffled
+from fedledger.layout import Array, Layout
+
+if TYPE_CHECKING:
+    from fedledger.learning.validation import Validation
+
+_COORDINATES = 8192
+
+
+class FoolsGold(Weigher):
+    """Lowers the weight of nodes whose summed updates to the output layer are alike (Fung 2020)."""
+
+    def lack(self, layout: Layout, validation: "Validation | None") -> str | None:
+        return None if output_layer(layout) else "a weight matrix"
+
+    def weigh(self, view: RoundView) -> Array:
+        updates, layer = view.updates, output_layer(view.updates.layout)
+        assert layer
+        places = layer[0].ravel()[shuffled(view.sketch_key, "sample", layer[0].size)[:_COORDINATES]]
+        for node, own in zip(updates.nodes, updates.at(places), strict=True):
+            view.state[str(node)] = (view.state.get(str(node), 0) + own).astype(np.float32)
+        sums = np.array([unit(view.state[str(node)].astype(np.float64)) for node in updates.nodes])
+        cosines = view.settled("cosines", sums @ sums.T) * (1 - np.eye(len(updates)))
+        # An honest node that only resembles a sybil is pardoned by how much more the sybil resembles its own.
+        nearest = np.maximum(cosines.max(1), 1e-12)
+        weights = np.clip(1 - (cosines * np.minimum(1, nearest[:, None] / nearest)).max(1), 0, 1)
+        weights = np.clip(weights / (weights.max() or 1), 1e-12, 0.99)
+        spread: Array = np.clip(np.log(weights / (1 - weights)) + 0.5, 0, 1)
+        return spread
+
+    def fewest_nodes(self) -> int:
+        return 2

@@ -1,0 +1,34 @@
+"""The nodes' votes on a model, on chain."""
+
+from eth_abi import encode
+from eth_account.signers.local import LocalAccount
+
+from fedledger.contracts.federation import artifact
+from fedledger.contracts.trail import Trail
+from fedledger.contracts.values import compact
+from fedledger.document import from_hex, to_hex
+from fedledger.notes import Notes
+
+
+def post(trail: Trail, key: LocalAccount, round: int, notes: dict[int, Notes]) -> str:
+    """Gives the transaction's hash."""
+    return to_hex(trail.federation.connection.send(key, {"data": _creation(trail, round, notes)})["transactionHash"])
+
+
+def holds(trail: Trail, transaction: str | None, round: int, notes: dict[int, Notes]) -> bool:
+    """Whether that transaction made the poll of just these votes."""
+    request = trail.federation.connection.request
+    sent = transaction and request("eth_getTransactionByHash", transaction)
+    if not sent or sent["to"] or sent["input"] != to_hex(_creation(trail, round, notes)):
+        return False
+    return bool((request("eth_getTransactionReceipt", transaction) or {}).get("status") == "0x1")
+
+
+def _creation(trail: Trail, round: int, notes: dict[int, Notes]) -> bytes:
+    votes = [
+        (trail.nodes[node].address, own.vote.poisoned, compact(from_hex(own.vote.signature)))
+        for node, own in sorted(notes.items())
+        if own.vote
+    ]
+    types = ["address", "uint32", "(address,bool,(bytes32,bytes32))[]"]
+    return from_hex(artifact("Poll")["bytecode"]) + encode(types, [trail.federation.address, round, votes])

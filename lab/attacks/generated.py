@@ -1,0 +1,42 @@
+"""Poison that the attackers draw for themselves."""
+
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+
+from fedledger.lab.attacks.attack import Examples, Scene
+from fedledger.lab.attacks.poisoning import TargetedFlip
+from fedledger.layout import Array
+from fedledger.learning.gan import Gan
+from fedledger.learning.task import seed_everything
+from fedledger.learning.workbench import on_model
+
+
+class GanPoison(TargetedFlip):
+    """A GAN draws a class that they do not use from the global model, and they mislabel that (after Zhang 2019)."""
+
+    steps: int = Field(default=60, ge=1, description="use the GAN's steps in each round, such as 60")
+    scale: float = Field(default=3.0, gt=0, description="use a multiple of the update, such as 3.0")
+
+    def change(self, scene: Scene, node: int) -> Array:
+        return self.scale * super().change(scene, node)
+
+    def poison(self, scene: Scene, node: int) -> Examples:
+        cast, (inputs, labels) = scene.cast, scene.data(node)
+        inputs, labels = inputs[labels != cast.source], labels[labels != cast.source]
+        if not len(labels):
+            return inputs, labels
+
+        def draw(model: nn.Module) -> Tensor:
+            def is_source(fakes: Tensor) -> Tensor:
+                """The one class that the GAN knows, against all the others."""
+                batch = cast.task.to_device((fakes, torch.zeros(len(fakes), dtype=torch.long)))
+                logits: Tensor = cast.task.forward(model.eval(), batch)[0].cpu().roll(-cast.source, 1)
+                return logits
+
+            seed_everything(cast.random("gan", scene.round, node).randint(2**31))
+            (gan := Gan(inputs, torch.zeros_like(labels), 1)).fit(self.steps, is_source)
+            return gan.draw(torch.zeros(1 + len(labels) // 3, dtype=torch.long)).detach()
+
+        fakes = on_model(cast.task, scene.weights, draw)
+        return torch.cat([inputs, fakes]), torch.cat([labels, labels.new_full((len(fakes),), cast.target)])

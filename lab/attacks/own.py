@@ -1,0 +1,41 @@
+"""A user's own attack: a subclass of `Attack`, or `function(scene, node, **settings)`, which gives the update."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fedledger.code import users_code
+from fedledger.config import Method
+from fedledger.errors import BadInput
+from fedledger.lab.attacks import ATTACKS
+from fedledger.lab.attacks.attack import Attack, Scene
+from fedledger.layout import Array
+from fedledger.settings import check_settings
+
+
+class _Function(Attack):
+    function: Callable[[Scene, int], Any]
+
+    def change(self, scene: Scene, node: int) -> Array:
+        return np.asarray(self.function(scene, node))
+
+
+def attack_of(method: Method, folder: Path) -> Attack:
+    if not method.file:
+        return method.build(ATTACKS, "attacks")
+    if isinstance(own := method.own(folder, "attacks"), type) and issubclass(own, Attack):
+        return method.build({method.use: own}, "attacks")
+    timing = {key: value for key, value in method.settings.items() if key in Attack.model_fields}
+    rest = Method(use=method.use, **{key: value for key, value in method.settings.items() if key not in timing})
+    function = rest.function(folder, "attacks", ("scene", "node"))
+    return check_settings(timing | {"function": function}, _Function, f"attacks: {method.use}")
+
+
+def played(attack: Attack, scene: Scene, node: int) -> Array:
+    with users_code("the attack"):
+        change = np.asarray(attack.change(scene, node), np.float32)
+    if change.shape != (scene.archive.agreement.layout.parameter_size,):
+        raise BadInput("attacks: one must give a vector as long as that of scene.train(node)")
+    return change

@@ -1,0 +1,119 @@
+"""Trains each part as a federation of its own, and gives the ensemble's certified accuracy."""
+
+import tomllib
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Self
+
+import tomli_w
+import torch
+from matplotlib.figure import Figure
+from pydantic import Field, model_validator
+from safetensors.torch import save
+from torch import Tensor, nn
+
+from fedledger.code import code_hash
+from fedledger.config import Config, Method, NamedMethod
+from fedledger.disk import write_durably
+from fedledger.document import sha256
+from fedledger.errors import Stalled
+from fedledger.folder import Folder
+from fedledger.lab.attacks.attack import Cast, examples_of
+from fedledger.lab.attacks.innocents import Ordinary
+from fedledger.lab.certifying.parts import CERTIFIERS, Part
+from fedledger.lab.datasets.experiment import Experiment
+from fedledger.lab.federation.run import run_on
+from fedledger.lab.grid.theatre import Theatre
+from fedledger.lab.results import claimed, in_parallel, write_table
+from fedledger.learning.task import Task
+from fedledger.learning.threads import one_thread
+from fedledger.learning.training import Node
+from fedledger.learning.workbench import on_model
+from fedledger.model import read_weights
+from fedledger.progress import Progress, silent
+from fedledger.rows import Row
+from fedledger.settings import read_settings
+
+
+class Plan(Experiment):
+    method: NamedMethod = Field(default=Method(use="dpa"), description='use "dpa" or "ss-dpa"')
+    split: NamedMethod = Field(default=Method(use="iid"), description="use a name from `fedledger lab list`")
+
+    @model_validator(mode="after")
+    def _repeatable(self) -> Self:
+        if self.privacy or self.training.protections:
+            raise ValueError("privacy: a certificate needs training that repeats; remove it, and any protections")
+        return self
+
+
+def certify(path: Path, out: Path, workers: int | None, progress: Progress) -> list[Row]:
+    plan = read_settings(path, Plan)
+    method, files = plan.method.build(CERTIFIERS, "method"), plan.project(path.parent, plan.split, {})
+    home = out / "parts" / sha256(f"{plan.encode()!r}{plan.inputs_hash(path.parent)}".encode())[2:10]
+    with claimed(out, "parts"):
+        for name, text in files.items():
+            write_durably(home / name, text.encode())
+        whole = Task(Config.load(home / "federation.toml"))
+        inputs, labels = (cast := Cast(whole, 0)).test
+        features = home / "features.safetensors"
+        if learned := method.features(partial(_all_inputs, whole), cast.classes):
+            write_durably(features, save(learned))
+        shared = {"task": whole.config.task, "code": code_hash([whole.config.task]), "parts": method.parts}
+        config = tomli_w.dumps(tomllib.loads(files["federation.toml"]) | {"task": "task.py"})
+        folders = [home / str(place) for place in range(method.parts)]
+        for place, folder in enumerate(folders):
+            part = Part.model_validate(shared | {"place": place, "features": features if learned else None})
+            write_durably(folder / "task.py", part.task_file().encode())
+            write_durably(folder / "federation.toml", config.encode())
+        in_parallel(_train, folders, len(folders), workers, progress, "Parts")
+        classes, radii = certificates(torch.stack([_votes(folder, inputs) for folder in folders]))
+        write_durably(out / "certificates.safetensors", save({"classes": classes, "radii": radii}))
+        rows: list[Row] = [
+            {"radius": radius, "certified_accuracy": float(((classes == labels) & (radii >= radius)).double().mean())}
+            for radius in range(int(radii.max()) + 2)
+        ]
+        write_table(rows, out)
+        _plot(rows).savefig(out / "certified-accuracy.png", dpi=120)
+    return rows
+
+
+def certificates(votes: Tensor) -> tuple[Tensor, Tensor]:
+    """From parts by inputs by classes: each input's class, and how many parts may change without changing that."""
+    counts = votes.sum(0)
+    winners = counts.argmax(1, keepdim=True)
+    # A tie goes to the lower class.
+    rivals = (counts + (torch.arange(counts.shape[1]) < winners)).scatter(1, winners, 0).amax(1)
+    return winners[:, 0], (counts.amax(1) - rivals) // 2
+
+
+def _all_inputs(task: Task) -> Tensor:
+    data = task.config.data or [None] * task.terms.nodes
+    datasets = (task.call("dataset", Node(task, index, own, 1)) for index, own in enumerate(data))
+    return torch.cat([examples_of(task, it)[0] for it in datasets if len(it)])
+
+
+def _train(folder: Path) -> None:
+    """A part that no node can train keeps the starting model, which depends on no data."""
+    task = Task(Config.load(folder / "federation.toml"))
+    with one_thread(), suppress(Stalled):
+        run_on(Theatre(Ordinary(), Cast(task, 0)), task.config, Folder(folder / "run"), silent)
+
+
+@torch.no_grad()
+def _votes(folder: Path, inputs: Tensor) -> Tensor:
+    task = Task(Config.load(folder / "federation.toml"))
+
+    def predict(model: nn.Module) -> Tensor:
+        batches = (task.to_device((it, torch.zeros(len(it), dtype=torch.long))) for it in inputs.split(512))
+        scores = torch.cat([task.forward(model.eval(), it)[0].cpu() for it in batches])
+        return nn.functional.one_hot(scores.argmax(1), scores.shape[1]).short()
+
+    return on_model(task, read_weights(Folder(folder / "run").model), predict)
+
+
+def _plot(rows: list[Row]) -> Figure:
+    panel = (figure := Figure((5, 3.2), layout="constrained")).subplots()
+    panel.step(*zip(*(row.values() for row in rows), strict=True), where="post")
+    panel.set(xlabel="poisoned examples", ylabel="certified accuracy", ylim=(0, 1))
+    return figure
