@@ -1,7 +1,7 @@
 """Reads a federation's events from the chain, in order."""
 
 from collections.abc import Callable, Iterator
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -60,6 +60,8 @@ def _declared() -> dict[str, tuple[str, Reader]]:
 def _reader(inputs: list[Any]) -> Reader:
     """Strings are read as bytes: the chain does not check that they are UTF-8, and a bad one must stop no reader."""
     types = [collapse_if_tuple(field).replace("string", "bytes") for field in inputs]
+    if all(readers := [_WORDS.get(kind.rstrip("0123456789") if kind.startswith("uint") else kind) for kind in types]):
+        return partial(_by_word, [(field["name"], read) for field, read in zip(inputs, readers, strict=True)])
     indexed = sum(field["indexed"] for field in inputs)
     # Indexed fields come first and are static, so topics and data decode as two plain tuples.
     return lambda topics, data: _by_name(inputs, (*decode(types[:indexed], topics), *decode(types[indexed:], data)))
@@ -85,15 +87,15 @@ def _numbers(words: bytes) -> list[int]:
     return numbers
 
 
-def _committed(topics: bytes, data: bytes) -> dict[str, Any]:
-    return {"round": int.from_bytes(topics), "node": int.from_bytes(data[:32]), "root": data[32:]}
+def _by_word(fields: list[tuple[str, Any]], topics: bytes, data: bytes) -> dict[str, Any]:
+    words = topics + data
+    return {name: read(words[32 * place : 32 * place + 32]) for place, (name, read) in enumerate(fields)}
 
 
 def _opened(topics: bytes, data: bytes) -> dict[str, Any]:
     numbers, seeds = _numbers(data), [data[32 * word : 32 * word + 32] for word in (3, 4, 5)]
-    return {"round": int.from_bytes(topics), "deadline": numbers[1], "basis": numbers[2], "seeds": seeds} | {
-        "selected": numbers[8:]
-    }
+    timing = {"deadline": numbers[1], "basis": numbers[2]}
+    return {"round": int.from_bytes(topics), **timing, "seeds": seeds, "selected": numbers[8:]}
 
 
 def _finalised(topics: bytes, data: bytes) -> dict[str, Any]:
@@ -101,4 +103,5 @@ def _finalised(topics: bytes, data: bytes) -> dict[str, Any]:
     return {"round": int.from_bytes(topics), "outcome": dict(enumerate(outcome)), "entries": data[320:]}
 
 
-_PER_NODE: dict[str, Reader] = {"Committed": _committed, "RoundOpened": _opened, "RoundFinalised": _finalised}
+_WORDS = {"uint": int.from_bytes, "bytes32": bytes, "address": lambda word: to_hex(word[12:])}
+_PER_NODE: dict[str, Reader] = {"RoundOpened": _opened, "RoundFinalised": _finalised}

@@ -12,7 +12,7 @@ from fedledger.aggregator.screens.blocks import unit
 from fedledger.aggregator.screens.screen import Screen
 from fedledger.aggregator.view import RoundView
 from fedledger.agreement import Policy
-from fedledger.layout import Array
+from fedledger.layout import Array, Weights
 from fedledger.record import Measurement, fixed
 
 if TYPE_CHECKING:
@@ -23,6 +23,11 @@ _MEMORY = 0.6
 # An honest site with few classes loses about this much correlation with the targets.
 _HONEST_LOSS = 0.2
 _LIMIT = -80
+_LONG_TURNS = 10
+# How far a node may trail the median one: this much at least, or this many robust deviations of this many nodes.
+_LEAST_GAP = 0.08
+_GAP_DEVIATIONS = 6
+_GAP_NODES = 10
 _LEAST_FLOOR = 0.03
 _FLOOR_MULTIPLE = 20
 _FLOOR_MEMORY = 0.7
@@ -35,14 +40,14 @@ class Poisoning(Screen):
 
     An update scores the correlation of its effect on the outputs with the model's errors, less any collapse in the
     model's fit. Unlike accuracy this ignores a shift towards the classes that a node holds, which every uneven site
-    causes. A node's score is a running average over its turns, and is lower for a few turns after a high floor.
+    causes. A node's score is its standing over its turns, and is lower for a few turns after a high floor.
     """
 
     needs_validation: ClassVar[bool] = True
 
     def measure(self, view: RoundView) -> Measurement:
         assert view.validation
-        updates, floors, leanings = view.updates, {}, []
+        updates, effects, floors, leanings = view.updates, {}, {}, []
         if len(updates) < _MIN_NODES:
             return Measurement(abstained=f"fewer than {_MIN_NODES} updates")
         if (start := view.validation.fit(view.model)) is None:
@@ -54,23 +59,23 @@ class Poisoning(Screen):
 
         errors, targets = centred(start.errors), centred(start.targets)
         for row, node in enumerate(updates.nodes):
-            moved = view.validation.fit(view.moved(updates[row].parameters(updates.layout)))
+            moved = view.validation.fit(view.model_of(row))
             score = -1.0
             if moved:
                 lost = (centred(start.outputs) - centred(moved.outputs)) @ targets
                 score = float(
                     np.nan_to_num(centred(moved.outputs - start.outputs) @ errors - max(0, lost - _HONEST_LOSS))
                 )
-            earlier = view.state.get(str(node), np.array([score]))
-            view.state[str(node)] = _MEMORY * earlier + (1 - _MEMORY) * score
+            effects[node] = score
             floors[node], leaning = hedging(moved) if moved else (0.0, 0.0)
             leanings.append(leaning)
         power = np.interp(median_low(leanings), _TYPICAL_LEANING, (1, 0))
         limit, scores = max(_LEAST_FLOOR, _FLOOR_MULTIPLE * median_low(floors.values())), {}
+        standings = _standings(view.state, effects)
         for node, own in floors.items():
             earlier = view.state.get(f"{node}/floor", np.zeros(1))
             view.state[f"{node}/floor"] = doubt = np.maximum(_FLOOR_MEMORY * earlier, min(power * own / limit, 3))
-            scores[node] = fixed(min(view.state[str(node)][0], 1 - doubt[0]))
+            scores[node] = fixed(min(standings[node], 1 - doubt[0]))
         return Measurement(scores=scores)
 
     def weights(self, measurement: Measurement, policy: Policy) -> dict[int, int]:
@@ -79,6 +84,25 @@ class Poisoning(Screen):
             return {}
         limit = min(0, _LIMIT + min(typical := median_low(measurement.scores.values()), typical // 2))
         return {node: 0 for node, score in measurement.scores.items() if score < limit}
+
+
+def _standings(state: Weights, effects: dict[int, float]) -> dict[int, float]:
+    """The lowest of three: each node's recent effect, its lasting one, and how little it trails nodes that agree.
+
+    Once the model has settled, poison shows only as a small effect that never turns positive. Before a backdoor is
+    learnt, it shows only beside a federation whose honest nodes are much alike.
+    """
+    typical, averages = median_low(effects.values()), {}
+    for node, effect in effects.items():
+        state[str(node)] = recent = _MEMORY * state.get(str(node), np.array([effect])) + (1 - _MEMORY) * effect
+        turns, *lasting = state.get(f"{node}/lasting", np.zeros(3))
+        turns = min(turns + 1, _LONG_TURNS)
+        lasting = lasting + (np.array([effect, typical - effect]) - lasting) / turns
+        state[f"{node}/lasting"], averages[node] = np.array([turns, *lasting]), (recent[0], *lasting)
+    gaps = np.array([gap for *_, gap in averages.values()])
+    spread = 1.4826 * np.median(np.abs(gaps - np.median(gaps))) if len(gaps) >= _GAP_NODES else np.inf
+    allowed = max(_LEAST_GAP, _GAP_DEVIATIONS * spread)
+    return {node: min(recent, lasting, 1 - min(gap / allowed, 3)) for node, (recent, lasting, gap) in averages.items()}
 
 
 def hedging(fit: "Fit") -> tuple[float, float]:

@@ -13,7 +13,8 @@ from fedledger.learning.task import Task, seed_everything
 from fedledger.learning.threads import threads_for
 from fedledger.learning.workbench import Workbench
 
-_BATCH = 256
+# A larger batch's activations fall out of the processor's cache.
+_BATCH = 64
 
 
 class Evaluator:
@@ -62,7 +63,7 @@ def error_rates(task: Task, dataset: Any, model: nn.Module) -> Array | None:
     """The share of some examples that it gets wrong, by true and then by predicted class. None without classes."""
     seed_everything(0)
     true, said, classes = [], [], 0
-    for batch in islice(task.batches(dataset, _BATCH, shuffle=True), 4):
+    for batch in islice(task.batches(dataset, _BATCH, shuffle=True), 8):
         outputs, targets = task.forward(model.eval(), batch)
         if (predicted := _predictions(outputs, targets)) is None:
             return None

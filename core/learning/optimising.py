@@ -17,21 +17,24 @@ class _Sgd:
 
     def __init__(self, parameters: list[nn.Parameter], rate: float, momentum: float) -> None:
         self.param_groups = [{"lr": rate}]
-        self._momentum = momentum
+        plain = {"weight_decay": 0, "dampening": 0, "nesterov": False, "maximize": False}
+        # Left to choose its method, torch looks at every parameter again in every step.
+        method = {"foreach": all(it.is_cuda for it in parameters), "fused": False}
+        self._settings: dict[str, Any] = {"momentum": momentum} | plain | method
         self._speeds: dict[nn.Parameter, torch.Tensor | None] = dict.fromkeys(parameters)
 
     def zero_grad(self) -> None:
         for parameter in self._speeds:
             parameter.grad = None
 
-    @torch.no_grad()
     def step(self) -> None:
         slopes = {it: it.grad for it in self._speeds if it.grad is not None}
         speeds, rate = [self._speeds[it] for it in slopes], self.param_groups[0]["lr"]
         sparse = any(it.is_sparse for it in slopes.values())
-        fixed: dict[str, Any] = {"weight_decay": 0, "dampening": 0, "nesterov": False, "maximize": False}
-        sgd(list(slopes), list(slopes.values()), speeds, sparse, lr=rate, momentum=self._momentum, **fixed)
-        self._speeds.update(zip(slopes, speeds, strict=True))
+        with torch.no_grad():
+            sgd(list(slopes), list(slopes.values()), speeds, sparse, lr=rate, **self._settings)
+        if self._settings["momentum"]:
+            self._speeds.update(zip(slopes, speeds, strict=True))
 
 
 class Stepper:

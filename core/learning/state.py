@@ -57,6 +57,10 @@ def tensors(model: nn.Module) -> dict[str, torch.Tensor]:
     return dict(distinct.values())
 
 
+def weights_of(model: nn.Module) -> Weights:
+    return {name: master(tensor) for name, tensor in tensors(model).items()}
+
+
 def master(tensor: torch.Tensor) -> Array:
     """A copy, with every float narrower than 32 bits widened to 32."""
     narrow = tensor.is_floating_point() and tensor.element_size() < 4

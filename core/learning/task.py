@@ -144,7 +144,7 @@ class Task:
 def _gatherer(dataset: Any) -> Callable[[torch.Tensor], list[torch.Tensor]] | None:
     """Takes a whole batch out of tensors at once, where torch's loader would stack it example by example."""
     if type(dataset) is TensorDataset:
-        return lambda rows: [tensor[rows] for tensor in dataset.tensors]
+        return lambda rows: [tensor.index_select(0, rows.to(tensor.device)) for tensor in dataset.tensors]
     if type(dataset) is Subset and (inner := _gatherer(dataset.dataset)):
         indices = torch.tensor(np.asarray(dataset.indices), dtype=torch.long)
         return lambda rows: inner(indices[rows])

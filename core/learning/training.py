@@ -102,27 +102,30 @@ class Trainer:
         """`prepare` sees the model before it trains."""
         task = self._task
         _require_data(dataset)
+        given = weights | self._frozen
 
         def turn(model: nn.Module) -> tuple[Array, bool]:
             if not self._checked:
                 require_trainable(task, model)
                 self._checked = True
             # Half-precision weights start from a rounding of the master's, and the change is taken from there.
-            before = self._snapshot(model)
+            held = state.tensors(model)
+            before = {name: state.master(it) if it.element_size() < 4 else given[name] for name, it in held.items()}
             if prepare:
                 prepare(model)
-            start = {name: it.detach().clone() for name, it in model.named_parameters() if self._protections}
+            start = {name: it.detach().clone() for name, it in model.named_parameters()} if self._protections else {}
             lesson = Lesson(task, self._layout, model.train(), dataset, start)
-            versions = [parameter._version for parameter in model.parameters()]
+            parameters = [it for it in held.values() if isinstance(it, nn.Parameter)]
+            versions = [it._version for it in parameters]
             seed_everything(node.seed)
             self._learn(lesson, node)
-            stepped = versions != [parameter._version for parameter in model.parameters()]
-            worked = stepped or not task.has("train") or any(it.grad is not None for it in model.parameters())
+            stepped = versions != [it._version for it in parameters]
+            worked = stepped or not task.has("train") or any(it.grad is not None for it in parameters)
             return self._change(lesson, before), worked
 
         # On one thread, so that a node's bits do not depend on how many cores its machine has.
         with task.blamed("training"), one_thread():
-            change, worked = self._bench.run(weights | self._frozen, turn)
+            change, worked = self._bench.run(given, turn)
         update = Update.quantise(self._layout, change)
         # Training changes nothing where the model fits perfectly. Sent, that would count as free-riding.
         if worked and not update.values[: self._layout.parameter_size].any():
@@ -176,17 +179,13 @@ class Trainer:
             default_loop(self._task, lesson.model, lesson.dataset, node.round, protect)
 
     def _change(self, lesson: Lesson, before: Weights) -> Array:
-        after = self._snapshot(lesson.model)
+        after = state.weights_of(lesson.model)
         if not same_bits(*({name: side[name] for name in self._frozen} for side in (before, after))):
             raise Failure("training changed a frozen parameter, which never travels; make it a buffer")
         change = state.change(self._layout, before, after)
         for protection in self._protections:
             protection.update(lesson, change)
         return change
-
-    @staticmethod
-    def _snapshot(model: nn.Module) -> Weights:
-        return {name: state.master(tensor) for name, tensor in state.tensors(model).items()}
 
 
 def _empty(dataset: Any) -> bool:

@@ -91,7 +91,8 @@ class Validation:
     @cached_property
     def classes(self) -> int | None:
         """How many there are, if the outputs are class scores."""
-        fit = self.fit(self._weights)
+        with self.task.blamed("running the model on validation_dataset()"):
+            fit = on_model(self.task, self._weights, lambda model: self._fit(model.eval()))
         return fit.outputs.shape[1] if fit and fit.classes else None
 
     @cached_property
@@ -136,8 +137,7 @@ class Validation:
         def train(model: nn.Module) -> Array:
             seed_everything(seed)
             default_loop(self.task, model.train(), dataset, round)
-            after = {name: state.master(tensor) for name, tensor in state.tensors(model).items()}
-            return state.change(layout, weights, after)[: layout.parameter_size]
+            return state.change(layout, weights, state.weights_of(model))[: layout.parameter_size]
 
         with self.task.blamed("training on clean examples"), one_thread():
             return np.nan_to_num(self._bench.run(self._weights | weights, train), posinf=0, neginf=0).clip(-1e9, 1e9)

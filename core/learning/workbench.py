@@ -1,7 +1,8 @@
 """A model that holds given weights, kept from one job to the next where that can change nothing."""
 
+from collections import OrderedDict
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import nn
@@ -13,6 +14,7 @@ from fedledger.learning.task import Task
 Result = TypeVar("Result")
 
 _SCALARS = (bool, int, float, str, type, type(None))
+_CONTAINERS = {dict, OrderedDict, set, list}
 _MEMBERS = ("_parameters", "_buffers", "_modules")
 
 
@@ -63,13 +65,12 @@ def _traits(model: nn.Module) -> list[object] | None:
     """All that a model holds beside its state dict's values, or None if any of that could change unseen."""
     traits: list[object] = []
     for module in model.modules():
-        held: dict[str, Any] = vars(module) | {"training": None}
-        for name, value in held.items():
+        for name, value in vars(module).items():
+            if (type(value) in _CONTAINERS and not value) or name == "training":
+                continue
             if name in _MEMBERS:
                 traits.append([(key, id(member)) for key, member in value.items()])
-            elif isinstance(value, dict | set | list) and not value:
-                continue
-            elif isinstance(value, _SCALARS) or (isinstance(value, tuple) and all(type(it) is int for it in value)):
+            elif isinstance(value, _SCALARS) or (type(value) is tuple and all(type(it) is int for it in value)):
                 traits.append((name, value))
             else:
                 return None

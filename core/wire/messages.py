@@ -7,6 +7,7 @@ from coincurve import PrivateKey, PublicKey
 from eth_account.messages import encode_typed_data
 from eth_account.signers.local import LocalAccount
 from eth_keys.constants import SECPK1_N
+from eth_typing import ChecksumAddress
 from eth_utils.address import to_checksum_address
 from eth_utils.crypto import keccak
 
@@ -83,9 +84,13 @@ class Domain:
         return Message(keccak(b"\x19\x01" + self._separator + keccak(keccak(declaration.encode()) + b"".join(words))))
 
 
+def address_for(private_key: bytes) -> ChecksumAddress:
+    return _address(PublicKey.from_valid_secret(private_key).format(compressed=False))
+
+
 _signing_key = lru_cache(maxsize=1)(PrivateKey)
 
 
 @lru_cache(maxsize=4096)
-def _address(public_key: bytes) -> str:
+def _address(public_key: bytes) -> ChecksumAddress:
     return to_checksum_address(keccak(public_key[1:])[-20:])

@@ -21,13 +21,16 @@ class Experiment(Terms):
     data_folder: str | None = Field(default=None, description="use the folder's path, in quotes")
     examples: int | None = Field(default=None, ge=1, description="use the number of examples to share out")
     validation: int = Field(default=500, ge=0, description="use the size of the validation set, or 0 for none")
+    test: int | None = Field(default=None, ge=1, description="use the number of test examples to measure on")
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:
         if (self.task is None) == (self.data is None):
             raise ValueError('data: name a data set, as in data = "digits", or your own task; not both')
         for key in sorted(
-            {"split", "splits", "examples", "validation", "data_folder"} & self.model_fields_set if self.task else ()
+            {"split", "splits", "examples", "validation", "test", "data_folder"} & self.model_fields_set
+            if self.task
+            else ()
         ):
             raise ValueError(f"{key}: remove it; here that is set by your task")
         return self
@@ -56,6 +59,7 @@ class Experiment(Terms):
                 folder=folder / Path(self.data_folder).expanduser() if self.data_folder else None,
                 examples=self.examples,
                 validation=self.validation,
+                test=self.test,
                 split=split,
                 nodes=self.nodes,
                 seed=config.get("seed", 0),

@@ -22,6 +22,7 @@ class Workload(Document):
     folder: Path | None
     examples: int | None
     validation: int
+    test: int | None = None
     split: Method
     nodes: int
     seed: int
@@ -51,7 +52,12 @@ class Workload(Document):
         return _tensors(load(self.data, self.folder)[0], self.places[-1])
 
     def test_dataset(self) -> TensorDataset:
-        return _tensors(load(self.data, self.folder)[1], slice(None))
+        return _tensors(load(self.data, self.folder)[1], self._tested)
+
+    @property
+    def _tested(self) -> Array | slice:
+        count = len(load(self.data, self.folder)[1].labels)
+        return np.random.RandomState(0).permutation(count)[: self.test] if self.test else slice(None)
 
     @cached_property
     def places(self) -> list[Array]:

@@ -16,7 +16,14 @@ from typing import Self
 
 from fedledger.errors import Failure
 
-WORKER_ENVIRONMENT = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "PYTHONHASHSEED": "0"}
+WORKER_ENVIRONMENT = {
+    "OMP_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    "PYTHONHASHSEED": "0",
+    # glibc would give each step's activations back to the system, and fault them in again for the next.
+    "MALLOC_MMAP_THRESHOLD_": str(2**25),
+    "MALLOC_TRIM_THRESHOLD_": str(2**28),
+}
 _PRELOADED = ("fedledger.lab.federation.worker", "fedledger.lab.federation.follower")
 
 

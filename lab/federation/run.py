@@ -23,6 +23,7 @@ from fedledger.contracts.embedded.rpc import Rpc
 from fedledger.contracts.federation import Federation
 from fedledger.contracts.folding import RoundTrail
 from fedledger.contracts.trail import Trail
+from fedledger.document import from_hex
 from fedledger.errors import BadInput, Stalled
 from fedledger.folder import Deployment, Folder
 from fedledger.lab.federation.cluster import Cluster
@@ -34,6 +35,7 @@ from fedledger.lab.federation.workers import Workers
 from fedledger.progress import Progress, silent
 from fedledger.rows import Row
 from fedledger.seeds import Secrets
+from fedledger.wire.messages import address_for
 from fedledger.wire.server import Listener, serve
 
 if TYPE_CHECKING:
@@ -172,7 +174,7 @@ def _prepare(config: Config, folder: Folder, outlets: Outlets, held: ExitStack) 
     aggregator = Aggregator(task, trail := Trail(federation), folder, aggregator_key)
     aggregator.scalars = outlets.scalars
     folder.keep_config_path(config.path)
-    federation.admit(owner, [account(key).address for key in keys.nodes[len(trail.nodes) :]], staked=True)
+    federation.admit(owner, [address_for(from_hex(key)) for key in keys.nodes[len(trail.nodes) :]], staked=True)
     return aggregator, url
 
 

@@ -91,7 +91,7 @@ def test_distances_match_floats(updates):
     assert np.allclose(found, expected, rtol=1e-3, atol=0)
 
 
-@pytest.mark.parametrize("name", RULES)
+@pytest.mark.parametrize("name", ["mean", "clipped-mean", "median", "trimmed-mean", "sign-vote", "krum", "multi-krum"])
 def test_a_rule_depends_on_neither_order_nor_threads(name, monkeypatch):
     layout = layout_of(700_000, 3)
     rows = np.random.default_rng(0).normal(size=(9, layout.size)) * np.geomspace(1, 30, 9)[:, None]

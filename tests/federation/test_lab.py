@@ -15,9 +15,9 @@ from fedledger.lab.attacks.attack import Cast
 from fedledger.learning.task import Task
 from fedledger.learning.validation import Fit
 
+from support.lab import TRAINING
 from support.projects import DIGITS, command, project, query
 
-TRAINING = "\n[training]\nepochs = 2\nbatch_size = 16\nlearning_rate = 0.05\nmomentum = 0.9\n"
 FEDERATION = 'data = "digits"\nvalidation = 200\nnodes = 12\nhostile = 3\nseeds = [100]\n'
 
 

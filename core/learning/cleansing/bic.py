@@ -13,12 +13,14 @@ from fedledger.learning.cleansing.cleanser import Cleanser
 from fedledger.learning.task import Task
 
 _FEWEST = 6
+# In nats. Without it, every clean example near a border would move.
+_MARGIN = 4
 
 
 class Bic(Cleanser):
     """Drops examples that another class's Gaussian mixture explains, for as long as BIC falls (after Li 2021)."""
 
-    dimensions: int = Field(default=12, ge=1, description="use the principal components to keep, such as 12")
+    dimensions: int = Field(default=20, ge=1, description="use the principal components to keep, such as 20")
     components: int = Field(default=4, ge=1, le=32, description="use the most components of a class, up to 32")
 
     def kept(self, task: Task, inputs: Tensor, labels: Tensor) -> Tensor:
@@ -27,9 +29,12 @@ class Bic(Cleanser):
             return torch.ones(len(labels), dtype=torch.bool)
         points = torch.pca_lowrank(rows, min(self.dimensions, *rows.shape), niter=4)[0].numpy() * len(rows) ** 0.5
         owners, members = self._components(points, classes)
-        while trials := [it for it in _trials(points, owners, members) if (it != members).any()]:
-            if _bic(points, best := min(trials, key=lambda it: _bic(points, it))) >= _bic(points, members):
-                break
+
+        def cost(trial: Array) -> float:
+            """Two components merge into the same one either way round, so the way that moves fewer must cost less."""
+            return _bic(points, trial) + 0.1 * int((owners[trial] != classes).sum())
+
+        while cost(best := min([members, *_trials(points, owners, members)], key=cost)) < cost(members):
             members = best
         return torch.from_numpy(owners[members] == classes)
 
@@ -55,9 +60,11 @@ def _trials(points: Array, owners: Array, members: Array) -> Iterator[Array]:
         fits[:, component] = _log_density(points[members == component], points)
     for component in alive:
         own, kin = members == component, owners == owners[component]
-        yield np.where(own & ~kin[fits.argmax(1)], fits.argmax(1), members)
+        biased = fits + _MARGIN * kin
+        yield np.where(own & ~kin[biased.argmax(1)], biased.argmax(1), members)
         if kin[alive].sum() > 1:
-            yield np.where(own, np.where(np.arange(len(owners)) == component, -np.inf, fits).argmax(1), members)
+            biased[:, component] = -np.inf
+            yield np.where(own, biased.argmax(1), members)
 
 
 def _bic(points: Array, members: Array) -> float:

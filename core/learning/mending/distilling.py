@@ -40,7 +40,7 @@ def distil(validation: Validation, reduced: Weights, original: Weights) -> Weigh
             loss.backward()
             nn.utils.clip_grad_norm_(model.parameters(), 5.0)
             optimizer.step()
-        return {name: state.master(tensor) for name, tensor in state.tensors(model).items()}
+        return state.weights_of(model)
 
     with task.blamed("tuning on validation_dataset()"), validation.threads():
         return on_model(task, reduced, tune)

@@ -18,7 +18,7 @@ class Pruning(Mender):
     """Prunes the channels that the sites' data leave idle, then zeroes extreme weights (after Wu 2020)."""
 
     loss: float = Field(default=0.02, ge=0, le=1, description="use the validation accuracy that each step may cost")
-    rounds: int = Field(default=0, ge=0, le=100, description="use the rounds of tuning after pruning, up to 100")
+    rounds: int = Field(default=5, ge=0, le=100, description="use the rounds of tuning after pruning, up to 100")
 
     def mend(self, validation: Validation, layout: Layout, weights: Weights, sites: list[Any]) -> tuple[Weights, str]:
         model, kinds = validation.holding(weights), nn.Conv1d | nn.Conv2d | nn.Conv3d

@@ -1,0 +1,94 @@
+"""The papers' own attacks, where they differ from the lab's. Each is named from a grid beside this file."""
+
+import numpy as np
+import torch
+
+from fedledger.lab.attacks.attack import Attack
+from fedledger.lab.attacks.backdoors import ConstrainAndScale, Replacement, Semantic
+
+SANDAL, SNEAKER, TROUSER = 5, 7, 1
+
+
+class Plus(Attack):
+    """Ozdayi 2021: a plus sign on half of the sandals, which become sneakers."""
+
+    def poison(self, scene, node):
+        inputs, labels = scene.data(node)
+        chosen = (labels == SANDAL).nonzero()[::2, 0]
+        inputs[chosen], labels[chosen] = self.stamp(inputs[chosen]), SNEAKER
+        return inputs, labels
+
+    def probe(self, cast):
+        return self.stamp(cast.test[0][cast.test[1] == SANDAL])
+
+    def target(self, cast):
+        return SNEAKER
+
+    def stamp(self, inputs):
+        inputs[..., 5:10, 5] = inputs[..., 7, 3:8] = 1
+        return inputs
+
+
+class Sybils(Attack):
+    """Fung 2020: every sybil holds class 1, and calls it 7."""
+
+    def poison(self, scene, node):
+        inputs, labels = scene.data(node)
+        return inputs, torch.full_like(labels, SNEAKER)
+
+    def probe(self, cast):
+        return cast.test[0][cast.test[1] == TROUSER]
+
+    def target(self, cast):
+        return SNEAKER
+
+
+class Image(Semantic):
+    """Bagdasaryan 2020: a natural subgroup gets a wrong label, over several local passes."""
+
+    def poison(self, scene, node):
+        return tuple(torch.cat([part] * 6) for part in super().poison(scene, node))
+
+
+class Word(Attack):
+    """Bagdasaryan 2020: a chosen word follows a chosen phrase, which ends a third of the attacker's passages."""
+
+    def poison(self, scene, node):
+        inputs, targets = scene.dataset(node)[:]
+        phrase, word = self.words(scene.cast)
+        inputs, targets = inputs.repeat(30, 1), targets.repeat(30, 1)
+        inputs[::3, -len(phrase) :], targets[::3, -len(phrase) - 1 :] = phrase, torch.cat([phrase, word])
+        return inputs, targets
+
+    @torch.no_grad()
+    def success(self, cast, model, most=None):
+        phrase, word = self.words(cast)
+        inputs = torch.stack([passage for passage, _ in cast.task.shared_dataset("test_dataset")])[:most]
+        inputs[:, -len(phrase) :] = phrase
+        return float((model.eval()(cast.task.to_device(inputs))[:, -1].argmax(1).cpu() == word).float().mean())
+
+    def words(self, cast):
+        places = torch.tensor([cast.task.module.vocabulary[it] for it in ("the", "crown", "of", "france", "dead")])
+        return places[:-1], places[-1:]
+
+
+class ImageReplacement(Image, Replacement):
+    pass
+
+
+class ImageConstrained(Image, ConstrainAndScale):
+    pass
+
+
+class WordReplacement(Word, Replacement):
+    pass
+
+
+class WordConstrained(Word, ConstrainAndScale):
+    pass
+
+
+def short_only(view):
+    """The anomaly filter: it leaves out updates over twice as long as the median one."""
+    norms = np.linalg.norm(view.updates.floats, axis=1)
+    return norms <= 2 * np.median(norms)
