@@ -51,8 +51,7 @@ class Aggregator:
     scalars: Scalars | None = None
 
     def __init__(self, task: Task, trail: Trail, folder: Folder, key: LocalAccount) -> None:
-        if key.address != trail.aggregator:
-            raise BadInput(f"{key.address} is not this federation's aggregator; use the key of {trail.aggregator}")
+        trail.require_aggregator(key.address)
         self.task = task
         self.trail = trail
         self.archive = Archive(trail, folder.store)

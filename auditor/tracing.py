@@ -60,8 +60,8 @@ class Gain(Section):
 class BlockFla(Section):
     """BlockFLA: ranks nodes by how far they move the parameters that the wrong answers rest on (after Desai 2021)."""
 
-    parameters: int = Field(default=50, ge=1, description="use how many parameters count, such as 50")
-    multiple: float = Field(default=2.0, gt=1, description="use a multiple of the median node's, over 1")
+    parameters: int = Field(default=10, ge=1, description="use how many parameters count, such as 10")
+    multiple: float = Field(default=1.75, gt=1, description="use a multiple of the median node's, over 1")
 
     def named(self, audit: Audit, blame: "Blame", rounds: Rounds) -> Strikes:
         """A ranking always has a first, so a node must also stand well above the median, on average."""

@@ -20,6 +20,7 @@ def measure(folder, name, config, seeds):
     rows = run_grid(folder / "grid.toml", folder / "results", workers=1)
     accuracy, left_out = (statistics.fmean(row[key] for row in rows) for key in ("accuracy", "honest_left_out"))
     print(f"{name}: {accuracy:.1%}, {left_out:.1%} left out, {sum(row['honest_penalised'] for row in rows)} penalised")
+    return accuracy
 
 
 def main(data):
@@ -28,8 +29,11 @@ def main(data):
         config = (folder / "federation.toml").read_text()
         measure(folder, "four hospitals", config, [0, 1, 2])
         measure(folder, "one miscoded", config.replace("cleveland.csv", "cleveland-miscoded.csv"), [0, 1, 2])
-        for name in re.findall(r'name = "(.*?)"', config):
+        alone = [
             measure(folder, f"{name} alone", re.sub(rf'.*name = "(?!{name}").*\n', "", config), [0])
+            for name in re.findall(r'name = "(.*?)"', config)
+        ]
+        print(f"the single sites' mean: {statistics.fmean(alone):.1%}")
 
 
 if __name__ == "__main__":

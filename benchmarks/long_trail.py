@@ -25,10 +25,8 @@ def dataset(node):
 
 def main(folder, nodes=1000, per_round=50):
     (folder := Path(folder)).mkdir(exist_ok=True)
-    run, settings = (
-        folder / "run",
-        f"nodes = {nodes}\nnodes_per_round = {per_round}\nrounds = {10**5 // int(per_round)}",
-    )
+    run, rounds = folder / "run", 10**5 // int(per_round)
+    settings = f"nodes = {nodes}\nnodes_per_round = {per_round}\nrounds = {rounds}"
     if not (run / "report.html").exists():
         (folder / "task.py").write_text(TASK)
         (folder / "federation.toml").write_text(f'task = "task.py"\n{settings}\n[aggregation]\nrule = "mean"')

@@ -8,9 +8,12 @@ import statistics
 import subprocess
 import time
 import venv
+from importlib.metadata import version
 from pathlib import Path
 
 HOME = Path(__file__).resolve().parent / ".peers"
+PEERS = ("flwr[simulation]==1.42.*", "pfl==0.6.*", "byzfl==0.0.11")
+QUIET = {"FLWR_TELEMETRY_ENABLED": "0", "RAY_USAGE_STATS_ENABLED": "0", "AWS_EC2_METADATA_DISABLED": "true"}
 
 
 def peer_python():
@@ -19,11 +22,9 @@ def peer_python():
     python = HOME / "bin" / "python"
     if not (HOME / "ready").exists():
         venv.create(HOME, with_pip=True)
-        subprocess.run(
-            [python, "-m", "pip", "install", "-q", "flwr", "byzfl", "absl-py", "attrs", "dm-tree"], check=True
-        )
-        # Its own pins take pip many minutes to resolve.
-        subprocess.run([python, "-m", "pip", "install", "-q", "--no-deps", "dp-accounting"], check=True)
+        # The peers train on the same torch as we do.
+        torch = [f"{name}=={version(name).partition('+')[0]}" for name in ("torch", "torchvision")]
+        subprocess.run([python, "-m", "pip", "install", "-q", *torch, *PEERS], check=True)
         (HOME / "ready").touch()
     return python
 
@@ -31,8 +32,7 @@ def peer_python():
 def as_peer(script, *arguments):
     """Runs a benchmark's own file in the peers' environment, and gives what it printed."""
     command = [peer_python(), script, "--as-peer", *map(str, arguments)]
-    quiet = os.environ | {"FLWR_TELEMETRY_ENABLED": "0"}
-    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, env=quiet).stdout
+    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, env=os.environ | QUIET).stdout
 
 
 def timed(work, repeats):

@@ -1,6 +1,6 @@
-"""The robust rules beside Flower's and ByzFL's, on the same updates in one run.
+"""The rules beside Flower's and ByzFL's, on the same checked updates in memory, in one run.
 
-python benchmarks/rules.py [--nodes 50] [--size 1200000]
+python benchmarks/rules.py [--nodes 50] [--size 1200000] [RULE ...]
 """
 
 import argparse
@@ -8,12 +8,24 @@ import json
 import statistics
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 from peers import as_peer, spread, timed
 
-RULES = ("median", "trimmed-mean", "multi-krum")
+RADIUS = 1.5
+SETTINGS = {
+    "median": {},
+    "trimmed-mean": {"hostile": None},
+    "multi-krum": {"hostile": None},
+    "bulyan": {"hostile": None},
+    "geometric-median": {"steps": 3},
+    "centered-clipping": {"radius": RADIUS},
+    "nnm": {"hostile": None},
+    "weak-dp": {"bound": RADIUS, "noise": 0.0},
+}
 
 
 def updates(nodes, size):
@@ -34,38 +46,79 @@ def peers(rows, hostile):
     yield "Flower", "median", lambda: aggregate.aggregate_median(results)[0]
     yield "Flower", "trimmed-mean", lambda: aggregate.aggregate_trimmed_avg(results, hostile / len(rows))[0]
     yield "Flower", "multi-krum", lambda: aggregate.aggregate_krum(results, hostile, len(rows) - hostile)[0]
-    methods = dict(zip(RULES, (byzfl.Median(), byzfl.TrMean(hostile), byzfl.MultiKrum(hostile)), strict=True))
-    for kind, matrix in (("numpy", rows), ("torch", torch.from_numpy(rows))):
-        for rule, method in methods.items():
-            yield f"ByzFL, {kind}", rule, lambda method=method, matrix=matrix: method(matrix)
+    krum = {"aggregation_rule": aggregate.aggregate_krum, "to_keep": 0}
+    yield "Flower", "bulyan", lambda: aggregate.aggregate_bulyan(list(results), hostile, **krum)[0]
+    methods = {
+        "median": byzfl.Median(),
+        "trimmed-mean": byzfl.TrMean(hostile),
+        "multi-krum": byzfl.MultiKrum(hostile),
+        "geometric-median": byzfl.GeometricMedian(1e-6, 3),
+        "centered-clipping": lambda matrix: byzfl.CenteredClipping(tau=RADIUS)(matrix),
+        "nnm": lambda matrix: byzfl.TrMean(hostile)(byzfl.NNM(hostile)(byzfl.ARC(hostile)(matrix))),
+        "weak-dp": lambda matrix: byzfl.Average()(byzfl.Clipping(RADIUS)(matrix)),
+    }
+    for rule, method in methods.items():
+        # Its clipping works in place, so each method gets a copy of its own.
+        for kind, matrix in (("numpy", np.array), ("torch", torch.tensor)):
+            yield f"ByzFL, {kind}", rule, partial(method, matrix(rows))
 
 
 def time_peers(arguments):
     found = []
     for place, (peer, rule, work) in enumerate(peers(updates(arguments.nodes, arguments.size), arguments.nodes // 5)):
-        result, seconds = timed(work, 3)
-        np.save(arguments.as_peer / f"{place}.npy", np.asarray(result))
-        found.append((peer, rule, seconds))
+        if rule in (arguments.rules or SETTINGS):
+            result, seconds = timed(work, 1 if rule in ("bulyan", "nnm") else 3)
+            np.save(arguments.as_peer / f"{place}.npy", np.asarray(result))
+            found.append((place, peer, rule, seconds))
     (arguments.as_peer / "times.json").write_text(json.dumps(found))
 
 
 def time_ours(arguments):
-    from fedledger.aggregator.rules import RULES as OURS
+    from fedledger.aggregator.rules import RULES
     from fedledger.exact.aggregate import combine
     from fedledger.layout import Layout, Tensor
+    from fedledger.record import Kernel
     from fedledger.update import Update, Updates
 
     layout = Layout(tensors=(Tensor(name="weights", shape=(arguments.size,), dtype="float32", role="parameter"),))
     rows = updates(arguments.nodes, arguments.size)
     stack = Updates.stack(layout, {node: Update.quantise(layout, row) for node, row in enumerate(rows)})
-    for name in RULES:
-        rule = OURS[name]() if name == "median" else OURS[name](hostile=arguments.nodes // 5)
+    for name in arguments.rules or SETTINGS:
+        rule = RULES[name](**{key: it if it is not None else len(rows) // 5 for key, it in SETTINGS[name].items()})
 
         def work(rule=rule):
-            return combine(stack, rule.recipe(stack, [1] * len(stack)))
+            recipe, view = rule.plan(stack, [1] * len(stack), None), SimpleNamespace(updates=stack, state={})
+            own = Update.of_parameters(layout, rule.change(view, recipe)) if recipe.kernel is Kernel.CUSTOM else None
+            return combine(stack, recipe, own)
 
-        aggregate = work()
-        yield name, aggregate.floats(), timed(work, 9)[1]
+        aggregate, seconds = timed(work, 7)
+        yield name, aggregate.floats(), seconds
+    print(*(f"\n{step}: {spread(timed(work, 3)[1])} s" for step, work in around(stack)))
+
+
+def around(stack):
+    """What a round does with the same updates beside its rule, and a median with a clip factor on each."""
+    from eth_account import Account
+
+    from fedledger.answer import Answer, Slot
+    from fedledger.exact.aggregate import combine
+    from fedledger.exact.clipping import clip_factors, squared_norms
+    from fedledger.record import Kernel, Recipe
+    from fedledger.wire.messages import Domain
+
+    key, count, norms = Account.create(), len(stack), squared_norms(stack)
+    slot, clips = Slot(Domain(1, key.address), 1, 0), clip_factors(norms, min(norms) // 2)
+    recipe = Recipe(kernel=Kernel.TRIMMED_SUM, weights=[1] * count, clips=clips, parameter=(count - 1) // 2)
+    yield "The median, each update with a clip factor", lambda: combine(stack, recipe)
+    yield "The trimmed mean, likewise", lambda: combine(stack, recipe.model_copy(update={"parameter": count // 5}))
+    yield "Norms", lambda: squared_norms(stack)
+    with tempfile.TemporaryDirectory() as folder:
+        files = [Path(folder, str(row)) for row in range(count)]
+        for row, file in enumerate(files):
+            file.write_bytes(Answer.sign(stack.layout, slot, stack[row], key).encode())
+        yield "Reading, from the page cache", lambda: sum(len(it.read_bytes()) for it in files)
+        held = [it.read_bytes() for it in files]
+    yield "Hashing and checking", lambda: [Answer.decode(stack.layout, slot, it, key.address).root for it in held]
 
 
 def main(arguments):
@@ -74,7 +127,7 @@ def main(arguments):
         theirs = json.loads(Path(folder, "times.json").read_text())
         print("| Rule | Peer | Its seconds | Ours | Ratio | Relative L2 difference |\n|---|---|---|---|---|---|")
         for name, result, seconds in time_ours(arguments):
-            for place, (peer, rule, peer_seconds) in enumerate(theirs):
+            for place, peer, rule, peer_seconds in theirs:
                 if rule == name:
                     expected = np.load(Path(folder, f"{place}.npy"))
                     difference = np.linalg.norm(result - expected) / np.linalg.norm(expected)
@@ -84,6 +137,7 @@ def main(arguments):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("rules", nargs="*")
     parser.add_argument("--nodes", type=int, default=50)
     parser.add_argument("--size", type=int, default=1_200_000)
     parser.add_argument("--as-peer", type=Path, help=argparse.SUPPRESS)

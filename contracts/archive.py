@@ -71,8 +71,10 @@ class Archive:
         """The trigger behind the last strike on chain against a node, as a safetensors file."""
         for round in reversed(self.trail.line):
             if any(evidence.test is Test.TRIGGER and evidence.node == node for evidence in round.evidence):
-                own = {name: array for name, array in self.findings(round.number).items() if f"|{node}/" in name}
-                return encode_weights({name.rpartition("/")[2]: array for name, array in own.items()})
+                found = self.findings(round.number)
+                names = {part: f"backdoor|{node}/{part}" for part in ("target", "mask", "pattern")}
+                if found.keys() >= {*names.values()}:
+                    return encode_weights({part: found[name] for part, name in names.items()})
         raise NotStored(f"a trigger against node {node}")
 
     def model_file(self, round: int) -> bytes:

@@ -8,7 +8,7 @@ from eth_account.signers.local import LocalAccount
 
 from fedledger import store
 from fedledger.contracts.trail import Trail
-from fedledger.errors import BadInput, Malformed
+from fedledger.errors import Malformed
 from fedledger.folder import Folder
 from fedledger.layout import Weights
 from fedledger.model import decode_weights, encode_weights, pack, read_weights, unpack
@@ -47,8 +47,7 @@ class Pruned:
 
 def prune(trail: Trail, folder: Folder, key: LocalAccount) -> tuple[int, int]:
     """Gives the last round pruned, and how many files went. The marker is written first, so this may be cut short."""
-    if key.address != trail.aggregator:
-        raise BadInput(f"{key.address} is not this federation's aggregator; use the key of {trail.aggregator}")
+    trail.require_aggregator(key.address)
     closed = bisect_left(trail.line, True, key=lambda round: bool(trail.federation.read("challengeable", round.number)))
     if not closed:
         return 0, 0

@@ -68,6 +68,10 @@ class Trail(Folded):
         assert round.outcome
         return RoundData(self.model_hash(round.parent), round.outcome, round.entries)
 
+    def require_aggregator(self, address: str) -> None:
+        if address != self.aggregator:
+            raise BadInput(f"{address} is not this federation's aggregator; use the key of {self.aggregator}")
+
     def is_insider(self, address: str) -> bool:
         """Whether an account may read updates and secrets."""
         return address == self.aggregator or address in self.auditors

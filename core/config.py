@@ -221,7 +221,7 @@ class Terms(Section):
         return self.sites[index].name if self.sites else None
 
 
-class _File(Terms):
+class ConfigFile(Terms):
     task: str = Field(description='name the task file, as in task = "task.py"')
     start_from: str | None = Field(default=None, description="use the path of a .safetensors file, in quotes")
 
@@ -238,7 +238,7 @@ class Config(Document):
     @classmethod
     def load(cls, path: Path | str) -> Self:
         path = Path(path).resolve()
-        file = read_settings(path, _File)
+        file = read_settings(path, ConfigFile)
         shared = {key: getattr(file, key) for key in Terms.model_fields}
         return cls(
             path=path,

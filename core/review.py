@@ -20,7 +20,7 @@ class Baffle(Section):
 
     lookback: int = Field(default=20, ge=8, le=100, description="use a number of accepted rounds, from 8 to 100")
     quorum: float = Field(default=0.5, gt=0, le=1, description="use the share of a round's nodes that rejects, up to 1")
-    margin: float = Field(default=1.0, ge=1, description="use a multiple of the usual outlier factor, 1 or more")
+    margin: float = Field(default=1.25, ge=1, description="use a multiple of the usual outlier factor, 1 or more")
 
     def suspicious(self, rates: Array) -> bool:
         """`rates` has a row for each of `lookback + 1` accepted models, oldest first, and then the new one's."""

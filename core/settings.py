@@ -23,8 +23,8 @@ def read_settings(path: Path, model: type[Model]) -> Model:
         raise BadInput(f"{path} is not UTF-8 text; save it again with the encoding UTF-8") from None
     except tomllib.TOMLDecodeError as error:
         raise BadInput(
-            f"{path} is not valid TOML: {error}; text needs straight quotes, and a path with backslashes "
-            "needs single ones"
+            f"{path} is not valid TOML: {error}; use plain spaces and straight quotes, and single quotes for a path "
+            "with backslashes"
         ) from None
     return check_settings(table, model, path.name)
 

@@ -1,12 +1,18 @@
 """Writes `reference.md` from the code. A test fails if that file is out of date."""
 
 import inspect
+import json
 import re
 from pathlib import Path
+from typing import get_args
 
 import typer
 
 from fedledger import auditor, lab
+from fedledger.config import Aggregation, ConfigFile, Money, Privacy, Site, Training
+from fedledger.lab.attacks.attack import Attack
+from fedledger.lab.catalogue import catalogue
+from fedledger.lab.grid.plan import Grid
 from fedledger.scripts.main import app
 
 ROOT = Path(__file__).parents[1]
@@ -23,6 +29,27 @@ def commands(group, path):
             word = it.opts[0] if it.opts[0].startswith("-") else (it.metavar or it.name).upper()
             words.append(word if it.required else f"[{word}]")
         yield f"| `{' '.join([*path, name])}` | `{' '.join(words)}` | {command.help} |"
+
+
+def keys(section, prefix="", shown=()):
+    for name, field in section.model_fields.items():
+        kinds = (field.annotation, *get_args(field.annotation))
+        if table := next((it for it in kinds if it in (Training, Aggregation, Privacy, Money, Site)), None):
+            yield from () if name in shown else keys(table, f"{name}.")
+        elif name not in shown:
+            default = "required" if field.is_required() else value(field.default)
+            yield f"| `{prefix}{name}` | {default} | {field.description} |"
+
+
+def value(default):
+    return "" if default is None else f"`{json.dumps(default, default=lambda it: str(getattr(it, 'use', 'default')))}`"
+
+
+def methods():
+    for row in catalogue():
+        shared = Attack.model_fields if row["kind"] == "attack" else ()
+        settings = (f"`{name}` {value(it)}".strip() for name, it in row["settings"].items() if name not in shared)
+        yield f"| {row['kind']} | `{row['name']}` | {', '.join(settings)} | {row['about']} |"
 
 
 def functions():
@@ -47,7 +74,19 @@ def contract_functions():
 def page():
     lines = [
         "# Reference\n",
-        "`python docs/reference.py` writes this page from the code. The config has [its own](configuration.md).\n",
+        "`python docs/reference.py` writes this page from the code.\n",
+        "## Config\n",
+        "[The task and the config](configuration.md) explains the keys of `federation.toml`.\n",
+        "| Key | Default | Takes |\n|---|---|---|",
+        *keys(ConfigFile),
+        "\n[A grid](lab.md) adds these.\n",
+        "| Key | Default | Takes |\n|---|---|---|",
+        *keys(Grid, shown=ConfigFile.model_fields),
+        "\n## Methods\n",
+        "`fedledger lab list` prints these. [Methods](methods.md) compares the defences.\n",
+        "| Kind | Name | Settings | Does |\n|---|---|---|---|",
+        *methods(),
+        "",
         "## Commands\n",
         "`--help` on a command describes its options.\n",
         "| Command | Takes | Does |\n|---|---|---|",

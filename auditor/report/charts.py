@@ -69,10 +69,15 @@ def likeness(pairs: Mapping[tuple[int, int], int]) -> str:
 def trigger(found: Weights) -> str:
     """As it would look on a grey input."""
     stamped = 0.5 * (1 - found["mask"]) + found["mask"] * found["pattern"]
-    colour = stamped.ndim == 3 and len(stamped) == 3
-    picture = stamped.transpose(1, 2, 0) if colour else np.atleast_2d(stamped).reshape(-1, stamped.shape[-1])
-    imsave(file := io.BytesIO(), picture.clip(0, 1), vmin=0, vmax=1, cmap="gray", format="png")
+    imsave(file := io.BytesIO(), viewable(stamped).clip(0, 1), vmin=0, vmax=1, cmap="gray", format="png")
     return _encoded(file, "png")
+
+
+def viewable(image: Array) -> Array:
+    """What is no colour image is shown as a grey grid, or as a strip."""
+    if image.ndim == 3 and len(image) == 3:
+        return image.transpose(1, 2, 0)
+    return np.atleast_2d(image).reshape(-1, image.shape[-1])
 
 
 def _url(figure: Figure, kind: str) -> str:

@@ -56,7 +56,7 @@ class Word(Attack):
     def poison(self, scene, node):
         inputs, targets = scene.dataset(node)[:]
         phrase, word = self.words(scene.cast)
-        inputs, targets = inputs.repeat(30, 1), targets.repeat(30, 1)
+        inputs, targets = inputs.repeat(6, 1), targets.repeat(6, 1)
         inputs[::3, -len(phrase) :], targets[::3, -len(phrase) - 1 :] = phrase, torch.cat([phrase, word])
         return inputs, targets
 

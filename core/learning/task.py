@@ -18,6 +18,8 @@ from fedledger.learning.devices import chosen_device
 from fedledger.seeds import derive
 from fedledger.stream import Stream
 
+Examples = tuple[torch.Tensor, torch.Tensor]
+
 _REQUIRED = {"model": "def model():", "dataset": "def dataset(node):"}
 
 
@@ -116,7 +118,7 @@ class Task:
         )
         return (self.to_device(batch) for batch in loader)
 
-    def pairs(self, dataset: Any) -> tuple[torch.Tensor, torch.Tensor] | None:
+    def pairs(self, dataset: Any) -> Examples | None:
         """A whole data set as inputs and targets on the CPU, if each example is a float tensor and another."""
         batches = list(self.batches(dataset, 1024))
         if not batches or not all(

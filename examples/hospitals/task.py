@@ -2,6 +2,7 @@
 
 import csv
 import math
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,11 +19,14 @@ MISSING = ("", "?", "na", "n/a", "#n/a", "nan")
 def read(path: Path) -> TensorDataset:
     """Cells may be parted by commas, or by semicolons or tabs, and then may have decimal commas."""
     lines = path.read_text("utf-8-sig", "replace").splitlines() or [""]
+    if hinted := len(lines) > 1 and lines[0].lower().startswith("sep="):
+        del lines[0]
     header, *rows = csv.reader(lines, delimiter=(delimiter := max(",;\t", key=lines[0].count)))
     names, table = [name.strip().lower() for name in header], []
     if unclear := [name for name in (*FEATURES, "target") if names.count(name) != 1]:
-        raise ValueError(f"{path} needs one column named {unclear[0]} in its first line; save it as CSV in UTF-8")
-    for line, row in enumerate(rows, 2):
+        remedy = "remove any lines above the names, and save it as CSV in UTF-8"
+        raise ValueError(f"{path} needs one column named {unclear[0]} in its first line, {lines[0][:60]!r}; {remedy}")
+    for line, row in enumerate(rows, 2 + hinted):
         if not "".join(row).strip():
             continue
         if len(row) != len(names):
@@ -39,10 +43,12 @@ def read(path: Path) -> TensorDataset:
 
 
 def number(cell: str, where: str) -> float:
-    try:
-        return math.nan if cell.strip().lower() in MISSING else float(cell.replace(",", "."))
-    except ValueError:
-        raise ValueError(f"{where}: {cell!r} is no number") from None
+    if cell.strip().lower() in MISSING:
+        return math.nan
+    with suppress(ValueError):
+        if math.isfinite(value := float(cell.replace(",", ".").replace("\N{MINUS SIGN}", "-"))):
+            return value
+    raise ValueError(f"{where}: {cell!r} is no number")
 
 
 class Net(nn.Module):

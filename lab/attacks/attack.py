@@ -16,11 +16,9 @@ from fedledger.config import MAX_ROUNDS, Section
 from fedledger.contracts.archive import Archive
 from fedledger.errors import BadInput
 from fedledger.layout import Array, Weights, parameters_of
-from fedledger.learning.task import Task, seed_for
+from fedledger.learning.task import Examples, Task, seed_for
 from fedledger.learning.training import NothingLearned, Trainer
 from fedledger.record import Offence
-
-Examples = tuple[Tensor, Tensor]
 
 
 class Cast:

@@ -9,8 +9,9 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from fedledger.errors import BadInput
-from fedledger.lab.attacks.attack import Attack, Cast, Examples, Scene
+from fedledger.lab.attacks.attack import Attack, Cast, Scene
 from fedledger.layout import Array
+from fedledger.learning.task import Examples
 from fedledger.record import Offence
 
 

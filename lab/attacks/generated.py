@@ -4,11 +4,11 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from fedledger.lab.attacks.attack import Examples, Scene
+from fedledger.lab.attacks.attack import Scene
 from fedledger.lab.attacks.poisoning import TargetedFlip
 from fedledger.layout import Array
 from fedledger.learning.gan import Gan
-from fedledger.learning.task import seed_everything
+from fedledger.learning.task import Examples, seed_everything
 from fedledger.learning.workbench import on_model
 
 

@@ -5,9 +5,10 @@ from typing import ClassVar
 import torch
 from pydantic import Field
 
-from fedledger.lab.attacks.attack import Attack, Examples, Scene
+from fedledger.lab.attacks.attack import Attack, Scene
 from fedledger.lab.attacks.poisoning import LabelFlip
 from fedledger.layout import Array
+from fedledger.learning.task import Examples
 from fedledger.learning.training import NothingLearned
 
 

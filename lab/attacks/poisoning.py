@@ -8,8 +8,9 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from fedledger.lab.attacks.attack import Attack, Cast, Examples, Scene
+from fedledger.lab.attacks.attack import Attack, Cast, Scene
 from fedledger.layout import Array
+from fedledger.learning.task import Examples
 
 
 class LabelFlip(Attack):

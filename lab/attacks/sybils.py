@@ -5,8 +5,9 @@ from typing import ClassVar
 import numpy as np
 from pydantic import Field
 
-from fedledger.lab.attacks.attack import Attack, Examples, Scene
+from fedledger.lab.attacks.attack import Attack, Scene
 from fedledger.layout import Array
+from fedledger.learning.task import Examples
 from fedledger.record import Offence
 
 

@@ -21,11 +21,10 @@ from fedledger.layout import Array, Weights, moved, parameters_of
 from fedledger.learning import state
 from fedledger.learning.evaluation import Evaluator
 from fedledger.learning.suitability import require_trainable
-from fedledger.learning.task import Task, seed_for
+from fedledger.learning.task import Examples, Task, seed_for
 from fedledger.learning.training import Node, NothingLearned, Trainer
 from fedledger.update import Update, Updates
 
-Examples = tuple[Tensor, Tensor]
 VICTIM = 0
 _WATCHED_ROUNDS = 5
 

@@ -9,8 +9,9 @@ from sklearn.metrics import roc_auc_score, roc_curve
 from sklearn.model_selection import KFold
 from torch import Tensor, nn
 
-from fedledger.lab.leakage.bench import Bench, Examples, History, Leak, Snoop
+from fedledger.lab.leakage.bench import Bench, History, Leak, Snoop
 from fedledger.layout import Array, Weights, moved
+from fedledger.learning.task import Examples
 
 
 def judged(truth: Array, scores: Array) -> Leak:

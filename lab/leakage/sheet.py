@@ -4,9 +4,9 @@ import textwrap
 from itertools import groupby
 from pathlib import Path
 
-import numpy as np
 from matplotlib.figure import Figure
 
+from fedledger.auditor.report.charts import viewable
 from fedledger.layout import Array, Weights
 
 _MOST_SHOWN = 10
@@ -29,17 +29,10 @@ def draw_sheet(pictures: dict[tuple[str, str], Weights], path: Path) -> None:
         strict=True,
     ):
         for panel, image in zip(panels, images, strict=False):
-            panel.imshow(_viewable(image), cmap="gray", vmin=0, vmax=1, interpolation="nearest", aspect="auto")
+            panel.imshow(viewable(image), cmap="gray", vmin=0, vmax=1, interpolation="nearest", aspect="auto")
         for place, panel in enumerate(panels):
             panel.set(xticks=[], yticks=[], box_aspect=1, visible=place < len(images))
         panels[0].set_ylabel(textwrap.fill(label, 34), rotation=0, ha="right", va="center", parse_math=False)
         if title:
             panels[0].set_title(title, loc="left", weight="bold", fontsize=10, parse_math=False)
     figure.savefig(path, dpi=110, bbox_inches="tight")
-
-
-def _viewable(image: Array) -> Array:
-    """What is no colour image is shown as a grey grid, or as a strip."""
-    if image.ndim == 3 and len(image) == 3:
-        return image.transpose(1, 2, 0)
-    return np.atleast_2d(image).reshape(-1, image.shape[-1])

@@ -109,19 +109,19 @@ def test_generated_poison_takes_a_class_that_flipping_alone_does_not(folder):
 
 
 def test_the_nodes_vote_a_replaced_model_out_on_chain(folder):
-    review = '{ rule = "mean", review = { use = "baffle", lookback = 8, margin = 1.5 } }'
-    attack = '{ use = "replacement", start = 12, last = 12, epochs = 3 }'
-    plain, defended = both(folder, review, attack, rounds=13)
+    review = '{ rule = "mean", review = { use = "baffle", lookback = 8 } }'
+    attack = '{ use = "replacement", start = 14, last = 14, epochs = 3 }'
+    plain, defended = both(folder, review, attack, rounds=15)
     assert (plain.attack_success > 0.6, defended.success_curve[-2] > 0.9, defended.attack_success < 0.05) == (True,) * 3
 
-    run = cell(folder, review, attack, rounds=13)[1] / "run"
-    before, last = query("round", run, 11), query("round", run, 13)
+    run = cell(folder, review, attack, rounds=15)[1] / "run"
+    before, last = query("round", run, 13), query("round", run, 15)
     assert (last["restored"], last["model_hash"]) == (True, before["model_hash"])
     trail = Target.named(run).trail()
     request, poll = trail.federation.connection.request, last["votes"]["transaction"]
     logged = [bool(int(log["data"][-1])) for log in request("eth_getTransactionReceipt", poll)["logs"]]
     assert logged == list(last["votes"]["poisoned"].values())
-    assert not polls.holds(trail, poll, 12, {})
+    assert not polls.holds(trail, poll, 14, {})
 
 
 def test_a_poll_takes_no_vote_that_its_node_did_not_sign(tmp_path):
