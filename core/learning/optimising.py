@@ -15,31 +15,33 @@ from fedledger.learning.task import Task
 class _Sgd:
     """torch's own steps without its class, whose first use spends seconds on importing the compiler."""
 
-    def __init__(self, parameters: list[nn.Parameter], rate: float, momentum: float) -> None:
+    def __init__(self, parameters: list[torch.Tensor], rate: float, momentum: float) -> None:
         self.param_groups = [{"lr": rate}]
         plain = {"weight_decay": 0, "dampening": 0, "nesterov": False, "maximize": False}
         # Left to choose its method, torch looks at every parameter again in every step.
         method = {"foreach": all(it.is_cuda for it in parameters), "fused": False}
         self._settings: dict[str, Any] = {"momentum": momentum} | plain | method
-        self._speeds: dict[nn.Parameter, torch.Tensor | None] = dict.fromkeys(parameters)
+        self._parameters = parameters
+        self._speeds: list[torch.Tensor | None] = [None] * len(parameters)
 
     def zero_grad(self) -> None:
-        for parameter in self._speeds:
+        for parameter in self._parameters:
             parameter.grad = None
 
     def step(self) -> None:
-        slopes = {it: it.grad for it in self._speeds if it.grad is not None}
-        speeds, rate = [self._speeds[it] for it in slopes], self.param_groups[0]["lr"]
-        sparse = any(it.is_sparse for it in slopes.values())
+        slopes = {place: slope for place, it in enumerate(self._parameters) if (slope := it.grad) is not None}
+        moved, speeds = [self._parameters[it] for it in slopes], [self._speeds[it] for it in slopes]
+        sparse, rate = any(it.is_sparse for it in slopes.values()), self.param_groups[0]["lr"]
         with torch.no_grad():
-            sgd(list(slopes), list(slopes.values()), speeds, sparse, lr=rate, **self._settings)
-        if self._settings["momentum"]:
-            self._speeds.update(zip(slopes, speeds, strict=True))
+            sgd(moved, list(slopes.values()), speeds, sparse, lr=rate, **self._settings)
+        for place, speed in zip(slopes, speeds, strict=True):
+            self._speeds[place] = speed
 
 
 class Stepper:
     def __init__(self, task: Task, model: nn.Module, round: int) -> None:
-        training, trained = task.terms.training, [it for it in model.parameters() if it.requires_grad]
+        training = task.terms.training
+        trained: list[torch.Tensor] = [it for it in model.parameters() if it.requires_grad]
         self._optimizer = (
             task.call("optimizer", trained)
             if task.has("optimizer")
@@ -50,7 +52,7 @@ class Stepper:
         for group in self._optimizer.param_groups if share != 1 else ():
             group["lr"] *= share
         self._pull = training.proximal
-        self._start = [(it, it.detach().clone()) for it in model.parameters() if it.requires_grad and self._pull]
+        self._start = [(it, it.detach().clone()) for it in trained if self._pull]
         self.zero_grad = self._optimizer.zero_grad
 
     def step(self) -> None:

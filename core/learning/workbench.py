@@ -40,7 +40,7 @@ class Workbench:
         else:
             if traits is not None and traits == _traits(model):
                 for module, training in modes:
-                    module.training = training
+                    vars(module)["training"] = training
                 model.zero_grad()
                 self._kept = model, traits
         return result
@@ -65,6 +65,9 @@ def _traits(model: nn.Module) -> list[object] | None:
     """All that a model holds beside its state dict's values, or None if any of that could change unseen."""
     traits: list[object] = []
     for module in model.modules():
+        # A class that is made inside model() may keep state in that call's variables.
+        if "<locals>" in type(module).__qualname__:
+            return None
         for name, value in vars(module).items():
             if (type(value) in _CONTAINERS and not value) or name == "training":
                 continue

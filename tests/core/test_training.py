@@ -12,7 +12,7 @@ from fedledger.learning import private_loop, state
 from fedledger.learning.task import Task
 from fedledger.learning.training import Node, Trainer
 
-from support.projects import DIGITS, project
+from support.projects import DIGITS, LINEAR, project
 
 LOCAL = '[privacy]\nmode = "local"\nepsilon = 8.0\nclip_norm = 0.5\n'
 ONE_STEP = "[training]\nbatch_size = 1000\nlearning_rate = 1.0\n"
@@ -134,3 +134,37 @@ def test_feddsd_trains_on_other_images_with_the_same_labels(tmp_path):
     assert torch.equal(labels, true)
     assert 1e-5 < (shadows - real).square().mean() < 0.1 * real.var()
     assert 0.9 < np.corrcoef(change, plain)[0, 1] < 0.99999
+
+
+KEEPS_STATE = """
+class Net(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 2)
+        {0}
+
+    def forward(self, inputs):
+        {1}
+        return super().forward(inputs) * {2}
+
+def model():
+    return Net()
+"""
+
+
+@pytest.mark.parametrize(
+    "parts",
+    [
+        ("pass", "pass", "1"),
+        ("self.calls = 0", "self.calls += 1", "self.calls"),
+        ("self.seen = []", "self.seen.append(1)", "len(self.seen)"),
+        ("self.seen = [0]", "self.seen[0] += 1", "self.seen[0]"),
+        ("self.scale = torch.ones(1)", "self.scale += 1", "self.scale.item()"),
+        ('self.register_buffer("calls", torch.ones(1), persistent=False)', "self.calls += 1", "self.calls.item()"),
+    ],
+)
+def test_nothing_passes_from_one_turn_to_the_next(tmp_path, parts):
+    task = Task(Config.load(project(tmp_path, "nodes = 2\nrounds = 1", LINEAR, KEEPS_STATE.format(*parts))))
+    layout, weights, frozen = state.split(task.model())
+    trainer = Trainer(task, layout, frozen)
+    first, _, again = (trainer.train(node, None, 1, weights).parameters(layout) for node in (0, 1, 0))
+    assert first.tobytes() == again.tobytes()
