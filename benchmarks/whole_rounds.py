@@ -64,7 +64,8 @@ def ours(name, aggregation, folder):
     os.environ["WORKLOAD"], launched = name, time.time()
     ends = watched(["fedledger", "run", folder / "federation.toml", "--out", run], run / "model.safetensors")[1:]
     ended, first = time.time(), ends[0] - launched
-    verifying = timed(lambda: fedledger("audit", "verify", run), 1)[1][0]
+    fedledger("audit", "verify", run)
+    verifying = time.time() - ended
     print(f"{name}, {aggregation or 'default'}: the run takes {ended - launched:.1f} s, and `audit verify` ", end="")
     print(f"{verifying:.2f} s, {(ended - launched) / verifying:.1f} times as fast", flush=True)
     model = workloads.network(workload.network)

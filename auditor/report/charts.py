@@ -22,6 +22,7 @@ COLOURS = {
     "penalised": "#9b1b30",
 }
 _MOST_NAMED = 8
+_MOST_DOTS = 150
 
 
 def curves(lines: Mapping[str, tuple[Sequence[int], Sequence[float]]]) -> str:
@@ -29,6 +30,8 @@ def curves(lines: Mapping[str, tuple[Sequence[int], Sequence[float]]]) -> str:
     panel = figure.subplots()
     for name, (rounds, values) in lines.items():
         panel.plot(rounds, values, marker="." if len(rounds) < 40 else "", label=name)
+    if min(min(values) for _, values in lines.values()) >= 0:
+        panel.set_ylim(0, 1.05 * max(max(values) for _, values in lines.values()) or 1)
     panel.set_xlabel("round")
     panel.xaxis.set_major_locator(MaxNLocator(6, integer=True))
     panel.ticklabel_format(axis="y", useOffset=False)
@@ -39,10 +42,15 @@ def curves(lines: Mapping[str, tuple[Sequence[int], Sequence[float]]]) -> str:
 
 
 def attendance(parts: Array) -> str:
-    """`parts` has a row for each node and a column for each round, and holds places in `COLOURS`."""
-    figure = Figure((9, min(12, 2 + len(parts) / 80)), layout="constrained")
+    """`parts` has a row for each node and a column for each round, and holds places in `COLOURS`.
+
+    Where several share a dot it shows the gravest, so that no penalty is too small to see.
+    """
+    figure = Figure((9, min(5, 2 + len(parts) / 80)), layout="constrained")
     panel, colours = figure.subplots(), ListedColormap(list(COLOURS.values()))
     extent = (0.5, parts.shape[1] + 0.5, len(parts) - 0.5, -0.5)
+    for axis, length in enumerate(parts.shape):
+        parts = np.maximum.reduceat(parts, np.linspace(0, length, min(length, _MOST_DOTS), False, dtype=int), axis)
     panel.imshow(parts, colours, vmin=0, vmax=len(COLOURS) - 1, aspect="auto", interpolation="nearest", extent=extent)
     panel.set(xlabel="round", ylabel="node")
     panel.xaxis.set_major_locator(MaxNLocator(integer=True))
