@@ -146,7 +146,7 @@ class _Hunt:
 
 def _suspect(score: int, policy: Policy) -> bool:
     """Leaving an update out is cheap, so that starts short of a strike."""
-    return 4 * score >= 3 * policy.trigger_from
+    return 2 * score >= policy.trigger_from
 
 
 @lru_cache(maxsize=1)

@@ -26,13 +26,16 @@ _LIMIT = -80
 _LONG_TURNS = 10
 # How far a node may trail the median one: this much at least, or this many robust deviations of this many nodes.
 _LEAST_GAP = 0.08
-_GAP_DEVIATIONS = 6
+_GAP_DEVIATIONS = 4
 _GAP_NODES = 10
 _LEAST_FLOOR = 0.03
 _FLOOR_MULTIPLE = 20
 _FLOOR_MEMORY = 0.7
 # Where the typical node leans this far towards one class, honest floors are high too.
 _TYPICAL_LEANING = (0.18, 0.22)
+# An average over many turns is steadier, so it has a lower limit, and holds in more uneven federations.
+_LASTING_FLOOR = 0.06
+_LASTING_LEANING = (0.3, 0.36)
 
 
 class Poisoning(Screen):
@@ -71,7 +74,12 @@ class Poisoning(Screen):
             leanings.append(leaning)
         power = np.interp(median_low(leanings), _TYPICAL_LEANING, (1, 0))
         limit, scores = max(_LEAST_FLOOR, _FLOOR_MULTIPLE * median_low(floors.values())), {}
-        standings = _standings(view.state, effects)
+        usual, lasting_power = (
+            2 * median_low(floors.values()),
+            np.interp(median_low(leanings), _LASTING_LEANING, (1, 0)),
+        )
+        excesses = {node: float(lasting_power * max(0, own - usual)) for node, own in floors.items()}
+        standings = _standings(view.state, effects, excesses)
         for node, own in floors.items():
             earlier = view.state.get(f"{node}/floor", np.zeros(1))
             view.state[f"{node}/floor"] = doubt = np.maximum(_FLOOR_MEMORY * earlier, min(power * own / limit, 3))
@@ -86,23 +94,25 @@ class Poisoning(Screen):
         return {node: 0 for node, score in measurement.scores.items() if score < limit}
 
 
-def _standings(state: Weights, effects: dict[int, float]) -> dict[int, float]:
-    """The lowest of three: each node's recent effect, its lasting one, and how little it trails nodes that agree.
+def _standings(state: Weights, effects: dict[int, float], excesses: dict[int, float]) -> dict[int, float]:
+    """The lowest of each node's recent effect, its lasting one, and how near to the others its effect and floor stay.
 
     Once the model has settled, poison shows only as a small effect that never turns positive. Before a backdoor is
-    learnt, it shows only beside a federation whose honest nodes are much alike.
+    learnt, it shows only as a lasting gap from the other nodes, which one round's noise would hide.
     """
-    typical, averages = median_low(effects.values()), {}
+    usual, rows = median_low(effects.values()), []
     for node, effect in effects.items():
         state[str(node)] = recent = _MEMORY * state.get(str(node), np.array([effect])) + (1 - _MEMORY) * effect
-        turns, *lasting = state.get(f"{node}/lasting", np.zeros(3))
+        turns, *lasting = state.get(f"{node}/lasting", np.zeros(4))
         turns = min(turns + 1, _LONG_TURNS)
-        lasting = lasting + (np.array([effect, typical - effect]) - lasting) / turns
-        state[f"{node}/lasting"], averages[node] = np.array([turns, *lasting]), (recent[0], *lasting)
-    gaps = np.array([gap for *_, gap in averages.values()])
-    spread = 1.4826 * np.median(np.abs(gaps - np.median(gaps))) if len(gaps) >= _GAP_NODES else np.inf
-    allowed = max(_LEAST_GAP, _GAP_DEVIATIONS * spread)
-    return {node: min(recent, lasting, 1 - min(gap / allowed, 3)) for node, (recent, lasting, gap) in averages.items()}
+        lasting = lasting + (np.array([effect, usual - effect, excesses[node]]) - lasting) / turns
+        state[f"{node}/lasting"] = np.array([turns, *lasting])
+        rows.append([recent[0], *lasting])
+    recents, lastings, gaps, floors = np.array(rows).T
+    spread = 1.4826 * np.median(np.abs(gaps - np.median(gaps)))
+    apart = np.maximum(gaps / max(_LEAST_GAP, _GAP_DEVIATIONS * spread), floors / _LASTING_FLOOR)
+    nearness = 1 - np.minimum(apart, 3) * (len(rows) >= _GAP_NODES)
+    return dict(zip(effects, np.min([recents, lastings, nearness], 0).tolist(), strict=True))
 
 
 def hedging(fit: "Fit") -> tuple[float, float]:
