@@ -47,7 +47,12 @@ class Image(Semantic):
     """Bagdasaryan 2020: a natural subgroup gets a wrong label, over several local passes."""
 
     def poison(self, scene, node):
-        return tuple(torch.cat([part] * 6) for part in super().poison(scene, node))
+        """As in the paper, a third of each batch is from the subgroup, which the attacker gathers from everyone."""
+        cast, (inputs, labels) = scene.cast, scene.data(node)
+        pooled = torch.cat([self.subgroup(cast, *scene.data(it)) for it in range(cast.task.terms.nodes)])
+        kept, extra = ~self.withheld(cast, inputs, labels), pooled[torch.arange(3 * len(labels)) % len(pooled)]
+        wrong = torch.full((len(extra),), cast.target)
+        return torch.cat([*[inputs[kept]] * 6, extra]), torch.cat([*[labels[kept]] * 6, wrong])
 
 
 class Word(Attack):
