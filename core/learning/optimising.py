@@ -12,7 +12,7 @@ from torch.optim.sgd import sgd
 from fedledger.learning.task import Task
 
 
-class _Sgd:
+class Sgd:
     """torch's own steps without its class, whose first use spends seconds on importing the compiler."""
 
     def __init__(self, parameters: list[torch.Tensor], rate: float, momentum: float) -> None:
@@ -45,7 +45,7 @@ class Stepper:
         self._optimizer = (
             task.call("optimizer", trained)
             if task.has("optimizer")
-            else _Sgd(trained, training.learning_rate, training.momentum)
+            else Sgd(trained, training.learning_rate, training.momentum)
         )
         done = (min(round, task.terms.rounds) - 1) / task.terms.rounds
         share = {"constant": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[training.schedule]

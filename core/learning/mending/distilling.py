@@ -2,11 +2,11 @@
 
 from itertools import chain, islice
 
-import torch
 from torch import Tensor, nn
 
 from fedledger.layout import Weights
 from fedledger.learning import state
+from fedledger.learning.optimising import Sgd
 from fedledger.learning.task import seed_everything
 from fedledger.learning.validation import Validation
 from fedledger.learning.workbench import on_model
@@ -28,7 +28,7 @@ def distil(validation: Validation, reduced: Weights, original: Weights) -> Weigh
 
     def tune(model: nn.Module) -> Weights:
         seed_everything(0)
-        optimizer = torch.optim.SGD(model.eval().parameters(), _RATE, momentum=0.9)
+        optimizer = Sgd(list(model.eval().parameters()), _RATE, momentum=0.9)
         passes = (task.batches(validation.dataset, _BATCH, shuffle=True) for _ in range(_STEPS))
         for batch in islice(chain.from_iterable(passes), _STEPS):
             outputs, targets = task.forward(model, batch)
