@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self, cast
 
 from fedledger.aggregator.defender import Defender
 from fedledger.aggregator.optimizers import OPTIMIZERS, Optimizer
@@ -24,8 +24,11 @@ if TYPE_CHECKING:
     from fedledger.learning.validation import Validation
 
 # A method with both halves may be named as either.
-_RULES: dict[str, type[Rule]] = RULES | {name: it for name, it in SCREENS.items() if issubclass(it, Rule)}
-_SCREENS: dict[str, type[Screen]] = SCREENS | {name: it for name, it in RULES.items() if issubclass(it, Screen)}
+_BOTH: dict[str, Any] = {
+    name: kind for name, kind in (RULES | SCREENS).items() if issubclass(kind, Rule) and issubclass(kind, Screen)
+}
+_RULES: dict[str, type[Rule]] = RULES | _BOTH
+_SCREENS: dict[str, type[Screen]] = SCREENS | _BOTH
 
 
 @dataclass(frozen=True)
@@ -59,10 +62,8 @@ class Defence:
             raise BadInput("aggregation.screens: a screen is named twice; name each one once")
         if isinstance(rule, Screen):
             screens[method.use] = rule
-        elif not named.rule:
-            method, rule = next(
-                ((it, own) for it in methods if isinstance(own := screens[it.use], Rule)), (method, rule)
-            )
+        elif not named.rule and (both := [it for it in methods if it.use in _BOTH]):
+            method, rule = both[0], cast(Rule, screens[both[0].use])
         for name, defender in ({method.use: rule} | screens).items():
             _require_fit(terms, f"aggregation.{'rule' if defender is rule else 'screens'}: {name}", defender)
         if terms.privacy and terms.privacy.kept_share < 1:
