@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, cast
 
-from fedledger.aggregator.defender import Defender
+from fedledger.aggregator.defender import Defender, Tolerant
 from fedledger.aggregator.optimizers import OPTIMIZERS, Optimizer
 from fedledger.aggregator.rules import DEFAULT_RULE, RULES
 from fedledger.aggregator.rules.custom import CustomRule
@@ -97,9 +97,10 @@ class Defence:
 
 def _require_fit(terms: Terms, key: str, defender: Defender) -> None:
     if terms.round_size < defender.fewest_nodes():
+        remedy = "lower hostile, " * isinstance(defender, Tolerant) + "add nodes or choose another method"
         raise BadInput(
             f"{key} needs {defender.fewest_nodes()} nodes a round with these settings, and there are "
-            f"{terms.round_size}; lower any hostile, add nodes or choose another method"
+            f"{terms.round_size}; {remedy}"
         )
     if terms.round_size > defender.most_nodes:
         raise BadInput(f"{key} takes at most {defender.most_nodes} nodes a round; lower nodes_per_round")

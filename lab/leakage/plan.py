@@ -66,7 +66,7 @@ def read_plan(path: Path) -> tuple[list[Trial], list[Method]]:
         method.build(SNOOPS, "attacks")
     for shield in (Shield(), Shield(protections=plan.training.protections, privacy=plan.privacy), *plan.defences):
         chosen = shield.model_dump(exclude_none=True)
-        training = plan.training.model_dump() | {"protections": chosen["protections"]}
+        training = plan.training.model_dump(exclude_none=True) | {"protections": chosen["protections"]}
         changes = {"training": training, "privacy": chosen.get("privacy")}
         # Every node trains in every round, and the attacker sees single updates.
         changes |= dict.fromkeys(("nodes_per_round", "quorum", "aggregation"))

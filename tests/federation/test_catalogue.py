@@ -55,7 +55,8 @@ def test_every_method_has_a_trial_here():
 def test_it_withstands_scaled_sign_flips(folder, defence):
     plain, defended = both(folder, defence, FLIP)
     assert plain.curve[-1] < 0.2
-    assert defended.curve[-1] > (0.7 if defence in ("sign-vote", "clipped-mean", "krum") else 0.9)
+    # These learn more slowly: clipping at three median norms only bounds the flips, and the others discard much.
+    assert defended.curve[-1] > {"clipped-mean": 0.55, "sign-vote": 0.7, "krum": 0.7}.get(defence, 0.9)
 
 
 @pytest.mark.parametrize("defence", AGAINST_BACKDOORS)

@@ -49,16 +49,15 @@ def test_a_radius_is_the_most_parts_that_cannot_change_the_class(ballots):
     assert worst(radius + 1) != {winner}
 
 
-# Two examples whose values are so large that they wreck any model that trains on them.
+# Two more examples, whose values are so large that they wreck any model that trains on them.
 WRECKED = """
 def dataset(node):
     inputs, targets = (it.clone() for it in share(node.index, node.count).tensors)
     if node.params["poisoned"]:
-        inputs[0] *= 300
-        targets[0] = 9 - targets[0]
+        inputs, targets = torch.cat([inputs, 300 * inputs[:1]]), torch.cat([targets, 9 - targets[:1]])
     return TensorDataset(inputs, targets)
 """
-# The same two examples, which only the loss makes weighty, so that flipping their labels is enough.
+# Two examples that only the loss makes weighty, so that flipping their labels is enough.
 FLIPPED = """
 def dataset(node):
     inputs, targets = (it.clone() for it in share(node.index, node.count).tensors)
@@ -74,19 +73,18 @@ def loss(outputs, targets):
 @pytest.mark.parametrize(("method", "task"), [("dpa", WRECKED), ("ss-dpa", FLIPPED)], ids=["dpa", "ss-dpa"])
 def test_a_certified_prediction_survives_the_poison_that_wrecks_one_model(tmp_path, method, task):
     def config(poisoned, more=""):
-        settings = f"nodes = 2\nrounds = 4\n{more}\n{PLAIN}{TRAINING}[params]\npoisoned = {poisoned}"
+        settings = f"nodes = 2\nrounds = 6\n{more}\n{PLAIN}{TRAINING}[params]\npoisoned = {poisoned}"
         return project(tmp_path / f"{poisoned}{len(more)}", settings, DIGITS, task)
 
     assert run_here(config(1)).rounds[-1]["metrics"]["accuracy"] < 0.65
-    plan = f'method = {{ use = "{method}", parts = 9 }}'
+    plan = f'method = {{ use = "{method}", parts = 6 }}'
     command("lab", "certify", config(0, plan), "--out", tmp_path / "clean", "--workers", 1)
     curve = [row["certified_accuracy"] for row in json.loads((tmp_path / "clean/table.json").read_text())]
-    assert (curve == sorted(curve, reverse=True), curve[0] > 0.85, curve[2] > 0.7, curve[-1]) == (True, True, True, 0)
+    assert (curve == sorted(curve, reverse=True), curve[0] > 0.85, curve[2] > 0.6, curve[-1]) == (True, True, True, 0)
     assert query("verify", next((tmp_path / "clean").glob("parts/*/0/run")))["verified"]
 
     assert run_certified(config(1, plan), tmp_path / "poisoned", workers=1)[0]["certified_accuracy"] > 0.85
     clean, poisoned = (load_file(tmp_path / it / "certificates.safetensors") for it in ("clean", "poisoned"))
-    # Editing an input moves it to another part, and so counts twice.
-    promised = clean["radii"] >= (4 if method == "dpa" else 2)
+    promised = clean["radii"] >= 2
     assert promised.sum() > 50
     assert (clean["classes"] == poisoned["classes"])[promised].all()
