@@ -25,7 +25,7 @@ def factor(clip):
 
 
 def apply(name, updates, **settings):
-    recipe = RULES[name](**settings).recipe(updates, [1000] * len(updates))
+    recipe = RULES[name](**settings).plan(updates, [1000] * len(updates), None)
     return floats(combine(updates, recipe), updates.layout)
 
 
@@ -91,7 +91,9 @@ def test_distances_match_floats(updates):
     assert np.allclose(found, expected, rtol=1e-3, atol=0)
 
 
-@pytest.mark.parametrize("name", ["mean", "clipped-mean", "median", "trimmed-mean", "sign-vote", "krum", "multi-krum"])
+@pytest.mark.parametrize(
+    "name", ["mean", "clipped-mean", "median", "trimmed-mean", "sign-vote", "krum", "multi-krum", "weak-dp"]
+)
 def test_a_rule_depends_on_neither_order_nor_threads(name, monkeypatch):
     layout = layout_of(700_000, 3)
     rows = np.random.default_rng(0).normal(size=(9, layout.size)) * np.geomspace(1, 30, 9)[:, None]

@@ -101,3 +101,8 @@ def test_a_hospitals_file_as_spreadsheets_save_it(tmp_path, save, words):
             read(path)
     else:
         torch.testing.assert_close(read(path).tensors, clean, equal_nan=True, rtol=0, atol=0)
+
+
+def test_a_typeset_minus_is_a_minus(tmp_path):
+    number = Task(Config.load(copied(tmp_path, "hospitals", patients))).module.number
+    assert number("\N{MINUS SIGN}1,5", "a cell") == -1.5
