@@ -65,12 +65,12 @@ def _sites(audit: Audit, validation: "Validation") -> list[Any]:
     """
     from fedledger.learning.training import Trainer
 
-    agreement, data = audit.archive.agreement, audit.config.data
+    agreement, data_of = audit.archive.agreement, audit.config.data_of
     if audit.target.url or agreement.terms.guarded:
         return [validation.dataset]
     trainer = Trainer(validation.task, agreement.layout, audit.archive.frozen)
     nodes = [node.index for node in audit.trail.nodes if node.standing_turns and not node.penalties][:_MOST_SITES]
-    return [trainer.dataset(it, data[it] if data else None, audit.trail.tip)[1] for it in nodes] or [validation.dataset]
+    return [trainer.dataset(it, data_of(it), audit.trail.tip)[1] for it in nodes] or [validation.dataset]
 
 
 def _written(audit: Audit, weights: Weights, out: Path) -> str:

@@ -248,6 +248,9 @@ class Config(Document):
             data=[path.parent / Path(site.data).expanduser() if site.data else None for site in file.sites],
         )
 
+    def data_of(self, node: int) -> Path | None:
+        return self.data[node] if self.data else None
+
     @property
     def code_files(self) -> list[Path]:
         """The task, then the files of the user's own rule and screens."""

@@ -115,9 +115,8 @@ class Site:
         if not kept and (index in round.commitments or self._client.has_answer(number)):
             log.warning("round %d: already answered, from another folder; not answering twice", number)
             return
-        listed = self._task.config.data
         try:
-            turn = self._participant.answer(self._key, index, self._data or (listed[index] if listed else None), number)
+            turn = self._participant.answer(self._key, index, self._data or self._task.config.data_of(index), number)
         except (Malformed, NotStored) as error:
             log.warning("round %d: refusing to train: %s", number, error)
             return

@@ -9,11 +9,10 @@ from fedledger.aggregator.rules.rule import Rule
 from fedledger.aggregator.view import RoundView
 from fedledger.exact.aggregate import mixed
 from fedledger.exact.clipping import length, squared_norms
-from fedledger.exact.gram import products_with
+from fedledger.exact.gram import products_and_square
 from fedledger.exact.ordered import total
 from fedledger.layout import Array
 from fedledger.record import Kernel, Recipe
-from fedledger.update import Update, Updates
 
 
 class CenteredClipping(Rule):
@@ -30,9 +29,8 @@ class CenteredClipping(Rule):
         centre: Array = view.state.get("centre", np.zeros(layout.parameter_size, np.float32))
         norms = np.array(list(map(length, squared_norms(updates))))
         for _ in range(self.steps):
-            rounded = Update.of_parameters(layout, centre)
-            own = products_with(Updates.stack(layout, {0: rounded}), rounded)
-            distances = np.sqrt(np.maximum(norms * norms - 2 * products_with(updates, rounded) + own, 1e-200))
+            along, own = products_and_square(updates, centre)
+            distances = np.sqrt(np.maximum(norms * norms - 2 * along + own, 1e-200))
             radius = self.radius or np.median(distances[recipe.counted])
             shares = np.minimum(1, radius / distances) * recipe.weights / sum(recipe.weights)
             centre = (mixed(updates, shares) + (1 - total(shares)) * centre).astype(np.float32)

@@ -75,6 +75,11 @@ def unit(array: Array) -> Array:
     return array / norm if norm else array
 
 
+def robust_deviation(values: Array) -> float:
+    """The median distance from the median, scaled to equal the standard deviation of normal values."""
+    return float(1.4826 * np.median(np.abs(values - np.median(values))))
+
+
 def span_of(blocks: list[Array]) -> Array:
     """Orthonormal rows that span these blocks."""
     vectors = np.array([unit(block).ravel() for block in blocks])

@@ -5,6 +5,7 @@ from typing import ClassVar
 import numpy as np
 from pydantic import Field
 
+from fedledger.aggregator.screens.blocks import robust_deviation
 from fedledger.aggregator.screens.rehearsal import Rehearsed
 from fedledger.aggregator.view import RoundView
 from fedledger.layout import Array, Weights
@@ -27,8 +28,7 @@ class Dagmm(Rehearsed):
 
         energies = view.settled("energies", mixtures.energies(*self.samples(view), self.with_deviation))
         # Real updates are never quite like rehearsed ones, so the limit follows the round's own.
-        middle = np.median(energies)
-        kept: Array = energies <= middle + self.margin * max(1, 1.4826 * np.median(np.abs(energies - middle)))
+        kept: Array = energies <= np.median(energies) + self.margin * max(1, robust_deviation(energies))
         return kept
 
 

@@ -6,9 +6,8 @@ from pydantic import Field
 from fedledger.aggregator.rules.weak_dp import WeakDp
 from fedledger.aggregator.screens.weigher import Weigher
 from fedledger.aggregator.view import RoundView
-from fedledger.exact.gram import inner_products, products_with
+from fedledger.exact.gram import inner_products, products_and_square
 from fedledger.layout import Array, parameters_of
-from fedledger.update import Update, Updates
 
 
 class Flame(Weigher, WeakDp):
@@ -22,8 +21,8 @@ class Flame(Weigher, WeakDp):
         from sklearn.cluster import HDBSCAN
 
         updates, layout = view.updates, view.updates.layout
-        start = Update.of_parameters(layout, np.nan_to_num(parameters_of(layout, view.model)).clip(-1e23, 1e23))
-        along, own = products_with(updates, start), products_with(Updates.stack(layout, {0: start}), start)
+        start = np.nan_to_num(parameters_of(layout, view.model)).clip(-1e23, 1e23)
+        along, own = products_and_square(updates, start)
         gram = inner_products(updates) + (along[:, None] + along) + own
         norms = np.sqrt(np.maximum(gram.diagonal(), 1e-100))
         distances = np.maximum(1 - gram / (norms[:, None] * norms), 0) * (1 - np.eye(len(updates)))

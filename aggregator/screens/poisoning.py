@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 
-from fedledger.aggregator.screens.blocks import unit
+from fedledger.aggregator.screens.blocks import robust_deviation, unit
 from fedledger.aggregator.screens.screen import Screen
 from fedledger.aggregator.view import RoundView
 from fedledger.agreement import Policy
@@ -109,8 +109,7 @@ def _standings(state: Weights, effects: dict[int, float], excesses: dict[int, fl
         state[f"{node}/lasting"] = np.array([turns, *lasting])
         rows.append([recent[0], *lasting])
     recents, lastings, gaps, floors = np.array(rows).T
-    spread = 1.4826 * np.median(np.abs(gaps - np.median(gaps)))
-    apart = np.maximum(gaps / max(_LEAST_GAP, _GAP_DEVIATIONS * spread), floors / _LASTING_FLOOR)
+    apart = np.maximum(gaps / max(_LEAST_GAP, _GAP_DEVIATIONS * robust_deviation(gaps)), floors / _LASTING_FLOOR)
     nearness = 1 - np.minimum(apart, 3) * (len(rows) >= _GAP_NODES)
     return dict(zip(effects, np.min([recents, lastings, nearness], 0).tolist(), strict=True))
 

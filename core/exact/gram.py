@@ -44,6 +44,12 @@ def products_with(updates: Updates, other: Update) -> Array:
     return total(np.ldexp(sums, updates.exponents[:, :count].astype(np.int32) + other.exponents[:count]))
 
 
+def products_and_square(updates: Updates, vector: Array) -> tuple[Array, Array]:
+    """A vector's product with each update's parameters, and with itself, once it is rounded like an update."""
+    rounded = Update.of_parameters(updates.layout, vector)
+    return products_with(updates, rounded), products_with(Updates.stack(updates.layout, {0: rounded}), rounded)
+
+
 def _products(updates: Updates) -> tuple[Array, Array]:
     """And each update's largest exponent. It is first truncated to 17 bits below its own largest value."""
     layout = updates.layout

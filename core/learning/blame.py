@@ -10,7 +10,6 @@ from torch import Tensor, nn
 
 from fedledger.errors import BadInput
 from fedledger.layout import Array, Layout, Weights
-from fedledger.learning import state
 from fedledger.learning.validation import Validation
 
 _EXAMPLES = 64
@@ -22,9 +21,9 @@ class Blame:
     def __init__(self, validation: Validation, examples: Path, final: Weights) -> None:
         self._validation = validation
         inputs, labels = validation.task.to_device(read_examples(examples, ("inputs", "labels")))
-        state.load(validation.models[0], final)
+        model = validation.holding(final)
         with validation.task.blamed(f"running the model on {examples.name}"):
-            predicted = self._logits(validation.models[0], (inputs, labels)).argmax(1)
+            predicted = self._logits(model, (inputs, labels)).argmax(1)
         if not len(wrong := (predicted != labels).nonzero()[:_EXAMPLES, 0]):
             raise BadInput(f"the model gets every example in {examples} right; labels must hold the true classes")
         self._batch, self._wrong = (inputs[wrong], labels[wrong]), predicted[wrong, None]
@@ -47,22 +46,18 @@ class Blame:
         return float((gain / clean_shift.var(0).mean().sqrt() * (2 * taught).clamp(max=1)).nan_to_num(0, 0, 0))
 
     def _both(self, weights: Weights) -> tuple[Tensor, Tensor]:
-        state.load(model := self._validation.models[0], weights)
+        model = self._validation.holding(weights)
         return self._logits(model, self._batch), self._logits(model, self._validation.batches[0])
 
     @torch.no_grad()
     def _logits(self, model: nn.Module, batch: object) -> Tensor:
-        logits: Tensor = self._validation.forward(model, copy.deepcopy(batch))[0].float()
-        if logits.ndim != 2 or logits.shape[1] < 2:
-            raise BadInput("trace needs a task whose outputs are one score for each class")
-        return logits - logits.mean(1, keepdim=True)
+        return self._validation.batch_logits(model, copy.deepcopy(batch), "trace")
 
 
 def read_examples(path: Path, names: tuple[str, ...]) -> list[Tensor]:
     """`inputs`, and perhaps `labels`."""
-    remedy = "save a safetensors file with the tensor inputs" + " and labels, one true class for each" * (
-        len(names) > 1
-    )
+    labels = " and labels, one true class for each" if "labels" in names else ""
+    remedy = f"save a safetensors file with the tensor inputs{labels}"
     try:
         tensors = load_file(path)
     except (OSError, SafetensorError) as error:

@@ -22,8 +22,8 @@ class Gan:
         self._generator = perceptron(_LATENT + classes, 128, self._rows.shape[1])
         self._critic = perceptron(self._rows.shape[1], 128, 1 + classes)
 
-    def fit(self, steps: int, classifier: Callable[[Tensor], Tensor] | None = None, mismatched: bool = False) -> None:
-        """Drawn inputs must also pass a `classifier`. With `mismatched`, a real input under another label is fake."""
+    def fit(self, steps: int, classifier: Callable[[Tensor], Tensor] | None = None, supervised: bool = False) -> None:
+        """Drawn inputs must also pass a `classifier`. If `supervised`, the critic also learns the real labels."""
         drawing, judging = (
             torch.optim.Adam(it.parameters(), 0.002, (0.5, 0.9)) for it in (self._generator, self._critic)
         )
@@ -35,7 +35,7 @@ class Gan:
             (slopes,) = torch.autograd.grad(self._score(between, labels).sum(), between, create_graph=True)
             true, false = self._score(real, labels), self._score(fake.detach(), labels)
             loss = (false - true).mean() + 10 * (slopes.norm(dim=1) - 1).square().mean()
-            if mismatched:
+            if supervised:
                 loss += cross_entropy(self._critic(real)[:, 1:], labels)
             descend(judging, loss)
             doubt = cross_entropy(classifier(drawn), labels) if classifier else 0

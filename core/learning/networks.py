@@ -24,10 +24,6 @@ def descend(optimizer: torch.optim.Optimizer, loss: Tensor) -> None:
     optimizer.step()
 
 
-def arrays_of(network: nn.Module) -> Weights:
-    return {name: state.master(tensor) for name, tensor in network.state_dict().items()}
-
-
 def filled(network: Network, arrays: Weights) -> Network:
     """The arrays may come from an aggregator under audit."""
     own = network.state_dict()

@@ -116,11 +116,14 @@ class Validation:
         return self.models[0]
 
     def logits(self, model: nn.Module, inputs: Tensor) -> Tensor:
-        """Each example's are centred."""
         batch = inputs.to(self.batches[0][0], copy=True), self.batches[0][1].new_zeros(len(inputs))
+        return self.batch_logits(model, batch)
+
+    def batch_logits(self, model: nn.Module, batch: Any, work: str = "this") -> Tensor:
+        """Each example's are centred. `work` names what needs them, should the task give none."""
         logits: Tensor = self.forward(model, batch)[0].float()
         if logits.ndim != 2 or logits.shape[1] < 2:
-            raise BadInput("this needs a task whose outputs are one score for each class")
+            raise BadInput(f"{work} needs a task whose outputs are one score for each class")
         return logits - logits.mean(1, keepdim=True)
 
     @torch.no_grad()

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
-from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
@@ -104,8 +103,7 @@ class Scene:
         return parameters_of(self.archive.agreement.layout, self.archive.model(round))
 
     def _own(self, node: int) -> tuple[Any, Any]:
-        listed: list[Path | None] = self.cast.task.config.data
-        return self.trainer.dataset(node, listed[node] if listed else None, self.round)
+        return self.trainer.dataset(node, self.cast.task.config.data_of(node), self.round)
 
 
 class Attack(Section):

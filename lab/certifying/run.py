@@ -88,8 +88,7 @@ def certificates(votes: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _all_inputs(task: Task) -> Tensor:
-    data = task.config.data or [None] * task.terms.nodes
-    datasets = (task.call("dataset", Node(task, index, own, 1)) for index, own in enumerate(data))
+    datasets = (task.call("dataset", Node(task, it, task.config.data_of(it), 1)) for it in range(task.terms.nodes))
     return torch.cat([examples_of(task, it)[0] for it in datasets if len(it)])
 
 

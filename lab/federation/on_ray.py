@@ -49,7 +49,7 @@ def _turn(project: _Project, weights: Weights, pooled: Moments | None, node: int
         return Reply.of(error, fatal=True)
     config, trainer = _trainers[project.run]
     try:
-        return trainer.turn(node, config.data[node] if config.data else None, round, _own(weights), pooled)
+        return trainer.turn(node, config.data_of(node), round, _own(weights), pooled)
     except Failure as excuse:
         return Reply.of(excuse)
 

@@ -30,8 +30,7 @@ def _work(pipe: Pipe, config: Config) -> None:
         order = Order.decode(pipe.recv_bytes())
         if order.round > len(trail.rounds):
             trail.refresh()
-        data = config.data[order.node] if config.data else None
-        turn = participant.answer(account(keys[order.node]), order.node, data, order.round)
+        turn = participant.answer(account(keys[order.node]), order.node, config.data_of(order.node), order.round)
         pipe.send_bytes(Reply.of(turn.excuse).encode())
         pipe.send_bytes(turn.answer.encode())
 

@@ -53,10 +53,10 @@ class Theatre:
         self._participant = Participant(self._cast.task, archive, Outbox.of(folder.private, archive), self._trainer)
 
     def gather(self, round: RoundTrail) -> None:
-        cast, aggregator, data = self._cast, self._aggregator, self._cast.task.config.data
+        cast, aggregator = self._cast, self._aggregator
         scene = self._trainer.scene = Scene(cast, self._trainer, aggregator.archive, round.number)
         for node in sorted(round.selected, key=lambda node: node in cast.players):
-            turn = self._participant.answer(self._keys[node], node, data[node] if data else None, round.number)
+            turn = self._participant.answer(self._keys[node], node, cast.task.config.data_of(node), round.number)
             # In an experiment, a node that fails would only skew the figures.
             if isinstance(turn.excuse, BadInput | TaskFault):
                 raise turn.excuse

@@ -69,8 +69,7 @@ class Bench:
 
     def examples(self, node: int) -> Examples:
         """A node's own, before any protection."""
-        listed = self.task.config.data
-        dataset = self._trainer.built(Node(self.task, node, listed[node] if listed else None, 1))
+        dataset = self._trainer.built(Node(self.task, node, self.task.config.data_of(node), 1))
         examples = None if dataset is None or self.task.has("collate") else self.task.pairs(dataset)
         if examples is None or examples[1].is_floating_point() or examples[1].ndim != 1 or len(examples[1]) < 8:
             raise BadInput(

@@ -37,9 +37,9 @@ def _mimic(settings: DePois, task: Task) -> tuple[Gan, float, Tensor]:
     seed_everything(0)
     held, used = torch.randperm(len(labels)).tensor_split([len(labels) // 4])
     classes = int(labels.max()) + 1
-    (enlarger := Gan(inputs[used], labels[used], classes)).fit(settings.steps, mismatched=True)
+    (enlarger := Gan(inputs[used], labels[used], classes)).fit(settings.steps, supervised=True)
     drawn = enlarger.draw(labels[used]).detach()
     mimic = Gan(torch.cat([inputs[used], drawn]), labels[used].repeat(2), classes)
-    mimic.fit(settings.steps, mismatched=True)
+    mimic.fit(settings.steps, supervised=True)
     deviation, mean = torch.std_mean(mimic.score(inputs[held], labels[held]))
     return mimic, float(mean - settings.deviations * deviation), labels[used].unique()

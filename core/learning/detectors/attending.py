@@ -4,7 +4,8 @@ import torch
 from torch import Tensor, nn
 
 from fedledger.layout import Array, Weights
-from fedledger.learning.networks import arrays_of, descend, filled, perceptron
+from fedledger.learning.networks import descend, filled, perceptron
+from fedledger.learning.state import weights_of
 from fedledger.learning.task import seed_everything
 
 
@@ -16,7 +17,7 @@ def fit(features: Array, honest: Array, seed: int) -> Weights:
     for _ in range(200):
         chosen = torch.randint(len(rounds), (16,))
         descend(optimizer, (_attended(encoder, rounds[chosen])[1] - wanted[chosen]).abs().mean())
-    return arrays_of(encoder)
+    return weights_of(encoder)
 
 
 def attend(arrays: Weights, features: Array) -> Array:

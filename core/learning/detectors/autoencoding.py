@@ -5,7 +5,8 @@ import torch
 from torch import Tensor, nn
 
 from fedledger.layout import Array, Weights
-from fedledger.learning.networks import arrays_of, descend, filled, perceptron
+from fedledger.learning.networks import descend, filled, perceptron
+from fedledger.learning.state import weights_of
 from fedledger.learning.task import seed_everything
 
 _LATENT = 20
@@ -31,7 +32,7 @@ def fit(clean: Array, variational: bool, seed: int) -> Weights:
     for _ in range(200):
         errors, divergence = network(rows[torch.randint(len(rows), (64,))], variational)
         descend(optimizer, (errors + divergence if variational else errors).mean())
-    return {name: np.nan_to_num(array) for name, array in arrays_of(network).items()}
+    return {name: np.nan_to_num(array) for name, array in weights_of(network).items()}
 
 
 def errors(arrays: Weights, rows: Array) -> Array:

@@ -4,7 +4,8 @@ import torch
 from torch import Tensor, nn
 
 from fedledger.layout import Array, Weights
-from fedledger.learning.networks import arrays_of, descend, filled, perceptron
+from fedledger.learning.networks import descend, filled, perceptron
+from fedledger.learning.state import weights_of
 from fedledger.learning.task import seed_everything
 
 
@@ -53,7 +54,7 @@ def fit(clean: Array, with_deviation: bool, seed: int) -> Weights:
         descend(optimizer, rows.shape[1] * error + 0.1 * network.energy(features).mean() + 0.005 * collapse)
     with torch.no_grad():
         network.eval().estimate(network(rows)[0])
-    return arrays_of(network)
+    return weights_of(network)
 
 
 def energies(arrays: Weights, rows: Array, with_deviation: bool) -> Array:
