@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: Apache-2.0
 pragma solidity ^0.8.28;
 
+import {Entries} from "./Entries.sol";
 import {Messages} from "./Messages.sol";
 import {Strikes} from "./Strikes.sol";
 import {Trees} from "./Trees.sol";
@@ -88,8 +89,9 @@ abstract contract Rounds is Strikes {
         require(entries.length >= _state.selected || block.timestamp >= _state.deadline, StillWaiting());
         require(outcome.kernel == _terms.kernel || outcome.kernel == Kernel.Skipped, NotTheAgreedKernel());
         require(outcome.epsilon >= _state.epsilon && outcome.epsilon <= _terms.epsilon, BudgetSpent());
+        bytes memory words = Entries.encoded(entries);
         _enter(round, entries, signatures);
-        _record(outcome, entries);
+        _record(outcome, entries.length, words);
         if (_terms.kernel == Kernel.NoisySum) {
             require(evidence.length == 0, EvidenceMustBeSealed());
             _evidenceRoots[round] = outcome.evidenceRoot;
@@ -167,40 +169,43 @@ abstract contract Rounds is Strikes {
         (uint16 maxTurns, bytes32 domain) = (_terms.turns, Messages.domain(address(this)));
         (uint256 relayed, uint256 earned, uint256 lowest) = (0, 0, 0);
         for (uint256 i; i < entries.length; ++i) {
-            Entry calldata entry = entries[i];
-            (uint256 node, Part part) = (entry.node, entry.part);
+            (uint256 node, uint256 part, bytes32 root) = Entries.read(entries, i);
             Member storage own = _members[node];
             // Nothing here can overflow: each sum is bounded by the 65,535 round numbers.
             unchecked {
                 bool committed = own.lastRound == round
-                    ? _lastCommitment[uint32(node)] == entry.root
-                    : Messages.committer(domain, round, entry.root, signatures[relayed++]) == own.account;
+                    ? _lastCommitment[uint32(node)] == root
+                    : Messages.committer(domain, round, root, signatures[relayed++]) == own.account;
                 require(committed && node >= lowest, EntriesDifferFromCommitments());
                 lowest = node + 1;
                 (uint256 reputation, uint256 turns, uint256 points) = (own.reputation, own.turns, own.points);
-                if (part >= Part.Excluded) require(++turns <= maxTurns, BudgetSpent());
-                if (part == Part.Included && own.status != Status.Banned) {
+                if (part >= uint256(Part.Excluded)) require(++turns <= maxTurns, BudgetSpent());
+                if (part == uint256(Part.Included) && own.status != Status.Banned) {
                     reputation += (FULL_REPUTATION - reputation) / 8;
                     points += reputation;
                     earned += reputation;
-                } else if (part == Part.Excluded) {
+                } else if (part == uint256(Part.Excluded)) {
                     reputation -= reputation / 8;
                 }
-                (own.reputation, own.lastRound, own.turns, own.points) =
-                    (uint16(reputation), round, uint16(turns), uint32(points));
+                Entries.keep(own, reputation, round, turns, points);
             }
         }
         require(entries.length - relayed == _state.committed, EntriesDifferFromCommitments());
         totalPoints += earned;
     }
 
-    function _record(Outcome calldata outcome, Entry[] calldata entries) private {
+    /// @dev Digest and event are what `abi.encode` would give, with the entries after ten words or nine.
+    function _record(Outcome calldata outcome, uint256 count, bytes memory words) private {
         (uint16 round, uint48 time) = (outcome.round, uint48(block.timestamp));
-        bytes32 digest = keccak256(abi.encode(modelHash(), outcome, entries));
+        bytes32 digest = keccak256(bytes.concat(abi.encode(modelHash(), outcome, 10 * 32, count), words));
         _line[++_depth] = round;
         _rounds[round] = Round(digest, outcome.modelHash, msg.sender, time, _depth, 0);
         (_state.phase, _state.epsilon, _state.lastActive) = (Phase.Between, outcome.epsilon, time);
-        emit RoundFinalised(round, outcome, entries);
+        bytes memory data = bytes.concat(abi.encode(outcome, 9 * 32, count), words);
+        (bytes32 name, uint256 topic) = (RoundFinalised.selector, round);
+        assembly ("memory-safe") {
+            log2(add(data, 32), mload(data), name, topic)
+        }
     }
 
     function _finish() private {

@@ -1,9 +1,11 @@
 import pytest
+from eth_abi import encode
+from eth_utils.abi import get_abi_input_types
 
-from fedledger.contracts.federation import Reverted
+from fedledger.contracts.federation import Reverted, _reverts, abi, calldata
 from fedledger.contracts.values import SealedEvidence, compact
 from fedledger.document import NO_HASH
-from fedledger.record import Evidence, Kernel
+from fedledger.record import Evidence, Kernel, Part
 from fedledger.record import Test as Kind
 
 from support.chain import AGGREGATOR, AUDITORS, LAYOUT, NODES, OWNER, STAKE, STRANGER, Consortium
@@ -52,6 +54,40 @@ def test_direct_and_relayed_commitments_make_one_round(consortium):
     round = consortium.trail.rounds[0]
     assert round.commitments == {node: answer.root for node, answer in enumerate(answers)}
     assert consortium.read("digests", 1) == consortium.trail.data(round).digest
+
+
+def test_an_entry_may_fill_its_fields_and_never_overflow_one(consortium):
+    """An entry that no challenger can encode again would put its round beyond any proof."""
+    number, answers = consortium.open()
+    outcome = (number, Kernel.WEIGHTED_SUM, 0, 0, *[bytes(32)] * 4)
+    entries = [(node, Part.INCLUDED, 2**16 - 1, 2**32 - 1, it.root) for node, it in enumerate(answers)]
+    signatures = [compact(it.signature) for it in answers]
+    data = calldata("finalise", (outcome, entries, signatures, []))
+    for entry in (entries[0], entries[-1]):
+        words = encode(["uint256"] * 4 + ["bytes32"], entry)
+        for place, least in enumerate((2**32 + entry[0], len(Part), 2**16, 2**32)):
+            for wrong in (least, 2**255 + entry[place]):
+                spoilt = data.replace(words, words[: 32 * place] + wrong.to_bytes(32) + words[32 * place + 32 :])
+                with refused("MalformedEntry"), _reverts("finalise"):
+                    consortium.federation.connection.send(
+                        AGGREGATOR, {"to": consortium.federation.address, "data": spoilt}
+                    )
+    [log] = consortium.send(AGGREGATOR, "finalise", outcome, entries, signatures, [])["logs"]
+    declared = get_abi_input_types(abi("event")["RoundFinalised"] | {"type": "function"})
+    assert log["topics"][1] + log["data"] == number.to_bytes(32) + encode(declared[1:], (outcome, entries))
+    assert consortium.read("digests", number) == consortium.trail.data(consortium.trail.rounds[0]).digest
+
+
+def test_a_round_moves_each_members_standing_and_nothing_else_of_it(consortium):
+    before = consortium.federation.members(0, 4)
+    for _ in range(2):
+        consortium.round(parts={1: Part.EXCLUDED, 2: Part.UNUSED}, selected=[0, 1, 2])
+    assert consortium.federation.members(0, 4) == [
+        before[0]._replace(reputation=6171, last_round=2, turns=2, points=5625 + 6171),
+        before[1]._replace(reputation=3829, last_round=2, turns=2),
+        before[2]._replace(last_round=2),
+        before[3],
+    ]
 
 
 def test_a_round_closes_early_only_if_all_have_answered(consortium):
