@@ -24,7 +24,7 @@ from fedledger.contracts.folding import RoundTrail
 from fedledger.contracts.membership import undo_void_penalties
 from fedledger.contracts.trail import Trail
 from fedledger.contracts.values import Outcome, SealedEvidence, Status, compact
-from fedledger.document import NO_HASH, to_hex
+from fedledger.document import NO_HASH, sha256, to_hex
 from fedledger.errors import BadInput, Failure, Stalled
 from fedledger.exact.aggregate import Aggregate
 from fedledger.exact.step import next_model
@@ -198,7 +198,8 @@ class Aggregator:
         """Writes a round's files over any from an earlier attempt, and gives the record's hash."""
 
         def write(name: str, data: bytes) -> str:
-            return self.folder.store.write(store.round_file(round, name), data)
+            self.folder.store.write(store.round_file(round, name), data)
+            return sha256(data)
 
         self.folder.write(self.folder.state(round), encode_weights(judgement.state))
         self.folder.store.remove(store.round_file(round, store.FINDINGS))

@@ -77,7 +77,8 @@ class Answer:
             update.check(layout)
         signature, salt_key = data[len(MAGIC) : HEADER_SIZE - KEY_SIZE], data[HEADER_SIZE - KEY_SIZE : HEADER_SIZE]
         unsigned = cls(slot, update, data[end:], salt_key)
-        root, vote = merkle.root(unsigned._leaves(layout)), (unsigned.notes or Notes()).vote
+        root, notes = merkle.root(unsigned._leaves(layout)), unsigned.notes
+        vote = notes.vote if notes else None
         if slot.domain.commitment(slot.round, root).signer(signature) != address:
             raise Malformed(f"not what node {slot.node} signed for round {slot.round}")
         if vote and slot.domain.vote(slot.round, vote.poisoned).signer(from_hex(vote.signature)) != address:
@@ -113,7 +114,7 @@ class Answer:
 
     def _leaves(self, layout: Layout) -> list[bytes]:
         binding = self.slot.binding
-        return merkle.leaves(b"".join((binding, *chunk)) for chunk in self._chunks(layout))
+        return [merkle.leaf(index, binding, *chunk) for index, chunk in enumerate(self._chunks(layout))]
 
 
 def hidden_updates(answers: dict[int, Answer]) -> dict[int, bytes]:

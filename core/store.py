@@ -88,13 +88,12 @@ class Store:
         with self._reaching(under) as path:
             return (found.removeprefix(f"{self._root}/") for found in self._files.find(path))
 
-    def write(self, name: str, data: bytes) -> str:
+    def write(self, name: str, data: bytes) -> None:
         if isinstance(self._files, LocalFileSystem):
             write_durably(Path(self._root, name), data, self._staging)
         else:
             with self._reaching(None):
                 self._files.pipe_file(f"{self._root}/{name}", data)
-        return sha256(data)
 
     def remove(self, name: str) -> None:
         if self.holds(name):

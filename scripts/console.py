@@ -1,5 +1,6 @@
 """What every command shares: exit statuses, errors, logs and the progress bar."""
 
+import atexit
 import errno
 import gc
 import json
@@ -47,8 +48,9 @@ class _Commands(TyperGroup):
         logger = logging.getLogger("fedledger")
         logger.handlers, logger.propagate = [_Log()], False
         logger.setLevel(logging.INFO)
-        # Importing torch and web3 makes a million objects, which the collector would walk again and again.
+        # Importing torch and web3 makes a million objects, which the collector would walk again and again, and at exit.
         gc.set_threshold(100_000)
+        atexit.register(gc.freeze)
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         try:
             return super().invoke(context)
