@@ -15,7 +15,7 @@ from fedledger.exact.noise import discrete_gaussian
 from fedledger.exact.sign_vote import sign_vote
 from fedledger.exact.trimmed_sum import trimmed_sum
 from fedledger.exact.weighted_sum import GUARD_BITS, weighted_sum
-from fedledger.layout import Array, Layout
+from fedledger.layout import CHUNK, Array, Layout
 from fedledger.model import decode_weights, encode_weights
 from fedledger.record import Kernel, Recipe
 from fedledger.update import MAX_EXPONENT, MIN_EXPONENT, Update, Updates
@@ -143,22 +143,26 @@ def _continuous(layout: Layout) -> Array:
     return marks
 
 
-@njit(cache=True, error_model="numpy")
 def _divide(sums: Array, divisor: int, guard_bits: int) -> Array:
-    """`sums * 2 ** guard_bits / divisor` as int32, truncated and saturating.
-
-    A float64 quotient truncates to the same integer while the product is under 2 ** 53, and divides far faster.
-    """
-    quotients = np.empty(len(sums), np.int32)
-    for i in range(len(sums)):
-        quotients[i] = min(max(np.float64(sums[i] << guard_bits) / divisor, 1 - 2.0**31), 2.0**31 - 1)
+    """`sums * 2 ** guard_bits / divisor` as int32, truncated and saturating. Sums that are int32 are overwritten."""
+    quotients = sums if sums.dtype == np.int32 else np.empty(len(sums), np.int32)
+    _quotients(sums, divisor, guard_bits, quotients)
     return quotients
 
 
+@njit(cache=True, error_model="numpy")
+def _quotients(sums: Array, divisor: int, guard_bits: int, out: Array) -> None:
+    """A float64 quotient truncates to the same integer while the product is under 2 ** 53, and divides far faster."""
+    block = np.empty(CHUNK, np.int32)
+    for start in range(0, len(sums), CHUNK):
+        # Through a block of its own, since a loop whose output may be its input is not vectorised.
+        source, target = sums[start : start + CHUNK], out[start:]
+        for i in range(len(source)):
+            block[i] = min(max(np.float64(source[i] << guard_bits) / divisor, 1 - 2.0**31), 2.0**31 - 1)
+        for i in range(len(source)):
+            target[i] = block[i]
+
+
 def _aggregate(layout: Layout, parts: list[tuple[Array, Array]]) -> Aggregate:
-    values, exponents = zip(*parts, strict=True)
-    return Aggregate(
-        layout,
-        np.concatenate(values, dtype=np.int32, casting="unsafe"),
-        np.concatenate(exponents, dtype=np.int8, casting="unsafe"),
-    )
+    values, exponents = (np.concatenate(it) if len(it) > 1 else it[0] for it in zip(*parts, strict=True))
+    return Aggregate(layout, values.astype(np.int32, copy=False), exponents.astype(np.int8))

@@ -76,7 +76,7 @@ def _squares_by_exponent(
     for row in range(len(values)):
         for chunk in range(first, stop):
             if counted[chunk]:
-                total = 0
-                for value in values[row, starts[chunk] : starts[chunk + 1]]:
-                    total += value * value
+                own, total = values[row, starts[chunk] : starts[chunk + 1]], 0
+                for i in range(len(own)):
+                    total += np.int32(own[i] * own[i])
                 sums[row, exponents[row, chunk] - MIN_EXPONENT] += total

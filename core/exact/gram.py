@@ -77,7 +77,7 @@ def _dot(values: Array, other: Array, starts: Array, first: int, stop: int, sums
         for chunk in range(first, stop):
             own, theirs, found = values[row, starts[chunk] : starts[chunk + 1]], other[starts[chunk] :], 0
             for i in range(len(own)):
-                found += own[i] * theirs[i]
+                found += np.int32(own[i] * theirs[i])
             sums[row, chunk] = found
 
 

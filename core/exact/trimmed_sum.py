@@ -7,6 +7,7 @@ import numpy as np
 from numba import njit
 
 from fedledger.exact.clipping import clipped_scales
+from fedledger.exact.prefetch import prefetch
 from fedledger.exact.threads import over_chunks
 from fedledger.exact.weighted_sum import scaled
 from fedledger.layout import CHUNK, Array
@@ -85,6 +86,7 @@ def _sort(
         start, end = starts[chunk], starts[chunk + 1]
         for row in range(rows):
             _align(values[row, start:end], mantissas[row], min(shifts[chunk, row], 31), tile[row * CHUNK :])
+            prefetch(values, row, end)
         # Half a chunk of each of fifty rows fits the first-level cache.
         for half in range(0, end - start, _HALF):
             for pair in range(len(network)):

@@ -6,6 +6,7 @@ import numpy as np
 from numba import njit
 
 from fedledger.exact.clipping import clipped_scales
+from fedledger.exact.prefetch import prefetch
 from fedledger.exact.threads import over_chunks
 from fedledger.layout import Array
 from fedledger.update import MIN_EXPONENT, Updates
@@ -55,6 +56,7 @@ def _add(
         for row in range(len(values)):
             weight, mantissa, shift = weights[row], mantissas[row], shifts[row, chunk]
             if weight:
+                prefetch(values, row, starts[chunk + 1])
                 source = values[row, starts[chunk] : starts[chunk + 1]]
                 for i in range(len(sums)):
                     sums[i] += scaled(source[i], mantissa, shift) * weight
