@@ -2,7 +2,7 @@
 
     python benchmarks/features.py [FEATURE ...]
 
-The input grows in nodes, each with as much data, from 12 nodes or under hiding from 4.
+The input grows in nodes, each with as much data, from 12 nodes.
 For `rounds` it grows in rounds, and for `parameters` in those.
 """
 
@@ -64,7 +64,7 @@ RUNS = {
 
 def project(folder, feature, scale):
     grown = {key: scale if feature == key else 1 for key in ("rounds", "parameters")}
-    nodes = (4 if feature in ("masking", "homomorphic") else 12) * (1 if feature in grown else scale)
+    nodes = 12 * (1 if feature in grown else scale)
     folder.mkdir()
     (folder / "task.py").write_text(TASK.format(width=96 * grown["parameters"]))
     settings = f'task = "task.py"\nnodes = {nodes}\nrounds = {5 * grown["rounds"]}\n'

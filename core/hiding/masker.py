@@ -1,8 +1,10 @@
 """A node's side of pairwise masking. It trusts nothing that the aggregator relays."""
 
 import secrets
+from functools import cached_property
 
 from cryptography.exceptions import InvalidTag
+from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 from cryptography.hazmat.primitives.ciphers.aead import ChaCha20Poly1305
 from eth_account.signers.local import LocalAccount
 
@@ -72,7 +74,10 @@ class Masker(Party):
         return self.circle.statement("survivors", survivors_statement(group, survivors)).sign(self._key)
 
     def _unmask(self, question: bytes) -> bytes:
-        """For each neighbour it gives up a share of one secret, and only if a quorum was shown the same survivors."""
+        """For each neighbour it gives up a share of one secret, and only if a quorum was shown the same survivors.
+
+        Its own seed goes whole. Its neighbours now give that up in any case, and joining their shares is slow.
+        """
         survivors, group = Parcels.decode(self.asked(Stage.CONFIRM)).nodes, self._group()
         statement, signatures = survivors_statement(group, survivors), Parcels.decode(question).parcels
         agreeing = [
@@ -89,7 +94,7 @@ class Masker(Party):
             except InvalidTag:
                 continue
             released[other] = to_hex(both[:SECRET_SIZE] if other in survivors else both[SECRET_SIZE:])
-        return Parcels(parcels=released).encode()
+        return Parcels(parcels=released | {self._node: to_hex(self._secret("seed"))}).encode()
 
     def _require_among(self, nodes: list[int], roster: Roster) -> None:
         self.circle.require_enough(nodes)
@@ -104,7 +109,11 @@ class Masker(Party):
 
     def _cipher(self, roster: Roster, sender: int, receiver: int) -> ChaCha20Poly1305:
         other = roster.adverts[receiver if sender == self._node else sender]
-        return ChaCha20Poly1305(masks.agreed(self._secret("cipher"), other.cipher_key, f"{sender} to {receiver}"))
+        return ChaCha20Poly1305(masks.agreed(self._cipher_key, other.cipher_key, f"{sender} to {receiver}"))
+
+    @cached_property
+    def _cipher_key(self) -> X25519PrivateKey:
+        return masks.private_key(self._secret("cipher"))
 
     def _secret(self, name: str) -> bytes:
         return derive(self.notebook.once(self.circle.round, "secret", lambda: secrets.token_bytes(SECRET_SIZE)), name)

@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Collection
 from functools import cached_property, lru_cache
 
-from Crypto.Protocol.SecretSharing import Shamir
+import shamirs
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
 
 from fedledger.document import Document, Hash, Hex, from_hex, to_hex
@@ -15,7 +15,8 @@ from fedledger.seeds import derive
 from fedledger.stream import Stream
 
 SECRET_SIZE = 32
-_HALVES = (slice(0, 16), slice(16, 32))
+# The largest prime that fits a secret's bytes.
+_MODULUS = 2**256 - 189
 # Masks are made in pieces that stay in the processor's cache.
 _PIECE = 2**15
 
@@ -64,12 +65,15 @@ class Parcels(Document):
     parcels: dict[int, Hex] = {}
 
 
+def private_key(secret: bytes) -> X25519PrivateKey:
+    return X25519PrivateKey.from_private_bytes(secret)
+
+
 def public_key(secret: bytes) -> str:
-    return to_hex(X25519PrivateKey.from_private_bytes(secret).public_key().public_bytes_raw())
+    return to_hex(private_key(secret).public_key().public_bytes_raw())
 
 
-def agreed(secret: bytes, public: str, purpose: str) -> bytes:
-    private = X25519PrivateKey.from_private_bytes(secret)
+def agreed(private: X25519PrivateKey, public: str, purpose: str) -> bytes:
     return derive(private.exchange(X25519PublicKey.from_public_bytes(from_hex(public))), purpose)
 
 
@@ -83,28 +87,29 @@ def add_mask(words: Array, seed: bytes, subtract: bool = False) -> None:
 
 def add_pair_masks(words: Array, node: int, secret: bytes, others: Roster) -> None:
     """The lower node of a pair adds their mask, and the higher takes it away."""
+    private = private_key(secret)
     for other, advert in others.adverts.items():
-        add_mask(words, agreed(secret, advert.mask_key, "mask"), subtract=other < node)
+        add_mask(words, agreed(private, advert.mask_key, "mask"), subtract=other < node)
 
 
 def split(secret: bytes, circle: Circle, node: int) -> dict[int, bytes]:
-    """A share for each neighbour. The library shares 16 bytes at a time."""
+    """A share for each neighbour."""
     holders = sorted(circle.neighbours(node))
-    halves = [Shamir.split(circle.threshold, len(holders), secret[half]) for half in _HALVES]  # type: ignore[call-arg]
-    return {holder: first[1] + second[1] for holder, first, second in zip(holders, *halves, strict=True)}
+    shares = shamirs.shares(int.from_bytes(secret), len(holders), _MODULUS, circle.threshold)
+    return {holder: share.value.to_bytes(SECRET_SIZE) for holder, share in zip(holders, shares, strict=True)}
 
 
 def combine(shares: dict[int, bytes], circle: Circle, node: int) -> bytes:
     places = {holder: place for place, holder in enumerate(sorted(circle.neighbours(node)), 1)}
     chosen = sorted(shares.items())[: circle.threshold]
-    halves = ([(places[holder], share[half]) for holder, share in chosen] for half in _HALVES)
-    return b"".join(Shamir.combine(half) for half in halves)  # type: ignore[call-arg]
+    points = [shamirs.share(places[holder], int.from_bytes(share) % _MODULUS, _MODULUS) for holder, share in chosen]
+    return int(shamirs.interpolate(points)).to_bytes(SECRET_SIZE)
 
 
 @lru_cache(maxsize=4096)
 def _usable(public: str) -> bool:
     """A key of small order agrees on zeros with anyone, and the library refuses it."""
     try:
-        return bool(agreed(bytes(SECRET_SIZE), public, ""))
+        return bool(agreed(private_key(bytes(SECRET_SIZE)), public, ""))
     except ValueError:
         return False

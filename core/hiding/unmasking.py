@@ -80,14 +80,19 @@ def recover(circle: Circle, group: Roster, hidden: dict[int, bytes], size: int, 
     signatures = {node: to_hex(it) for node, it in replies.items() if circle.signed(node, "survivors", statement, it)}
     circle.require_enough(signatures)
     released = _parcels(exchange(Stage.UNMASK, dict.fromkeys(signatures, Parcels(parcels=signatures).encode())))
-    secrets = {}
-    for node in group.adverts:
-        held = {it: from_hex(released[it].get(node, "")) for it in circle.neighbours(node) & released.keys()}
-        shares = {holder: share for holder, share in held.items() if len(share) == SECRET_SIZE}
-        if len(shares) < circle.threshold:
-            raise TooFew(f"only {len(shares)} shares of node {node}'s secret came, and {circle.threshold} are needed")
-        secrets[node] = to_hex(masks.combine(shares, circle, node))
+    secrets = {node: _secret(circle, node, advert, released) for node, advert in group.adverts.items()}
     return Transcript(group=group, secrets=secrets)
+
+
+def _secret(circle: Circle, node: int, advert: Advert, released: dict[int, dict[int, str]]) -> str:
+    """A node that is still there gives its own seed. Any other secret comes from the neighbours' shares."""
+    held = {it: from_hex(released[it].get(node, "")) for it in circle.neighbours(node) & released.keys()}
+    shares = {holder: share for holder, share in held.items() if len(share) == SECRET_SIZE}
+    if (own := shares.pop(node, None)) and sha256(own) == advert.seed_hash:
+        return to_hex(own)
+    if len(shares) < circle.threshold:
+        raise TooFew(f"only {len(shares)} shares of node {node}'s secret came, and {circle.threshold} are needed")
+    return to_hex(masks.combine(shares, circle, node))
 
 
 def _survivors(group: Roster, hidden: dict[int, bytes], size: int) -> list[int]:

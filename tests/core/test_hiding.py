@@ -97,6 +97,21 @@ def test_an_upload_looks_random_and_a_forged_secret_is_noticed(tmp_path):
         forged.unmask(round.circle, round.hidden, SIZE)
 
 
+@pytest.mark.parametrize("seed", [bytes(32), b"\xff" * 32, b""])
+def test_a_node_that_gives_a_wrong_seed_of_its_own_stops_no_sum(tmp_path, seed):
+    round = Round(tmp_path, 6)
+    honest = round.exchange
+
+    def exchange(stage, questions):
+        replies = honest(stage, questions)
+        if stage is Stage.UNMASK:
+            replies[2] = Parcels(parcels=Parcels.decode(replies[2]).parcels | {2: to_hex(seed)}).encode()
+        return replies
+
+    round.exchange = exchange
+    assert (round.total()[1] == round.values.sum(0)).all()
+
+
 def test_an_aggregator_that_tells_two_stories_gets_no_share(tmp_path):
     (round := Round(tmp_path, 6)).upload()
     stories = [Parcels(nodes=list(range(first, 6))).encode() for first in (0, 1)]
