@@ -39,13 +39,13 @@ class Backdoor(Screen):
     def measure(self, view: RoundView) -> Measurement:
         from fedledger.learning.validation import MODEL_ERRORS
 
-        assert view.validation
         if view.claimed and view.claimed.abstained:
             return Measurement(abstained=view.claimed.abstained)
-        hunt = _Hunt(view, search := _search_on(view.validation))
+        hunt = _Hunt(view, search := _search_on(view.clean))
         try:
             if search.obstacle:
                 return Measurement(abstained=search.obstacle)
+            search.start_from(view.model)
             if view.claimed:
                 for node in view.claimed.scores:
                     hunt.try_on(node, [_trigger(view.findings, node)], alone=bool(view.findings[f"{node}/alone"].any()))
@@ -141,7 +141,7 @@ class _Hunt:
         view = self._view
         turns = [view.round] if alone else [*view.earlier_turns(node), view.round][-_RECENT_UPDATES:]
         taught = np.mean([view.update(turn, node).parameters(view.updates.layout) for turn in turns], axis=0)
-        self._search.compare(view.model, view.moved(taught))
+        self._search.look_at(view.moved(taught))
 
 
 def _suspect(score: int, policy: Policy) -> bool:

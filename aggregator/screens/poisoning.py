@@ -49,11 +49,10 @@ class Poisoning(Screen):
     needs_validation: ClassVar[bool] = True
 
     def measure(self, view: RoundView) -> Measurement:
-        assert view.validation
         updates, effects, floors, leanings = view.updates, {}, {}, []
         if len(updates) < _MIN_NODES:
             return Measurement(abstained=f"fewer than {_MIN_NODES} updates")
-        if (start := view.validation.fit(view.model)) is None:
+        if (start := view.clean.fit(view.model)) is None:
             return Measurement(abstained="outputs are neither class scores nor values shaped like the targets")
 
         def centred(matrix: Array) -> Array:
@@ -62,7 +61,7 @@ class Poisoning(Screen):
 
         errors, targets = centred(start.errors), centred(start.targets)
         for row, node in enumerate(updates.nodes):
-            moved = view.validation.fit(view.model_of(row))
+            moved = view.clean.fit(view.model_of(row))
             score = -1.0
             if moved:
                 lost = (centred(start.outputs) - centred(moved.outputs)) @ targets

@@ -44,6 +44,7 @@ class TriggerSearch:
 
     def __init__(self, validation: Validation) -> None:
         self._validation = validation
+        self._scanned: dict[int, tuple[Tensor, Tensor]] = {}
 
     @cached_property
     def obstacle(self) -> str | None:
@@ -79,20 +80,28 @@ class TriggerSearch:
             hook.remove()
         return sum(counts)
 
-    def compare(self, before: Weights, after: Weights) -> None:
-        """Sets the two models that the other methods look at."""
-        for model, weights in zip(self._validation.models, (before, after), strict=True):
-            state.load(model, weights)
+    def start_from(self, before: Weights) -> None:
+        state.load(self._validation.models[0], before)
+        self._scanned = {}
+
+    def look_at(self, after: Weights) -> None:
+        """The other methods compare this model with the one that they start from."""
+        state.load(self._validation.models[1], after)
 
     @torch.no_grad()
     def scan(self, seed: int) -> Scan:
         """Slides a small bright or dark patch over a few examples. It needs no gradient, so it is cheap."""
         inputs, (masks, shades) = self._validation.examples[0][::2], self._canvas.patches
-        batch = inputs[torch.randperm(len(inputs), generator=torch.Generator().manual_seed(seed))[:_SCANNED_EXAMPLES]]
-        which = torch.arange(len(masks), device=inputs.device) % len(batch)
-        shifts = self._shift(torch.cat([batch, self._canvas.stamp(batch[which], masks, shades)]))
-        clean = shifts[: len(batch)]
-        gains = (shifts[len(batch) :] - clean[which]) / clean.var(0).mean().sqrt()
+        (before, after), count = self._validation.models, min(len(inputs), _SCANNED_EXAMPLES)
+        which = torch.arange(len(masks), device=inputs.device) % count
+        if seed not in self._scanned:
+            batch = inputs[torch.randperm(len(inputs), generator=torch.Generator().manual_seed(seed))[:count]]
+            shown = torch.cat([batch, self._canvas.stamp(batch[which], masks, shades)])
+            self._scanned[seed] = shown, self._validation.logits(before, shown)
+        shown, unchanged = self._scanned[seed]
+        shifts = self._validation.logits(after, shown) - unchanged
+        clean = shifts[:count]
+        gains = (shifts[count:] - clean[which]) / clean.var(0).mean().sqrt()
         return Scan(gains.nan_to_num(0, 0, 0), clean.mean(0))
 
     def find(self, seed: int, scan: Scan, known: list[Trigger]) -> list[Trigger]:
