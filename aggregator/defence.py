@@ -66,8 +66,8 @@ class Defence:
             method, rule = both[0], cast(Rule, screens[both[0].use])
         for name, defender in ({method.use: rule} | screens).items():
             _require_fit(terms, f"aggregation.{'rule' if defender is rule else 'screens'}: {name}", defender)
-        if terms.privacy and terms.privacy.kept_share < 1:
-            screens[sparse_mask.NAME] = sparse_mask.SparseMask(kept_share=terms.privacy.kept_share)
+        if terms.kept_share < 1:
+            screens[sparse_mask.NAME] = sparse_mask.SparseMask(kept_share=terms.kept_share)
         if named.examples_cap and not rule.takes_weights:
             raise BadInput(f'aggregation.examples_cap: {method.use} takes no weights; remove it, or use "clipped-mean"')
         review_of(terms)

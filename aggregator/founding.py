@@ -39,8 +39,6 @@ class Founding:
         defence.require_suited(layout, Validation(task, weights | frozen) if validated else None)
         if terms.aggregation.hiding == "homomorphic":
             homomorphic.library()
-        if terms.privacy and terms.privacy.kept_share < 1 and not task.has("validation_dataset"):
-            raise BadInput("privacy.kept_share: the mask comes from public data; add validation_dataset() to the task")
         # A fault found after the deployment could not be mended, since the agreement hashes the code.
         Evaluator(task, frozen).metrics(weights)
         self._files = {store.round_file(0, store.MODEL): (first := encode_weights(weights))}

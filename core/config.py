@@ -205,6 +205,11 @@ class Terms(Section):
         return bool(self.training.protections) or (self.privacy is not None and not self.central)
 
     @property
+    def kept_share(self) -> float:
+        """Of the parameters, those that a round moves."""
+        return self.privacy.kept_share if self.privacy else 1
+
+    @property
     def round_size(self) -> int:
         return self.nodes_per_round or self.nodes
 

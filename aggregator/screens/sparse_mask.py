@@ -24,18 +24,26 @@ class SparseMask(Screen):
     kept_share: float
 
     def measure(self, view: RoundView) -> Measurement:
-        assert view.validation
-        energy = view.validation.energy(view.updates.layout, view.model)
-        best = np.zeros(len(energy), bool)
-        best[np.argsort(-energy, kind="stable")[: max(1, int(self.kept_share * len(energy)))]] = True
+        energy = view.clean.energy(view.updates.layout, view.model)
+        best = strongest(energy, self.kept_share)
         mask = np.unpackbits(view.findings.setdefault("mask", np.packbits(best)), count=len(best)).astype(bool)
         share = energy[mask].sum() / energy[best].sum() if energy.any() else 1
         return Measurement(scores={0: fixed(share) if mask.sum() == best.sum() else 0})
 
 
+def strongest(energy: Array, share: float) -> Array:
+    best = np.zeros(len(energy), bool)
+    best[np.argsort(-energy, kind="stable")[: max(1, int(share * len(energy)))]] = True
+    return best
+
+
+def with_buffers(layout: Layout, mask: Array) -> Array:
+    """They are always kept."""
+    return np.pad(mask, (0, layout.size - len(mask)), constant_values=True)
+
+
 def kept(layout: Layout, findings: Weights) -> Array | None:
-    """A round's mask over the whole vector, if it has one. Buffers are always kept."""
+    """A round's mask over the whole vector, if it has one."""
     if (packed := findings.get(f"{NAME}|mask")) is None:
         return None
-    mask = np.unpackbits(packed, count=layout.parameter_size).astype(bool)
-    return np.pad(mask, (0, layout.size - len(mask)), constant_values=True)
+    return with_buffers(layout, np.unpackbits(packed, count=layout.parameter_size).astype(bool))

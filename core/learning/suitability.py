@@ -26,6 +26,8 @@ def require_trainable(task: Task, model: nn.Module) -> None:
         raise BadInput(f"task: under privacy or hiding, {name} would give a node's data away; remove that")
     if (cleanser := cleanser_of(task.terms)) and cleanser.needs_validation and not task.has("validation_dataset"):
         raise BadInput("training.cleansing: this method learns from trusted examples; add validation_dataset()")
+    if task.terms.kept_share < 1 and not task.has("validation_dataset"):
+        raise BadInput("privacy.kept_share: the mask comes from public data; add validation_dataset() to the task")
     local = Allowance.for_terms(task.terms)
     if local:
         from fedledger.learning.private_loop import require_suitable

@@ -13,6 +13,7 @@ from torch.utils.data import TensorDataset
 
 from fedledger.accounting import RATE_BITS, Mechanism
 from fedledger.aggregator.rules.mean import Mean
+from fedledger.aggregator.screens import sparse_mask
 from fedledger.config import Section
 from fedledger.errors import BadInput
 from fedledger.exact.aggregate import Aggregate, combine, noisy_mean, private_clips
@@ -23,6 +24,7 @@ from fedledger.learning.evaluation import Evaluator
 from fedledger.learning.suitability import require_trainable
 from fedledger.learning.task import Examples, Task, seed_for
 from fedledger.learning.training import Node, NothingLearned, Trainer
+from fedledger.learning.validation import Validation
 from fedledger.update import Update, Updates
 
 VICTIM = 0
@@ -100,19 +102,23 @@ class Bench:
         except NothingLearned:
             return Update.quantise(self.layout, np.zeros(self.layout.size, np.float32))
 
-    def observed(self, update: Update) -> Array:
+    def observed(self, update: Update, weights: Weights) -> Array:
         """Under central privacy, a member who knew every other update would be left with this."""
         if self._mechanism is None:
             return update.parameters(self.layout)
         scale = self._mechanism.divisor / 2**RATE_BITS
-        change: Array = self.combined({VICTIM: update}).floats()[: self.layout.parameter_size] * scale
+        change: Array = self.combined({VICTIM: update}, weights).floats()[: self.layout.parameter_size] * scale
         return change.astype(np.float32)
 
-    def combined(self, by_node: dict[int, Update]) -> Aggregate:
-        updates, mechanism = Updates.stack(self.layout, by_node), self._mechanism
-        if mechanism:
-            return noisy_mean(updates, private_clips(updates, mechanism), mechanism, secrets.token_bytes(32))
-        return combine(updates, Mean().recipe(updates, [1] * len(updates)))
+    def combined(self, by_node: dict[int, Update], weights: Weights) -> Aggregate:
+        """Of a round that started from these weights."""
+        updates, mechanism, kept = Updates.stack(self.layout, by_node), self._mechanism, None
+        if mechanism is None:
+            return combine(updates, Mean().recipe(updates, [1] * len(updates)))
+        if (share := self.task.terms.kept_share) < 1:
+            best = sparse_mask.strongest(self._validation.energy(self.layout, weights), share)
+            updates = updates.within(kept := sparse_mask.with_buffers(self.layout, best))
+        return noisy_mean(updates, private_clips(updates, mechanism), mechanism, secrets.token_bytes(32), kept)
 
     def history(self, draw: int = 0) -> History:
         """Draw 0 is the run that is attacked, and the others are the attacker's shadows of it."""
@@ -128,9 +134,9 @@ class Bench:
         for round in range(1, rounds + 1):
             weights = tamper(history.final, rounds - round)
             updates = {node: self.update(node, round, dataset, weights) for node, dataset in enumerate(datasets)}
-            history.final = next_model(weights, self.combined(updates))
-            own = history.final if self._mechanism else moved(self.layout, weights, self.observed(updates[VICTIM]))
-            history.seen = [*history.seen, own][-_WATCHED_ROUNDS:]
+            history.final = next_model(weights, self.combined(updates, weights))
+            own = moved(self.layout, weights, updates[VICTIM].parameters(self.layout))
+            history.seen = [*history.seen, history.final if self._mechanism else own][-_WATCHED_ROUNDS:]
         return history
 
     def accuracy(self) -> float | None:
@@ -141,6 +147,10 @@ class Bench:
 
     def scaled(self, inputs: Tensor) -> Tensor:
         return ((inputs - self.low) / (self.high - self.low or 1)).nan_to_num().clamp(0, 1)
+
+    @cached_property
+    def _validation(self) -> Validation:
+        return Validation(self.task, self.start | self._frozen)
 
     @cached_property
     def _others(self) -> list[Any]:

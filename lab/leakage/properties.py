@@ -38,7 +38,8 @@ class PropertyInference(Snoop):
         dataset, truths, features = bench.protect((inputs, labels)), np.arange(self.batches) % 2 == 1, []
         for round, truth in enumerate(truths, 1):
             rows = random.choice(np.flatnonzero(has == bool(truth)), bench.task.terms.training.batch_size).tolist()
-            features.append(_pooled(bench, bench.observed(bench.update(node, round, Subset(dataset, rows), weights))))
+            update = bench.update(node, round, Subset(dataset, rows), weights)
+            features.append(_pooled(bench, bench.observed(update, weights)))
         return np.array(features), truths
 
 

@@ -55,7 +55,7 @@ class Gan(Snoop):
             mixed = torch.cat([known, fakes]), torch.cat([own_labels[kept], torch.full((len(fakes),), spare)])
             datasets = victims, torch.utils.data.TensorDataset(*mixed)
             updates = {node: bench.update(node, round, dataset, weights) for node, dataset in enumerate(datasets)}
-            weights = next_model(weights, bench.combined(updates))
+            weights = next_model(weights, bench.combined(updates, weights))
         true, found, guess = (bench.scaled(it).mean(0) for it in (inputs[labels == wanted], draw(256).detach(), known))
         figures = {
             "psnr": psnr((true - found).square().mean()),

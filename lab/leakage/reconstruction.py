@@ -50,7 +50,7 @@ class Reconstruction(Snoop):
         (inputs, _), dataset, training = bench.victim, bench.protect(bench.victim), bench.task.terms.training
         rows, rebuilt = bench.random("images").permutation(len(inputs))[: self.images].tolist(), []
         for row in rows:
-            change = bench.observed(bench.update(VICTIM, 1, Subset(dataset, [row]), bench.start))
+            change = bench.observed(bench.update(VICTIM, 1, Subset(dataset, [row]), bench.start), bench.start)
             gradient, model = (
                 -torch.from_numpy(change) / training.learning_rate / training.epochs,
                 bench.model(bench.start),

@@ -4,9 +4,12 @@ import json
 
 import pytest
 
+from fedledger.config import Config
 from fedledger.lab import run_leakage
+from fedledger.lab.leakage.bench import VICTIM, Bench
+from fedledger.learning.task import Task
 
-from support.projects import DIGITS, command, project
+from support.projects import DIGITS, VALIDATION, command, project
 
 SMOOTH = """
 images = images.view(-1, 1, 8, 8)
@@ -53,6 +56,13 @@ def test_a_property_and_the_look_of_a_class_leak(tmp_path):
     rows = results(tmp_path, f"rounds = 8\nattacks = {attacks}\ndefences = []\n[training]\nlearning_rate = 0.2", SMOOTH)
     assert rows["property", "none"]["auc_low"] > 0.5
     assert rows["gan", "none"]["likeness"] > 0.4
+
+
+def test_under_fed_smp_a_member_sees_only_the_mask(tmp_path):
+    privacy = '[privacy]\nmode = "central"\nepsilon = 8.0\nkept_share = 0.1'
+    bench = Bench(Task(Config.load(project(tmp_path, f"nodes = 2\nrounds = 1\n{privacy}", DIGITS, VALIDATION))))
+    seen = bench.observed(bench.update(VICTIM, 1, bench.protect(bench.victim), bench.start), bench.start)
+    assert (seen != 0).mean() == pytest.approx(0.1, abs=0.002)
 
 
 def test_a_plain_config_serves_and_the_command_resumes(tmp_path):
