@@ -14,9 +14,10 @@ from fedledger.aggregator.screens import DEFAULT_SCREENS, SCREENS, sparse_mask
 from fedledger.aggregator.screens.custom import CustomScreen
 from fedledger.aggregator.screens.screen import Screen
 from fedledger.aggregator.screens.weigher import Weigher
-from fedledger.config import Kind, Method, Terms
+from fedledger.config import Terms
 from fedledger.errors import BadInput
 from fedledger.layout import Layout
+from fedledger.methods import Kind, Method
 from fedledger.record import Kernel
 from fedledger.review import review_of
 

@@ -4,8 +4,9 @@ from typing import TYPE_CHECKING, ClassVar
 
 from pydantic import Field
 
-from fedledger.config import MAX_NODES_PER_ROUND, Section
+from fedledger.config import MAX_NODES_PER_ROUND
 from fedledger.layout import Layout
+from fedledger.methods import Section
 
 if TYPE_CHECKING:
     from fedledger.learning.validation import Validation

@@ -3,13 +3,12 @@
 import logging
 import time
 from collections.abc import Callable
-from contextlib import suppress
-from functools import cache
 
 from eth_account.signers.local import LocalAccount
 
 from fedledger import store
 from fedledger.aggregator import space
+from fedledger.aggregator.accusing import report_conflicts, reveal_streaks
 from fedledger.aggregator.board import Board
 from fedledger.aggregator.defence import Defence
 from fedledger.aggregator.hiding import Ask, Hiding
@@ -23,7 +22,7 @@ from fedledger.contracts.federation import Reverted
 from fedledger.contracts.folding import RoundTrail
 from fedledger.contracts.membership import undo_void_penalties
 from fedledger.contracts.trail import Trail
-from fedledger.contracts.values import Outcome, SealedEvidence, Status, compact
+from fedledger.contracts.values import Outcome, SealedEvidence, Status
 from fedledger.document import NO_HASH, sha256, to_hex
 from fedledger.errors import BadInput, Failure, Stalled
 from fedledger.exact.aggregate import Aggregate
@@ -224,40 +223,13 @@ class Aggregator:
                 folder.set_aside(round.number)
         undo_void_penalties(trail, self._key)
         if trail.federation.terms.penalties:
-            self._report_conflicts()
+            report_conflicts(trail, self._key, self.inbox.conflicts)
             if self.archive.agreement.mechanism and trail.tip:
-                self._reveal(trail.tip)
+                reveal_streaks(self.archive, self._key, self.step)
         folder.write(folder.model, self.archive.model_file(trail.tip))
         if self.scalars:
             self.scalars.write(self.archive)
         folder.remember(Deployment(address=trail.federation.address, head=trail.federation.connection.head()))
-
-    def _report_conflicts(self) -> None:
-        while self.inbox.conflicts and not self.trail.open_round:
-            node, both = self.inbox.conflicts.popitem()
-            roots, signatures = [it.root for it in both], [compact(it.signature) for it in both]
-            self._accuse("reportConflict", both[0].slot.round, node, roots, signatures)
-
-    def _reveal(self, round: int) -> None:
-        @cache
-        def sealed(turn: int) -> SealedEvidence:
-            workings = self.archive.workings(turn)
-            return SealedEvidence(turn, workings.salt, self.step.evidence(workings.measurements))
-
-        for evidence in sealed(round).items:
-            for node in (self.trail.nodes[index] for index in evidence.accused):
-                since = node.penalties[-1].round if node.penalties else 0
-                turns = [turn for turn in node.standing_turns if turn > since]
-                if streak := self.step.streak(
-                    node.index, evidence.test.offence, turns, lambda turn: sealed(turn).items
-                ):
-                    self._accuse("reveal", [sealed(turn).opening(place) for turn, place in streak])
-
-    def _accuse(self, function: str, *arguments: object) -> None:
-        # The contract refuses where no penalty follows: the node is suspended already, or has withdrawn.
-        with suppress(Reverted):
-            self.trail.federation.send(self._key, function, *arguments)
-        self.trail.refresh()
 
     def _state(self, round: int) -> Weights:
         return read_weights(self.folder.state(round)) if round else {}

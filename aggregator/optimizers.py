@@ -6,9 +6,9 @@ They use only IEEE 754's basic operations, one value at a time, so every machine
 import numpy as np
 from pydantic import Field
 
-from fedledger.config import Section
 from fedledger.exact.aggregate import Aggregate
 from fedledger.layout import Array, Weights
+from fedledger.methods import Section
 
 
 class Optimizer(Section):

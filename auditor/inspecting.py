@@ -4,11 +4,11 @@ from pathlib import Path
 
 from fedledger.auditor.audit import Audit
 from fedledger.auditor.tracing import clean_examples
-from fedledger.config import Method
 from fedledger.disk import write_durably
 from fedledger.learning import state
 from fedledger.learning.blame import read_examples
 from fedledger.learning.novelty import Novelty
+from fedledger.methods import Method
 from fedledger.model import encode_weights
 from fedledger.rows import Row
 

@@ -8,11 +8,11 @@ import numpy as np
 
 from fedledger.auditor.audit import Audit, Replay
 from fedledger.auditor.tracing import clean_examples, with_updates
-from fedledger.config import Method
 from fedledger.disk import write_durably
 from fedledger.errors import BadInput
 from fedledger.exact.aggregate import combine
 from fedledger.layout import Weights, moved
+from fedledger.methods import Method
 from fedledger.model import encode_weights, model_hash
 from fedledger.progress import Progress
 from fedledger.record import Kernel, Recipe

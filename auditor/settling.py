@@ -17,8 +17,7 @@ def settle(trail: Trail, key: LocalAccount, verdict: Verdict, forfeit: Collectio
     `forfeit` names nodes whose stake this auditor deliberately votes to take. Gives the ballots cast, by node.
     """
     trail.refresh()
-    if key.address not in trail.auditors:
-        raise BadInput(f"{key.address} is no auditor of this federation; use an auditor's keystore")
+    trail.require_auditor(key.address)
     undo_void_penalties(trail, key)
     waiting = {node.index: node.penalties[-1] for node in trail.nodes if node.place is Place.ESCROW}
     if unknown := sorted(set(forfeit) - waiting.keys()):

@@ -11,11 +11,11 @@ from pydantic import Field
 
 from fedledger.auditor import run_checks
 from fedledger.auditor.audit import Audit, Skipped
-from fedledger.config import Method, Section
 from fedledger.contracts.federation import Reverted
 from fedledger.contracts.trail import Trail
 from fedledger.document import Document, Hash, from_hex, sha256
 from fedledger.errors import BadInput
+from fedledger.methods import Method, Section
 from fedledger.progress import Progress
 from fedledger.record import fixed
 from fedledger.update import Updates

@@ -23,7 +23,7 @@ from fedledger.auditor.disputes import dispute
 from fedledger.auditor.report.page import write_report
 from fedledger.auditor.target import Target
 from fedledger.auditor.verifier import Verifier
-from fedledger.config import Config, Method
+from fedledger.config import Config
 from fedledger.lab import run_federation, run_grid
 from fedledger.lab.attacks.aggregators import OffByOne, corruption
 from fedledger.lab.attacks.attack import Cast
@@ -31,6 +31,7 @@ from fedledger.lab.attacks.innocents import Ordinary
 from fedledger.lab.federation import run as running
 from fedledger.lab.grid.theatre import Theatre
 from fedledger.learning.task import Task
+from fedledger.methods import Method
 from fedledger.progress import silent
 
 TASK = """

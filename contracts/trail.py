@@ -72,6 +72,10 @@ class Trail(Folded):
         if address != self.aggregator:
             raise BadInput(f"{address} is not this federation's aggregator; use the key of {self.aggregator}")
 
+    def require_auditor(self, address: str) -> None:
+        if address not in self.auditors:
+            raise BadInput(f"{address} is no auditor of this federation; use an auditor's keystore")
+
     def is_insider(self, address: str) -> bool:
         """Whether an account may read updates and secrets."""
         return address == self.aggregator or address in self.auditors

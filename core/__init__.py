@@ -1,6 +1,6 @@
 """Federated learning that nobody has to take on trust.
 
-The public Python interface is `fedledger.lab.run_federation` and `fedledger.auditor.verify`.
+The public Python interface is what `fedledger.lab` and `fedledger.auditor` export.
 """
 
 import os

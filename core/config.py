@@ -1,18 +1,14 @@
 """`federation.toml`. A field's description is the remedy that a user sees when its value is refused."""
 
-import inspect
 import json
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
-from fedledger.code import load_module
 from fedledger.document import Document, sha256
-from fedledger.errors import BadInput
-from fedledger.settings import check_settings, read_settings, suggestion
+from fedledger.methods import Method, NamedMethod, Section
+from fedledger.settings import read_settings
 
 MAX_NODES = 100_000
 MAX_NODES_PER_ROUND = 1_000
@@ -20,58 +16,6 @@ MAX_NODES_PER_ROUND = 1_000
 MAX_ROUNDS = 60_000
 MIN_HIDING_NODES = 3
 DAY = 24 * 3600
-
-
-class Section(Document):
-    model_config = ConfigDict(strict=True, allow_inf_nan=False)
-
-
-Kind = TypeVar("Kind", bound=Section)
-
-
-class Method(Section):
-    """A rule, a screen or the like: its name, or `file.py:function`, and its settings."""
-
-    model_config = ConfigDict(extra="allow")
-
-    use: str = Field(description='name the method, as in { use = "multi-krum", hostile = 4 }')
-
-    @property
-    def settings(self) -> dict[str, Any]:
-        return dict(self.model_extra or {})
-
-    def __str__(self) -> str:
-        return " ".join([self.use, *(f"{key}={value}" for key, value in self.settings.items())])
-
-    def build(self, known: Mapping[str, type[Kind]], key: str) -> Kind:
-        """The built-in method of this name, with these settings. `key` is where the config names it."""
-        if self.use not in known:
-            raise BadInput(f"{key}: there is no method {self.use!r}; {suggestion(self.use, known)}")
-        return check_settings(self.settings, known[self.use], f"{key}: {self.use}")
-
-    def own(self, folder: Path, key: str) -> Any:
-        """What it names in the user's file."""
-        path, name = folder / str(self.file), self.use.rpartition(":")[2]
-        if not callable(found := getattr(load_module(path, key), name, None)):
-            raise BadInput(f"{key}: {path} has no function {name}; write it as file.py:function")
-        return found
-
-    def function(self, folder: Path, key: str, arguments: Sequence[str]) -> Callable[..., Any]:
-        """The user's function with these settings. It must take `arguments` first."""
-        function = self.own(folder, key)
-        try:
-            inspect.signature(function).bind(*arguments, **self.settings)
-        except TypeError as error:
-            expected = ", ".join([*arguments, *self.settings])
-            raise BadInput(f"{key}: {self.use}: {error}; it must take ({expected})") from None
-        return partial(function, **self.settings)
-
-    @property
-    def file(self) -> str | None:
-        return self.use.rpartition(":")[0] or None
-
-
-NamedMethod = Annotated[Method, BeforeValidator(lambda value: {"use": value} if isinstance(value, str) else value)]
 
 
 class Training(Section):

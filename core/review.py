@@ -7,9 +7,10 @@ from statistics import fmean
 import numpy as np
 from pydantic import Field
 
-from fedledger.config import Section, Terms
+from fedledger.config import Terms
 from fedledger.errors import BadInput
 from fedledger.layout import Array
+from fedledger.methods import Section
 
 # A poll's votes travel in its creation code, which chains limit to 48 KiB.
 _MOST_VOTES = 300

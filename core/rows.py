@@ -21,6 +21,10 @@ def one_line(text: str) -> str:
     return printable(text).replace("\n", "\\n").replace("\t", "\\t")
 
 
+def ether(wei: int) -> str:
+    return f"{wei / 10**18:g} ether"
+
+
 def csv_text(rows: list[Row], columns_if_empty: Sequence[str] = ()) -> str:
     text = io.StringIO()
     lines = [list(rows[0] if rows else columns_if_empty), *(map(_cell, row.values()) for row in rows)]

@@ -7,7 +7,6 @@ from fedledger.aggregator.rules import RULES
 from fedledger.aggregator.screens import SCREENS
 from fedledger.auditor.inspecting import INSPECTORS
 from fedledger.auditor.tracing import TRACERS
-from fedledger.config import Section
 from fedledger.lab.attacks import ATTACKS
 from fedledger.lab.certifying.parts import CERTIFIERS
 from fedledger.lab.datasets.splits import SPLITS
@@ -15,6 +14,7 @@ from fedledger.lab.leakage import SNOOPS
 from fedledger.learning.cleansing import CLEANSERS
 from fedledger.learning.mending import MENDERS
 from fedledger.learning.protections import PROTECTIONS
+from fedledger.methods import Section
 from fedledger.review import REVIEWS
 from fedledger.rows import Row
 

@@ -128,8 +128,7 @@ def _as_auditor(named: "Target", config: Path | None, out: Path) -> Iterator["Au
 
     require_new(out)
     with named.writable() as trail:
-        if (signer := auditor_key(named).address) not in trail.auditors:
-            raise BadInput(f"{signer} is no auditor of this federation; use an auditor's keystore")
+        trail.require_auditor(auditor_key(named).address)
         yield Audit(named, trail, named.config(config))
 
 

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from fedledger.errors import BadInput
+from fedledger.rows import ether
 from fedledger.scripts.console import commands, say
 from fedledger.scripts.options import AddressIfUrl, FolderIfUrl, KeyIfUrl, NodeIfFolder, Run, require_new, target
 
@@ -48,10 +49,10 @@ def withdraw(
     with named.writable() as trail:
         signer = named.key or node_key(named.folder, trail, node)
         if (collected := membership.collect(trail, signer)) or signer.address not in trail.node_at:
-            say(f"Collected {collected / 10**18:g} ether of bond, deposits and prizes")
+            say(f"Collected {ether(collected)} of bond, deposits and prizes")
         if signer.address in trail.node_at:
             stake, reward = membership.withdraw(trail, signer)
-            say(f"Withdrew {stake / 10**18:g} ether of stake and {reward / 10**18:g} ether of rewards")
+            say(f"Withdrew {ether(stake)} of stake and {ether(reward)} of rewards")
 
 
 @app.command()

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from eth_account.signers.local import LocalAccount
 
     from fedledger.auditor.target import Target
-    from fedledger.config import Method
+    from fedledger.methods import Method
 
 ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG", help="Your copy of federation.toml.")]
 Run = Annotated[str, typer.Argument(metavar="RUN", help="A run's folder, or a chain's URL.")]
@@ -79,7 +79,7 @@ def method(text: str) -> "Method":
     """A name, or a table as in a config."""
     import tomllib
 
-    from fedledger.config import Method
+    from fedledger.methods import Method
     from fedledger.settings import check_settings
 
     try:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from fedledger.errors import BadInput
-from fedledger.rows import Row, csv_text, one_line
+from fedledger.rows import Row, csv_text, ether, one_line
 from fedledger.scripts.console import say
 
 if TYPE_CHECKING:
@@ -69,7 +69,7 @@ def _outline(row: Row, indent: str) -> None:
 
 def _words(name: str, value: Any, most: int | None = None) -> str:
     if name in _ETHER:
-        return f"{value / 10**18:g} ether"
+        return ether(value)
     if value is None or value in ([], {}):
         return "-"
     if isinstance(value, dict):

@@ -12,7 +12,7 @@ from fedledger.auditor.target import Target
 from fedledger.auditor.verdict import Verdict
 from fedledger.disk import write_durably
 from fedledger.errors import BadInput, Failure
-from fedledger.rows import one_line
+from fedledger.rows import ether, one_line
 
 _START = b"<!doctype html><!-- fedledger report -->"
 
@@ -38,7 +38,7 @@ def write_report(path: Path, target: Target, verdict: Verdict, queries: Queries 
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    pages.filters |= {"plain": one_line, "ether": lambda wei: f"{wei / 1e18:g} ether"}
+    pages.filters |= {"plain": one_line, "ether": ether}
     written = datetime.now(UTC).strftime("%Y-%m-%d %H:%M UTC")
     page = pages.get_template("report.html").render(found, verdict=verdict, colours=COLOURS, written=written)
     write_durably(path, _START + page.encode())

@@ -76,7 +76,8 @@ def _squares_by_exponent(
     for row in range(len(values)):
         for chunk in range(first, stop):
             if counted[chunk]:
-                own, total = values[row, starts[chunk] : starts[chunk + 1]], 0
+                own, total = values[row, starts[chunk] : starts[chunk + 1]], np.int64(0)
+                # A product fits 32 bits, and numba would multiply in 64, at a quarter of the speed.
                 for i in range(len(own)):
                     total += np.int32(own[i] * own[i])
                 sums[row, exponents[row, chunk] - MIN_EXPONENT] += total

@@ -75,7 +75,8 @@ def _products(updates: Updates) -> tuple[Array, Array]:
 def _dot(values: Array, other: Array, starts: Array, first: int, stop: int, sums: Array) -> None:
     for row in range(len(values)):
         for chunk in range(first, stop):
-            own, theirs, found = values[row, starts[chunk] : starts[chunk + 1]], other[starts[chunk] :], 0
+            own, theirs = values[row, starts[chunk] : starts[chunk + 1]], other[starts[chunk] :]
+            found = np.int64(0)
             for i in range(len(own)):
                 found += np.int32(own[i] * theirs[i])
             sums[row, chunk] = found

@@ -12,8 +12,7 @@ from fedledger.layout import CHUNK, Array
 _LINE_BYTES = 64
 
 
-@intrinsic  # type: ignore[untyped-decorator]
-def _ask_for(_: Any, address: Any) -> Any:
+def _instruction(_: Any, address: Any) -> Any:
     def code(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         pointer, number = ir.IntType(8).as_pointer(), ir.IntType(32)
         declared = builder.module.declare_intrinsic(
@@ -23,6 +22,9 @@ def _ask_for(_: Any, address: Any) -> Any:
         builder.call(declared, [builder.inttoptr(arguments[0], pointer), number(0), number(2), number(1)])
 
     return types.void(types.int64), code
+
+
+_ask_for: Any = intrinsic(_instruction)
 
 
 @njit(cache=True, nogil=True, inline="always")

@@ -9,7 +9,8 @@ import torch
 from torch import nn
 
 from fedledger.layout import Array, Weights
-from fedledger.learning.task import Task, seed_everything
+from fedledger.learning.randomness import seed_everything
+from fedledger.learning.task import Task
 from fedledger.learning.threads import threads_for
 from fedledger.learning.workbench import Workbench
 

@@ -5,10 +5,10 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from fedledger.config import Section
 from fedledger.errors import BadInput
 from fedledger.layout import Array, Weights
 from fedledger.learning.validation import Validation
+from fedledger.methods import Section
 
 _DIMENSIONS = 32
 _FEWEST = 4

@@ -21,7 +21,8 @@ from torch.utils.data import IterableDataset
 from fedledger.accounting import Allowance, least
 from fedledger.errors import BadInput
 from fedledger.learning.optimising import Stepper
-from fedledger.learning.task import Task, gaussian, seed_everything
+from fedledger.learning.randomness import gaussian, seed_everything
+from fedledger.learning.task import Task
 from fedledger.stream import Stream
 
 DEFAULT_CLIP = 1.0

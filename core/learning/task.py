@@ -1,9 +1,7 @@
 """The user's `task.py`, with a default for each function that it leaves out."""
 
-import random
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -15,33 +13,11 @@ from fedledger.code import load_module, users_code
 from fedledger.config import Config
 from fedledger.errors import BadInput
 from fedledger.learning.devices import chosen_device
-from fedledger.seeds import derive
-from fedledger.stream import Stream
+from fedledger.learning.randomness import seed_everything, seed_for
 
 Examples = tuple[torch.Tensor, torch.Tensor]
 
 _REQUIRED = {"model": "def model():", "dataset": "def dataset(node):"}
-
-
-def seed_for(seed: int, *labels: object) -> int:
-    return int.from_bytes(derive(str(seed).encode(), *labels)[:4])
-
-
-def seed_everything(seed: int) -> None:
-    random.seed(seed)
-    np.random.seed(seed)
-    # Without an accelerator, torch's own call spends a millisecond on noting the seed for one.
-    (torch.manual_seed if _accelerated() else torch.default_generator.manual_seed)(seed)
-
-
-@cache
-def _accelerated() -> bool:
-    return torch.accelerator.is_available()
-
-
-def gaussian(stream: Stream, count: int) -> torch.Tensor:
-    """Standard normal numbers, in float64."""
-    return torch.from_numpy(2 * stream.uniform(count) - 1).erfinv_().mul_(2**0.5)
 
 
 class Task:

@@ -18,8 +18,9 @@ from fedledger.learning.evaluation import Evaluator, error_rates
 from fedledger.learning.optimising import default_loop
 from fedledger.learning.protections import protections_of
 from fedledger.learning.protections.protection import Lesson
+from fedledger.learning.randomness import seed_everything, seed_for
 from fedledger.learning.suitability import require_trainable
-from fedledger.learning.task import Task, seed_everything, seed_for
+from fedledger.learning.task import Task
 from fedledger.learning.threads import one_thread
 from fedledger.learning.workbench import Workbench
 from fedledger.model import same_bits

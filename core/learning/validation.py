@@ -19,7 +19,8 @@ from fedledger.layout import Array, Layout, Weights, parameters_of
 from fedledger.learning import state
 from fedledger.learning.evaluation import measure
 from fedledger.learning.optimising import default_loop
-from fedledger.learning.task import Task, seed_everything
+from fedledger.learning.randomness import seed_everything
+from fedledger.learning.task import Task
 from fedledger.learning.threads import one_thread, threads_for
 from fedledger.learning.workbench import Workbench, on_model
 

@@ -11,12 +11,14 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.utils.data import TensorDataset
 
-from fedledger.config import MAX_ROUNDS, Section
+from fedledger.config import MAX_ROUNDS
 from fedledger.contracts.archive import Archive
 from fedledger.errors import BadInput
 from fedledger.layout import Array, Weights, parameters_of
-from fedledger.learning.task import Examples, Task, seed_for
+from fedledger.learning.randomness import seed_for
+from fedledger.learning.task import Examples, Task
 from fedledger.learning.training import NothingLearned, Trainer
+from fedledger.methods import Section
 from fedledger.record import Offence
 
 

@@ -8,7 +8,8 @@ from fedledger.lab.attacks.attack import Scene
 from fedledger.lab.attacks.poisoning import TargetedFlip
 from fedledger.layout import Array
 from fedledger.learning.gan import Gan
-from fedledger.learning.task import Examples, seed_everything
+from fedledger.learning.randomness import seed_everything
+from fedledger.learning.task import Examples
 from fedledger.learning.workbench import on_model
 
 

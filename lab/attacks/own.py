@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from fedledger.code import users_code
-from fedledger.config import Method
 from fedledger.errors import BadInput
 from fedledger.lab.attacks import ATTACKS
 from fedledger.lab.attacks.attack import Attack, Scene
 from fedledger.layout import Array
+from fedledger.methods import Method
 from fedledger.settings import check_settings
 
 

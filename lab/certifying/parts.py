@@ -12,10 +12,10 @@ from torch import Tensor, nn
 from torch.utils.data import Subset
 
 from fedledger.code import code_hash, load_module
-from fedledger.config import Section
 from fedledger.document import Document
 from fedledger.errors import BadInput
-from fedledger.learning.task import seed_everything
+from fedledger.learning.randomness import seed_everything
+from fedledger.methods import Section
 
 
 class Dpa(Section):

@@ -14,7 +14,7 @@ from safetensors.torch import save
 from torch import Tensor, nn
 
 from fedledger.code import code_hash
-from fedledger.config import Config, Method, NamedMethod
+from fedledger.config import Config
 from fedledger.disk import write_durably
 from fedledger.document import sha256
 from fedledger.errors import Stalled
@@ -30,6 +30,7 @@ from fedledger.learning.task import Task
 from fedledger.learning.threads import one_thread
 from fedledger.learning.training import Node
 from fedledger.learning.workbench import on_model
+from fedledger.methods import Method, NamedMethod
 from fedledger.model import read_weights
 from fedledger.progress import Progress, silent
 from fedledger.rows import Row

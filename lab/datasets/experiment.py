@@ -8,10 +8,11 @@ import tomli_w
 from pydantic import Field, model_validator
 
 from fedledger.code import code_hash
-from fedledger.config import Method, Terms
+from fedledger.config import Terms
 from fedledger.document import sha256
 from fedledger.lab.datasets.sources import Name
 from fedledger.lab.datasets.workload import Workload
+from fedledger.methods import Method
 
 
 class Experiment(Terms):

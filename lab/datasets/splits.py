@@ -3,9 +3,9 @@
 import numpy as np
 from pydantic import Field
 
-from fedledger.config import Section
 from fedledger.errors import BadInput
 from fedledger.layout import Array
+from fedledger.methods import Section
 
 _TRIES = 20_000
 

@@ -11,11 +11,12 @@ from fedledger.aggregator.defence import Defence
 from fedledger.aggregator.rules.rule import Rule
 from fedledger.aggregator.screens import SCREENS
 from fedledger.code import code_hash
-from fedledger.config import Aggregation, Method, NamedMethod
+from fedledger.config import Aggregation
 from fedledger.document import Document, sha256
 from fedledger.lab.attacks.own import attack_of
 from fedledger.lab.datasets.experiment import Experiment
 from fedledger.lab.datasets.splits import SPLITS
+from fedledger.methods import Method, NamedMethod
 from fedledger.review import REVIEWS
 from fedledger.settings import read_settings
 

@@ -14,17 +14,18 @@ from torch.utils.data import TensorDataset
 from fedledger.accounting import RATE_BITS, Mechanism
 from fedledger.aggregator.rules.mean import Mean
 from fedledger.aggregator.screens import sparse_mask
-from fedledger.config import Section
 from fedledger.errors import BadInput
 from fedledger.exact.aggregate import Aggregate, combine, noisy_mean, private_clips
 from fedledger.exact.step import next_model
 from fedledger.layout import Array, Weights, moved, parameters_of
 from fedledger.learning import state
 from fedledger.learning.evaluation import Evaluator
+from fedledger.learning.randomness import seed_for
 from fedledger.learning.suitability import require_trainable
-from fedledger.learning.task import Examples, Task, seed_for
+from fedledger.learning.task import Examples, Task
 from fedledger.learning.training import Node, NothingLearned, Trainer
 from fedledger.learning.validation import Validation
+from fedledger.methods import Section
 from fedledger.update import Update, Updates
 
 VICTIM = 0

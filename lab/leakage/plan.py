@@ -5,11 +5,12 @@ from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from fedledger.config import Method, NamedMethod, Privacy, Section, Terms
+from fedledger.config import Privacy, Terms
 from fedledger.document import Document, sha256
 from fedledger.lab.datasets.experiment import Experiment
 from fedledger.lab.leakage import SNOOPS
 from fedledger.learning.protections import protections_of
+from fedledger.methods import Method, NamedMethod, Section
 from fedledger.settings import check_settings, read_settings
 
 _DEFAULT_ATTACKS = ("inverting-gradients", "loss-threshold", "white-box", "property")

@@ -8,7 +8,7 @@ from fedledger.errors import BadInput
 from fedledger.exact.step import next_model
 from fedledger.lab.leakage.bench import VICTIM, Bench, Leak, Snoop
 from fedledger.lab.leakage.reconstruction import psnr
-from fedledger.learning.task import seed_everything
+from fedledger.learning.randomness import seed_everything
 
 _LATENT = 32
 _BATCH = 32

@@ -3,7 +3,7 @@
 from functools import partial
 from pathlib import Path
 
-from fedledger.config import Config, Method
+from fedledger.config import Config
 from fedledger.disk import write_durably
 from fedledger.document import Document, sha256
 from fedledger.lab.leakage import SNOOPS
@@ -13,6 +13,7 @@ from fedledger.lab.leakage.sheet import draw_sheet
 from fedledger.lab.results import claimed, in_parallel, write_table
 from fedledger.learning.task import Task
 from fedledger.learning.threads import one_thread
+from fedledger.methods import Method
 from fedledger.model import encode_weights, read_weights
 from fedledger.progress import Progress
 from fedledger.rows import Row

@@ -7,9 +7,9 @@ from typing import Any, ClassVar
 from torch import Tensor
 from torch.utils.data import Subset
 
-from fedledger.config import Section
 from fedledger.errors import BadInput
 from fedledger.learning.task import Task
+from fedledger.methods import Section
 
 log = logging.getLogger(__name__)
 

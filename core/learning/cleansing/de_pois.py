@@ -10,7 +10,8 @@ from torch import Tensor
 from fedledger.errors import BadInput
 from fedledger.learning.cleansing.cleanser import Cleanser, labelled
 from fedledger.learning.gan import Gan
-from fedledger.learning.task import Task, seed_everything
+from fedledger.learning.randomness import seed_everything
+from fedledger.learning.task import Task
 
 
 class DePois(Cleanser):

@@ -5,8 +5,8 @@ from torch import Tensor, nn
 
 from fedledger.layout import Array, Weights
 from fedledger.learning.networks import descend, filled, perceptron
+from fedledger.learning.randomness import seed_everything
 from fedledger.learning.state import weights_of
-from fedledger.learning.task import seed_everything
 
 
 class _Dagmm(nn.Module):

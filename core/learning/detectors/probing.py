@@ -9,7 +9,7 @@ from torch.nn.functional import one_hot
 
 from fedledger.layout import Array, Weights
 from fedledger.learning.gan import Gan
-from fedledger.learning.task import seed_everything
+from fedledger.learning.randomness import seed_everything
 from fedledger.learning.validation import MODEL_ERRORS, Validation
 
 _AUDITED = 256

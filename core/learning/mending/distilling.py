@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from fedledger.layout import Weights
 from fedledger.learning import state
 from fedledger.learning.optimising import Sgd
-from fedledger.learning.task import seed_everything
+from fedledger.learning.randomness import seed_everything
 from fedledger.learning.validation import Validation
 from fedledger.learning.workbench import on_model
 

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from fedledger.config import Section
 from fedledger.layout import Layout, Weights, moved
 from fedledger.learning.validation import Validation
+from fedledger.methods import Section
 
 
 class Mender(Section):

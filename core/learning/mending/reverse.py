@@ -13,7 +13,7 @@ from fedledger.layout import Layout, Weights
 from fedledger.learning.canvas import Canvas
 from fedledger.learning.mending.mender import Mender, tuned
 from fedledger.learning.networks import descend
-from fedledger.learning.task import seed_everything
+from fedledger.learning.randomness import seed_everything
 from fedledger.learning.validation import Validation
 
 _BATCH = 16

@@ -6,9 +6,9 @@ from typing import Any, ClassVar
 import numpy as np
 from torch import Tensor, nn
 
-from fedledger.config import Section
 from fedledger.layout import Array, Layout
 from fedledger.learning.task import Task
+from fedledger.methods import Section
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from pydantic import Field
 
 from fedledger.layout import Array
 from fedledger.learning.protections.protection import Lesson, Protection, keep_largest
-from fedledger.learning.task import gaussian
+from fedledger.learning.randomness import gaussian
 from fedledger.stream import Stream
 
 
