@@ -29,6 +29,13 @@ def claimed(out: Path, parts: str) -> Iterator[None]:
         yield
 
 
+def write_project(folder: Path, files: dict[str, str]) -> Path:
+    """Gives its config's path."""
+    for name, text in files.items():
+        write_durably(folder / name, text.encode())
+    return folder / "federation.toml"
+
+
 def in_parallel(
     work: Callable[[Part], None],
     waiting: Sequence[Part],

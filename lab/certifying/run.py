@@ -25,7 +25,7 @@ from fedledger.lab.certifying.parts import CERTIFIERS, Part
 from fedledger.lab.datasets.experiment import Experiment
 from fedledger.lab.federation.run import run_on
 from fedledger.lab.grid.theatre import Theatre
-from fedledger.lab.results import claimed, in_parallel, write_table
+from fedledger.lab.results import claimed, in_parallel, write_project, write_table
 from fedledger.learning.task import Task
 from fedledger.learning.threads import one_thread
 from fedledger.learning.training import Node
@@ -53,9 +53,7 @@ def certify(path: Path, out: Path, workers: int | None, progress: Progress) -> l
     method, files = plan.method.build(CERTIFIERS, "method"), plan.project(path.parent, plan.split, {})
     home = out / "parts" / sha256(f"{plan.encode()!r}{plan.inputs_hash(path.parent)}".encode())[2:10]
     with claimed(out, "parts"):
-        for name, text in files.items():
-            write_durably(home / name, text.encode())
-        whole = Task(Config.load(home / "federation.toml"))
+        whole = Task(Config.load(write_project(home, files)))
         inputs, labels = (cast := Cast(whole, 0)).test
         features = home / "features.safetensors"
         if learned := method.features(partial(_all_inputs, whole), cast.classes):
@@ -65,8 +63,7 @@ def certify(path: Path, out: Path, workers: int | None, progress: Progress) -> l
         folders = [home / str(place) for place in range(method.parts)]
         for place, folder in enumerate(folders):
             part = Part.model_validate(shared | {"place": place, "features": features if learned else None})
-            write_durably(folder / "task.py", part.task_file().encode())
-            write_durably(folder / "federation.toml", config.encode())
+            write_project(folder, {"task.py": part.task_file(), "federation.toml": config})
         in_parallel(_train, folders, len(folders), workers, progress, "Parts")
         classes, radii = certificates(torch.stack([_votes(folder, inputs) for folder in folders]))
         write_durably(out / "certificates.safetensors", save({"classes": classes, "radii": radii}))

@@ -20,6 +20,7 @@ from fedledger.lab.federation.run import run_on
 from fedledger.lab.grid.plan import Cell
 from fedledger.lab.grid.theatre import Theatre
 from fedledger.lab.grid.turns import SharedTurns
+from fedledger.lab.results import write_project
 from fedledger.learning.task import Task
 from fedledger.learning.threads import one_thread
 from fedledger.learning.workbench import Workbench, on_model
@@ -56,8 +57,7 @@ def result_of(cell: Cell, out: Path) -> Result | None:
 
 
 def play(cell: Cell, out: Path) -> None:
-    for name, text in cell.files.items():
-        write_durably(_home(cell, out) / name, text.encode())
+    write_project(_home(cell, out), cell.files)
     attack, cast = _parts(cell, out)
     followed = cell.attack.use in ("absent", "none") and not (cast.task.terms.privacy or cast.task.terms.blurred)
     turns = SharedTurns(out / "turns" / cell.baseline.name, keep=followed)
@@ -96,9 +96,8 @@ def _home(cell: Cell, out: Path) -> Path:
 
 
 def _parts(cell: Cell, out: Path) -> tuple[Attack, Cast]:
-    return attack_of(cell.attack, cell.attack_code[0] if cell.attack_code else out), Cast(
-        Task(Config.load(_home(cell, out) / "federation.toml")), cell.players
-    )
+    attack = attack_of(cell.attack, cell.attack_code[0] if cell.attack_code else out)
+    return attack, Cast(Task(Config.load(_home(cell, out) / "federation.toml")), cell.players)
 
 
 def _score(queries: Queries, attack: Attack, cast: Cast) -> Result:

@@ -10,7 +10,7 @@ from fedledger.lab.leakage import SNOOPS
 from fedledger.lab.leakage.bench import Bench
 from fedledger.lab.leakage.plan import Trial, read_plan
 from fedledger.lab.leakage.sheet import draw_sheet
-from fedledger.lab.results import claimed, in_parallel, write_table
+from fedledger.lab.results import claimed, in_parallel, write_project, write_table
 from fedledger.learning.task import Task
 from fedledger.learning.threads import one_thread
 from fedledger.methods import Method
@@ -44,9 +44,7 @@ def run_trials(plan: Path, out: Path, workers: int | None, progress: Progress) -
 
 
 def _bench(trial: Trial, out: Path) -> Bench:
-    for name, text in trial.files.items():
-        write_durably(out / "trials" / trial.name / name, text.encode())
-    return Bench(Task(Config.load(out / "trials" / trial.name / "federation.toml")))
+    return Bench(Task(Config.load(write_project(out / "trials" / trial.name, trial.files))))
 
 
 def _try(trial: Trial, attacks: list[Method], out: Path) -> None:
