@@ -125,8 +125,10 @@ def main(arguments):
     with tempfile.TemporaryDirectory() as folder:
         as_peer(__file__, folder, *sys.argv[1:])
         theirs = json.loads(Path(folder, "times.json").read_text())
-        print("| Rule | Peer | Its seconds | Ours | Ratio | Relative L2 difference |\n|---|---|---|---|---|---|")
-        for name, result, seconds in time_ours(arguments):
+        # All are timed before any is compared, since BLAS's threads go on spinning after a norm, and take a core.
+        ours = list(time_ours(arguments))
+        print("\n| Rule | Peer | Its seconds | Ours | Ratio | Relative L2 difference |\n|---|---|---|---|---|---|")
+        for name, result, seconds in ours:
             for place, peer, rule, peer_seconds in theirs:
                 if rule == name:
                     expected = np.load(Path(folder, f"{place}.npy"))
