@@ -17,6 +17,7 @@ from fedledger.lab import run_grid
 from fedledger.lab.attacks.aggregators import Cheat, corruption
 from fedledger.lab.federation.keyring import official_key, own_key
 from fedledger.learning.validation import Validation
+from fedledger.node.voting import Voter
 from fedledger.notes import Notes, Vote
 
 from support.lab import TRAINING, cell
@@ -123,6 +124,15 @@ def test_the_nodes_vote_a_replaced_model_out_on_chain(folder):
     logged = [bool(int(log["data"][-1])) for log in request("eth_getTransactionReceipt", poll)["logs"]]
     assert logged == list(last["votes"]["poisoned"].values())
     assert not polls.holds(trail, poll, 14, {})
+
+
+def test_a_vote_against_the_starting_model_restores_nothing(tmp_path, monkeypatch):
+    monkeypatch.setattr(Voter, "poisoned", lambda _, node, data, round: round == 1 or None)
+    review = '[aggregation]\nrule = "mean"\nreview = { use = "baffle", lookback = 8 }'
+    run = run_here(project(tmp_path, f"nodes = 2\nrounds = 10\n{review}", LINEAR))
+    first = query("round", run.folder, 1)
+    assert (list(first["votes"]["poisoned"].values()), first["restored"]) == ([True, True], False)
+    assert first["model_hash"] != first["previous_model_hash"]
 
 
 def test_a_poll_takes_no_vote_that_its_node_did_not_sign(tmp_path):
