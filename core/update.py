@@ -36,7 +36,8 @@ class Update:
         if not (peaks < 2.0 ** (MAX_EXPONENT + 15)).all():
             raise Diverged("the update is not finite, or is too large to encode; lower the learning rate")
         exponents = np.where(peaks > 0, np.maximum(np.frexp(peaks)[1] - 15, MIN_EXPONENT), MIN_EXPONENT)
-        scaled = change * layout.spread(np.ldexp(np.ones(1, change.dtype), -exponents))
+        scaled = layout.spread(np.ldexp(np.ones(1, change.dtype), -exponents))
+        scaled *= change
         values = np.clip(np.rint(scaled, out=scaled), -MAX_VALUE, MAX_VALUE, out=scaled).astype(np.int16)
         return cls(values, exponents.astype(np.int8))
 

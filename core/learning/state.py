@@ -57,15 +57,15 @@ def tensors(model: nn.Module) -> dict[str, torch.Tensor]:
     return dict(distinct.values())
 
 
-def weights_of(model: nn.Module) -> Weights:
-    return {name: master(tensor) for name, tensor in tensors(model).items()}
+def weights_of(model: nn.Module, copy: bool = True) -> Weights:
+    return {name: master(tensor, copy) for name, tensor in tensors(model).items()}
 
 
-def master(tensor: torch.Tensor) -> Array:
-    """A copy, with every float narrower than 32 bits widened to 32."""
+def master(tensor: torch.Tensor, copy: bool = True) -> Array:
+    """With every float narrower than 32 bits widened to 32. Without `copy` it may be the tensor's own memory."""
     narrow = tensor.is_floating_point() and tensor.element_size() < 4
     dtype = torch.float32 if narrow else tensor.dtype
-    return tensor.detach().to("cpu", dtype, copy=True, memory_format=torch.contiguous_format).numpy()
+    return tensor.detach().to("cpu", dtype, copy=copy, memory_format=torch.contiguous_format).numpy(force=True)
 
 
 def load(model: nn.Module, weights: Weights) -> None:
@@ -82,8 +82,10 @@ def change(layout: Layout, before: Weights, after: Weights) -> Array:
     vector = np.empty(layout.size, np.float32)
     for tensor, values, _ in layout.spans():
         old, new = flat(before[tensor.name]), flat(after[tensor.name])
+        if tensor.discrete:
+            old, new = old.astype(np.int64), new.astype(np.int64)
         with np.errstate(invalid="ignore", over="ignore"):
-            vector[values] = new.astype(np.int64) - old.astype(np.int64) if tensor.discrete else new - old
+            np.subtract(new, old, out=vector[values])
         if tensor.role != "parameter":
             # A mask of infinities that stays as it is has not diverged.
             vector[values][(new == old) | ((new != new) & (old != old))] = 0

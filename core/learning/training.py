@@ -180,7 +180,7 @@ class Trainer:
             default_loop(self._task, lesson.model, lesson.dataset, node.round, protect)
 
     def _change(self, lesson: Lesson, before: Weights) -> Array:
-        after = state.weights_of(lesson.model)
+        after = state.weights_of(lesson.model, copy=False)
         if not same_bits(*({name: side[name] for name in self._frozen} for side in (before, after))):
             raise Failure("training changed a frozen parameter, which never travels; make it a buffer")
         change = state.change(self._layout, before, after)
