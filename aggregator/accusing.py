@@ -1,6 +1,8 @@
-"""The evidence that goes to the contract between rounds, in transactions of its own."""
+"""The evidence that goes to the contract between rounds, in transactions of its own.
 
-from contextlib import suppress
+The contract refuses it where no penalty follows: the node is suspended already, or has withdrawn.
+"""
+
 from functools import cache
 
 from eth_account.signers.local import LocalAccount
@@ -8,7 +10,6 @@ from eth_account.signers.local import LocalAccount
 from fedledger.aggregator.step import Step
 from fedledger.answer import Answer
 from fedledger.contracts.archive import Archive
-from fedledger.contracts.federation import Reverted
 from fedledger.contracts.trail import Trail
 from fedledger.contracts.values import SealedEvidence, compact
 
@@ -18,7 +19,7 @@ def report_conflicts(trail: Trail, key: LocalAccount, conflicts: dict[int, tuple
     while conflicts and not trail.open_round:
         node, both = conflicts.popitem()
         roots, signatures = [it.root for it in both], [compact(it.signature) for it in both]
-        _accuse(trail, key, "reportConflict", both[0].slot.round, node, roots, signatures)
+        trail.attempt(key, "reportConflict", both[0].slot.round, node, roots, signatures)
 
 
 def reveal_streaks(archive: Archive, key: LocalAccount, step: Step) -> None:
@@ -35,11 +36,4 @@ def reveal_streaks(archive: Archive, key: LocalAccount, step: Step) -> None:
             since = node.penalties[-1].round if node.penalties else 0
             turns = [turn for turn in node.standing_turns if turn > since]
             if streak := step.streak(node.index, evidence.test.offence, turns, lambda turn: sealed(turn).items):
-                _accuse(trail, key, "reveal", [sealed(turn).opening(place) for turn, place in streak])
-
-
-def _accuse(trail: Trail, key: LocalAccount, function: str, *arguments: object) -> None:
-    # The contract refuses where no penalty follows: the node is suspended already, or has withdrawn.
-    with suppress(Reverted):
-        trail.federation.send(key, function, *arguments)
-    trail.refresh()
+                trail.attempt(key, "reveal", [sealed(turn).opening(place) for turn, place in streak])

@@ -189,4 +189,5 @@ class Step:
 
 def restored(history: History, round: int, reports: Reports) -> Weights | None:
     """The model before the one that the nodes have voted out, if they have."""
-    return history.model(history.parent(history.parent(round))) if reports.rejected and history.parent(round) else None
+    parent = history.parent(round)
+    return history.model(history.parent(parent)) if reports.restores(parent) else None

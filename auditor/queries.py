@@ -155,7 +155,7 @@ class Queries:
             "epsilon": round.outcome.epsilon / MICRO if federation.terms.epsilon else None,
             "overturned": round.void,
             "metrics": record.metrics if record else {},
-            "restored": bool(self.archive and record and self.archive.restores(round.number)),
+            "restored": bool(record and record.reports.restores(round.parent)),
         }
 
     def _node(self, node: NodeTrail, member: Member) -> Row:

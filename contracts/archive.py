@@ -54,10 +54,6 @@ class Archive:
         assert outcome
         return RoundRecord.decode(read_hashed(self.source, round_file(round, store.RECORD), outcome.record_hash))
 
-    def restores(self, round: int) -> bool:
-        """Whether the nodes' vote took this round back to an earlier model. The starting model has none before it."""
-        return bool(self.record(round).reports.rejected and self.parent(round))
-
     def features(self) -> Moments | None:
         """As the first round that pooled any has them."""
         pooled = (self.record(it.number).reports.features for it in self.trail.line)

@@ -1,7 +1,5 @@
 """Coming and going: roles, appeals and withdrawals. Each step can be asked for twice."""
 
-from contextlib import suppress
-
 from eth_account.signers.local import LocalAccount
 from eth_typing import ChecksumAddress
 
@@ -82,9 +80,7 @@ def undo_void_penalties(trail: Trail, key: LocalAccount) -> None:
 
 def conclude(trail: Trail, key: LocalAccount, node: int) -> None:
     """Ends a node's case if its time has come. If not, nothing is sent."""
-    with suppress(Reverted):
-        trail.federation.send(key, "conclude", node)
-    trail.refresh()
+    trail.attempt(key, "conclude", node)
 
 
 def collect(trail: Trail, key: LocalAccount) -> int:

@@ -3,6 +3,9 @@
 import threading
 from bisect import bisect_left, bisect_right
 from collections.abc import Collection
+from contextlib import suppress
+
+from eth_account.signers.local import LocalAccount
 
 from fedledger.agreement import Agreement
 from fedledger.code import code_hash
@@ -43,6 +46,12 @@ class Trail(Folded):
                 for event in list(read_events(self.federation, self.block + 1, head)):
                     self.apply(event)
                 self.block, self._seen = head, seen
+
+    def attempt(self, key: LocalAccount, function: str, *arguments: object) -> None:
+        """Sends a transaction that the contract may rightly refuse, and reads on."""
+        with suppress(Reverted):
+            self.federation.send(key, function, *arguments)
+        self.refresh()
 
     def _start_over(self) -> None:
         self.block = self.federation.read("deployedAt") - 1

@@ -177,6 +177,10 @@ class Reports(Document):
     rejected: bool = False
     features: Moments | None = None
 
+    def restores(self, parent: int) -> bool:
+        """Whether a round that built on `parent` went back to an earlier model. The starting model has none."""
+        return self.rejected and parent > 0
+
 
 class RoundRecord(Document):
     """What any member may read. The `*_file` fields are SHA-256 hashes of the round's other files."""

@@ -36,7 +36,7 @@ class Voter:
         """The rounds whose models led to this one's, newest first."""
         archive = self._archive
         while round:
-            if archive.restores(round):
+            if archive.record(round).reports.restores(archive.parent(round)):
                 round = archive.parent(round)
             else:
                 yield round

@@ -81,7 +81,7 @@ class TriggerSearch:
         return sum(counts)
 
     def start_from(self, before: Weights) -> None:
-        state.load(self._validation.models[0], before)
+        self._validation.holding(before)
         self._scanned = {}
 
     def look_at(self, after: Weights) -> None:

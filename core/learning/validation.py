@@ -141,7 +141,7 @@ class Validation:
         def train(model: nn.Module) -> Array:
             seed_everything(seed)
             default_loop(self.task, model.train(), dataset, round)
-            return state.change(layout, weights, state.weights_of(model))[: layout.parameter_size]
+            return state.change(layout, weights, state.weights_of(model, copy=False))[: layout.parameter_size]
 
         with self.task.blamed("training on clean examples"), one_thread():
             return np.nan_to_num(self._bench.run(self._weights | weights, train), posinf=0, neginf=0).clip(-1e9, 1e9)

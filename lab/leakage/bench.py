@@ -136,8 +136,9 @@ class Bench:
             weights = tamper(history.final, rounds - round)
             updates = {node: self.update(node, round, dataset, weights) for node, dataset in enumerate(datasets)}
             history.final = next_model(weights, self.combined(updates, weights))
-            own = moved(self.layout, weights, updates[VICTIM].parameters(self.layout))
-            history.seen = [*history.seen, history.final if self._mechanism else own][-_WATCHED_ROUNDS:]
+            sent = updates[VICTIM]
+            own = history.final if self._mechanism else moved(self.layout, weights, self.observed(sent, weights))
+            history.seen = [*history.seen, own][-_WATCHED_ROUNDS:]
         return history
 
     def accuracy(self) -> float | None:
