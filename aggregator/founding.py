@@ -23,6 +23,7 @@ from fedledger.learning.suitability import require_fitting_data, require_trainab
 from fedledger.learning.task import Task
 from fedledger.learning.validation import Validation, validation_hash
 from fedledger.model import encode_weights, model_hash
+from fedledger.protocol import PROTOCOL
 from fedledger.seeds import Secrets
 
 
@@ -45,6 +46,7 @@ class Founding:
         if frozen:
             self._files[store.FROZEN] = encode_weights(frozen)
         self.agreement = Agreement(
+            protocol=PROTOCOL,
             terms=terms,
             code=code_hash(config.code_files),
             validation=validation_hash(task),

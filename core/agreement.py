@@ -30,6 +30,8 @@ class Policy(Document):
 
 class Agreement(Document):
     format: Literal[1] = 1
+    # Agreements of version 1 do not name it.
+    protocol: int = 1
     terms: Terms
     code: Hash
     validation: Hash

@@ -13,6 +13,10 @@ class BadInput(Failure):
     exit_status = 2
 
 
+class OtherRelease(BadInput):
+    """The federation uses a protocol version for which this release cannot do what was asked."""
+
+
 class Malformed(Failure):
     """Bytes from another party, or from the store, are not in the agreed format."""
 
