@@ -3,6 +3,7 @@
 from eth_abi import encode
 from eth_account.signers.local import LocalAccount
 
+from fedledger.contracts.connection import NotIndexed
 from fedledger.contracts.federation import artifact
 from fedledger.contracts.trail import Trail
 from fedledger.contracts.values import compact
@@ -11,17 +12,27 @@ from fedledger.notes import Notes
 
 
 def post(trail: Trail, key: LocalAccount, round: int, notes: dict[int, Notes]) -> str:
-    """Gives the transaction's hash."""
+    """Puts the nodes' signed votes on chain, and returns the transaction's hash."""
     return to_hex(trail.federation.connection.send(key, {"data": _creation(trail, round, notes)})["transactionHash"])
 
 
 def holds(trail: Trail, transaction: str | None, round: int, notes: dict[int, Notes]) -> bool:
     """Whether that transaction made the poll of just these votes."""
-    request = trail.federation.connection.request
-    sent = transaction and request("eth_getTransactionByHash", transaction)
-    if not sent or sent["to"] or sent["input"] != to_hex(_creation(trail, round, notes)):
+    if not transaction:
         return False
-    return bool((request("eth_getTransactionReceipt", transaction) or {}).get("status") == "0x1")
+    connection, block = trail.federation.connection, None
+    try:
+        sent = connection.transaction(transaction)
+    except NotIndexed:
+        # The node's index shows nothing either way. The round's own blocks do.
+        during = trail.rounds[round - 1]
+        block = connection.block_of(transaction, during.opened_at, during.finalised_at or trail.block)
+        if block is None:
+            return False
+        sent = connection.transaction(transaction, block)
+    if sent["to"] or sent["input"] != to_hex(_creation(trail, round, notes)):
+        return False
+    return int(connection.receipt(transaction, block)["status"], 16) == 1
 
 
 def _creation(trail: Trail, round: int, notes: dict[int, Notes]) -> bytes:

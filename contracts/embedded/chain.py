@@ -16,7 +16,7 @@ import rlp
 from eth.abc import BlockAPI, BlockHeaderAPI, ComputationAPI, SignedTransactionAPI
 from eth.chains.base import MiningChain
 from eth.db.atomic import AtomicDB
-from eth.exceptions import PyEVMError
+from eth.exceptions import OutOfGas, PyEVMError
 from eth.vm.forks import PragueVM
 from eth.vm.spoof import SpoofTransaction
 from eth_keys.exceptions import BadSignature
@@ -27,16 +27,24 @@ from eth_utils.exceptions import ValidationError
 from fedledger.contracts.embedded.journal import Block, BrokenJournal, Genesis, Journal
 from fedledger.contracts.embedded.shapes import receipt_json
 from fedledger.contracts.embedded.snapshot import Snapshot
+from fedledger.contracts.submission import EMBEDDED_GAS_LIMIT as GAS_LIMIT
 from fedledger.document import from_hex, to_hex
 from fedledger.errors import BadInput, Failure
 from fedledger.folder import exclusive
 
-GAS_LIMIT = 60_000_000
 GENESIS_BALANCE = 10**30
 
 
 class Refused(Failure):
     """A transaction that no chain would mine."""
+
+
+class ExecutionReverted(Exception):
+    """A call or a transaction that the EVM reverted, with the bytes that it returned."""
+
+    def __init__(self, output: bytes) -> None:
+        super().__init__("execution reverted")
+        self.output = output
 
 
 class _SameSecondVM(PragueVM):
@@ -124,10 +132,15 @@ class EmbeddedChain:
         return header.copy(timestamp=now)
 
     def submit(self, raw: bytes) -> bytes:
+        """Mines a transaction. One that reverts is refused and costs nothing, so a sender needs no estimate."""
         if not self._writable:
             raise Refused("this copy of the chain is read-only")
         try:
-            block = self._mine([raw], self.pending())
+            block, (computation,) = self._mine([raw], self.pending())
+            if computation.is_error and isinstance(computation.error, OutOfGas):
+                raise Refused("insufficient funds or gas: the transaction ran out of gas")
+            if computation.is_error:
+                raise ExecutionReverted(computation.output)
             self._journal.append(
                 Block(time=block.header.timestamp, transactions=[to_hex(raw)], hash=to_hex(block.hash))
             )
@@ -170,19 +183,20 @@ class EmbeddedChain:
         self._clock_offset = self.head.timestamp - time.monotonic()
 
     def _replay(self, line: Block) -> BlockHeaderAPI:
-        return self._mine([from_hex(raw) for raw in line.transactions], self.pending(line.time)).header
+        block, _ = self._mine([from_hex(raw) for raw in line.transactions], self.pending(line.time))
+        return block.header
 
-    def _mine(self, raws: list[bytes], header: BlockHeaderAPI) -> BlockAPI:
+    def _mine(self, raws: list[bytes], header: BlockHeaderAPI) -> tuple[BlockAPI, tuple[ComputationAPI, ...]]:
         chain = self.backend.chain
         chain.header = header
         try:
-            result, receipts, _ = chain.mine_all([self._decode(raw) for raw in raws])
+            result, receipts, computations = chain.mine_all([self._decode(raw) for raw in raws])
         except (ValidationError, PyEVMError, BadSignature, rlp.RLPException, NotImplementedError) as error:
             raise Refused(f"invalid transaction: {error}") from None
         block: BlockAPI = result.imported_block
         for index in range(len(raws)):
             self.snapshot.index(receipt_json(block, receipts, index))
-        return block
+        return block, computations
 
     def _decode(self, raw: bytes) -> SignedTransactionAPI:
         if not raw or 2 < raw[0] < 0xC0:

@@ -16,7 +16,7 @@ from web3.providers import BaseProvider
 from web3.types import RPCEndpoint, RPCResponse
 
 from fedledger.contracts.connection import EMBEDDED_CLIENT
-from fedledger.contracts.embedded.chain import EmbeddedChain, Refused
+from fedledger.contracts.embedded.chain import EmbeddedChain, ExecutionReverted, Refused
 from fedledger.contracts.embedded.shapes import block_json, to_json, transaction_json
 from fedledger.document import from_hex, to_hex
 from fedledger.wire.monitoring import monitoring
@@ -24,10 +24,6 @@ from fedledger.wire.server import read_body
 
 MAX_REQUEST_BYTES = 2**22
 MAX_BATCH = 1000
-
-
-class _Reverted(Exception):
-    pass
 
 
 class Rpc(BaseProvider):
@@ -60,6 +56,7 @@ class Rpc(BaseProvider):
             "eth_getBlockByHash": self._block,
             "eth_getTransactionByHash": self._transaction,
             "eth_getTransactionReceipt": chain.snapshot.receipt,
+            "eth_getBlockReceipts": self._receipts,
             "eth_getLogs": self._logs,
             "eth_call": lambda call, tag="latest": to_hex(self._simulate(call, tag)[0].output),
             "eth_estimateGas": self._estimate,
@@ -79,8 +76,8 @@ class Rpc(BaseProvider):
         try:
             with self._chain.lock:
                 return {"jsonrpc": "2.0", "id": request.get("id"), "result": method(*request.get("params") or [])}
-        except _Reverted as revert:
-            return _error(request.get("id"), 3, "execution reverted", data=to_hex(revert.args[0]))
+        except ExecutionReverted as revert:
+            return _error(request.get("id"), 3, "execution reverted", data=to_hex(revert.output))
         except (Refused, HeaderNotFound) as error:
             return _error(request.get("id"), -32000, str(error))
         except (TypeError, ValueError, AttributeError, OverflowError, ValidationError) as error:
@@ -129,6 +126,9 @@ class Rpc(BaseProvider):
         receipt = self._chain.snapshot.receipt(transaction)
         return receipt and transaction_json(self._body(receipt["blockHash"]), int(receipt["transactionIndex"], 16))
 
+    def _receipts(self, tag: str) -> list[Any]:
+        return [self._chain.snapshot.receipt(to_hex(sent.hash)) for sent in self._body(tag).transactions]
+
     def _logs(self, query: dict[str, Any]) -> list[Any]:
         def number(end: str) -> int:
             tag = query.get("blockHash") or query.get(end) or "latest"
@@ -146,7 +146,7 @@ class Rpc(BaseProvider):
             from_hex(call.get("input") or call.get("data") or ""),
         )
         if computation.is_error:
-            raise _Reverted(computation.output)
+            raise ExecutionReverted(computation.output)
         return computation, gas
 
     def _estimate(self, call: dict[str, str], tag: str = "pending") -> str:

@@ -5,6 +5,8 @@ import os
 import ssl
 from urllib.parse import urlsplit
 
+import httpx
+
 from fedledger.errors import BadInput
 
 
@@ -36,3 +38,13 @@ def private_authority() -> str | None:
         except OSError as error:
             raise BadInput(f"FEDLEDGER_CA: cannot read {path}: {error}; name a PEM file of CA certificates") from None
     return path or None
+
+
+def http_client(url: str, read_seconds: float) -> httpx.Client:
+    """A client for the server at `url`. It trusts the consortium's CA, and on loopback ignores `http_proxy`."""
+    loopback = is_loopback(urlsplit(require_safe(url)).hostname or "")
+    authority = private_authority()
+    trusted = ssl.create_default_context(cafile=authority) if authority else True
+    # A client that is given its transport takes no proxy from the environment.
+    direct = httpx.HTTPTransport(verify=trusted) if loopback else None
+    return httpx.Client(base_url=url, timeout=httpx.Timeout(read_seconds, connect=15), verify=trusted, transport=direct)

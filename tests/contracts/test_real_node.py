@@ -8,7 +8,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import httpx
 import pytest
 
-from fedledger.contracts import connection as connections
+from fedledger.contracts import submission
 from fedledger.contracts.connection import Connection
 from fedledger.contracts.federation import Federation
 from fedledger.contracts.trail import Trail
@@ -34,7 +34,7 @@ def until(condition):
 
 
 def test_a_stuck_transaction_is_sent_again_with_higher_fees_and_mined_once(node, monkeypatch):
-    monkeypatch.setattr(connections, "RESEND_SECONDS", 0.5)
+    monkeypatch.setattr(submission, "RESEND_SECONDS", 0.5)
     request, eth = node.connection.request, node.connection.web3.eth
     before = eth.get_balance(STRANGER.address)
     request("evm_setAutomine", False)
@@ -48,7 +48,7 @@ def test_a_stuck_transaction_is_sent_again_with_higher_fees_and_mined_once(node,
 
 
 def test_a_transaction_waits_for_its_confirmations_and_survives_a_reorganisation(node, monkeypatch):
-    monkeypatch.setattr(connections, "RESEND_SECONDS", 0.5)
+    monkeypatch.setattr(submission, "RESEND_SECONDS", 0.5)
     request, eth = node.connection.request, node.connection.web3.eth
     fork = request("evm_snapshot")
     with ThreadPoolExecutor() as pool:
