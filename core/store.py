@@ -52,12 +52,17 @@ def read_hashed(source: Source, name: str, expected: str) -> bytes:
 
 
 class Store:
-    """In a folder, or at any URL that fsspec knows and where a file appears whole or not at all, as on S3."""
+    """Files in a folder, or at any URL that fsspec knows and where a file appears whole or not at all, as on S3.
+
+    A file is `NotStored` only if the store itself is there. A missing bucket or a vanished mount is `Unreachable`.
+    """
 
     def __init__(self, place: Path | str, staging: Path | None = None) -> None:
         self._place = place
         self._staging = staging
         self._root: Path | str
+        # Until a file has been read or written, an empty store may be a new one.
+        self._used = False
         try:
             local = isinstance(place, Path)
             self._files, self._root = (
@@ -65,47 +70,75 @@ class Store:
             )
         except (ImportError, ValueError) as error:
             raise BadInput(
-                f"--store: {error}; for S3 run pip install 'fedledger[s3]', and name s3://BUCKET/PREFIX"
+                f"--store: {error}; for S3 run pip install '.[s3]' in the checkout, and name s3://BUCKET/PREFIX"
             ) from None
 
     def read(self, name: str) -> bytes:
-        with self._reaching(name) as path:
+        with self._finding(name) as path:
             return bytes(self._files.cat_file(path))
 
     def open(self, name: str) -> IO[bytes]:
-        with self._reaching(name) as path:
+        with self._finding(name) as path:
             file: IO[bytes] = self._files.open(path, "rb")
             return file
 
     def holds(self, name: str) -> bool:
         try:
-            with self._reaching(name) as path:
+            with self._finding(name, may_be_new=True) as path:
                 return bool(self._files.info(path)["type"] == "file")
         except NotStored:
             return False
 
     def names(self, under: str = "") -> Iterator[str]:
-        with self._reaching(under) as path:
-            return (found.removeprefix(f"{self._root}/") for found in self._files.find(path))
+        with self._reaching():
+            found = self._files.find(f"{self._root}/{under}")
+            if not found:
+                self._require_present(may_be_new=True)
+        return (path.removeprefix(f"{self._root}/") for path in found)
 
     def write(self, name: str, data: bytes) -> None:
         if isinstance(self._files, LocalFileSystem):
+            # A write under a vanished mount would make it look like a store that has lost every other file.
+            with self._reaching():
+                self._require_present(may_be_new=True)
             write_durably(Path(self._root, name), data, self._staging)
         else:
-            with self._reaching(None):
+            with self._reaching():
                 self._files.pipe_file(f"{self._root}/{name}", data)
+        self._used = True
 
     def remove(self, name: str) -> None:
         if self.holds(name):
-            with self._reaching(name) as path:
+            with self._finding(name) as path:
                 self._files.rm_file(path)
 
     @contextmanager
-    def _reaching(self, name: str | None) -> Iterator[str]:
-        """A store that does not answer must never pass for one that has lost a file."""
-        try:
-            yield f"{self._root}/{name}"
-        except Exception as error:
-            if name is not None and isinstance(error, FileNotFoundError | IsADirectoryError | NotADirectoryError):
+    def _finding(self, name: str, may_be_new: bool = False) -> Iterator[str]:
+        """Gives a file's path, for one operation that raises `NotStored` if the file alone is missing."""
+        with self._reaching():
+            try:
+                yield f"{self._root}/{name}"
+            except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
+                self._require_present(may_be_new)
                 raise NotStored(name) from None
+        self._used = True
+
+    @contextmanager
+    def _reaching(self) -> Iterator[None]:
+        """Turns each back end's own errors into `Unreachable`."""
+        try:
+            yield
+        except NotStored:
+            raise
+        except Exception as error:
             raise Unreachable(f"cannot use the store at {self._place}: {error}") from None
+
+    def _require_present(self, may_be_new: bool) -> None:
+        try:
+            empty = not self._files.ls(str(self._root), detail=False)
+        except FileNotFoundError as error:
+            if "NoSuchBucket" in str(error.__cause__):
+                raise
+            empty = True
+        if empty and (self._used or not may_be_new):
+            raise FileNotFoundError("nothing at all is there; check that its bucket exists or its disk is mounted")
