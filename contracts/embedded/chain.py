@@ -8,7 +8,7 @@ import sqlite3
 import threading
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any, Self
 
@@ -37,6 +37,16 @@ GENESIS_BALANCE = 10**30
 
 class Refused(Failure):
     """A transaction that no chain would mine."""
+
+
+class WrongSnapshot(Failure):
+    """The snapshot, which queries read, is not what the journal gives."""
+
+    def __init__(self, folder: Path, cause: str) -> None:
+        super().__init__(
+            f"{folder / 'snapshot.sqlite'} does not agree with the chain's journal ({cause}), so queries that read it "
+            "may be wrong; stop any process that uses it and delete it, and the journal rebuilds it"
+        )
 
 
 class ExecutionReverted(Exception):
@@ -119,6 +129,26 @@ class EmbeddedChain:
     def replay(cls, folder: Path, before: int | None = None) -> Self:
         """Runs every transaction in the journal again, and trusts neither snapshot nor event index."""
         return cls(_journal(folder), Snapshot(), writable=False, before=before)
+
+    def check_snapshot(self, folder: Path) -> None:
+        """Raises `WrongSnapshot` unless `read(folder)` gives the state, receipts and logs of this replayed chain.
+
+        A snapshot that is behind or missing is first brought up to date, in memory, as it is for a query. On a live
+        run this chain reads on to the same block.
+        """
+        self.catch_up()
+        try:
+            view = self.read(folder)
+        except (OSError, MemoryError):
+            raise
+        except Exception as error:
+            # The journal has just been replayed, and py-evm has no one error for a state that was edited.
+            raise WrongSnapshot(folder, f"reading it gives {type(error).__name__}: {error}") from None
+        with closing(view.snapshot), _snapshot_errors(folder):
+            self.catch_up(before=view.head.block_number + 1)
+            part = self.snapshot.difference(view.snapshot)
+        if part:
+            raise WrongSnapshot(folder, f"they differ in the {part}")
 
     @property
     def head(self) -> BlockHeaderAPI:

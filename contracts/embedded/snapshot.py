@@ -4,6 +4,7 @@ import json
 import sqlite3
 from collections.abc import Sequence
 from contextlib import closing
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any, Self
 
@@ -16,6 +17,14 @@ CREATE TABLE IF NOT EXISTS logs (block INTEGER, address TEXT, t0 TEXT, t1 TEXT, 
 CREATE INDEX IF NOT EXISTS logs_by_block ON logs (block);
 CREATE INDEX IF NOT EXISTS logs_by_event ON logs (t0, block);
 """
+# All that a query's answer can depend on. The integrity check holds SQLite's own indexes to their tables.
+_CONTENTS = {
+    "tables": "SELECT type, name, sql FROM sqlite_master ORDER BY name",
+    "indexes": "PRAGMA integrity_check",
+    "events": "SELECT * FROM logs ORDER BY rowid",
+    "receipts": "SELECT * FROM receipts ORDER BY hash",
+    "state": "SELECT * FROM state ORDER BY key",
+}
 
 
 class Snapshot(BaseDB):
@@ -73,6 +82,14 @@ class Snapshot(BaseDB):
                 query += f" AND {column} IN ({', '.join('?' * len(listed))})"
                 values += [choice.lower() for choice in listed]
         return [json.loads(log) for (log,) in self._sql.execute(query + " ORDER BY rowid", values)]
+
+    def difference(self, other: "Snapshot") -> str | None:
+        """Names the first part in which two snapshots differ, or returns None if they answer every query alike."""
+        for part, query in _CONTENTS.items():
+            rows = zip_longest(self._sql.execute(query), other._sql.execute(query))
+            if any(own != theirs for own, theirs in rows):
+                return part
+        return None
 
     def commit(self) -> None:
         # A view's transaction is what keeps it still.

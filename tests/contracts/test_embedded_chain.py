@@ -1,5 +1,8 @@
 import shutil
+import sqlite3
+import threading
 import time
+from contextlib import closing
 
 import httpx
 import pytest
@@ -10,8 +13,8 @@ from fedledger.contracts.connection import Connection
 from fedledger.contracts.embedded.chain import EmbeddedChain
 from fedledger.contracts.embedded.journal import BrokenJournal, Journal
 from fedledger.contracts.embedded.rpc import MAX_REQUEST_BYTES, Rpc
-from fedledger.contracts.federation import artifact
-from fedledger.errors import BadInput
+from fedledger.contracts.federation import Reverted, artifact
+from fedledger.errors import BadInput, Failure
 from fedledger.wire.server import Listener, serve
 
 from support.chain import EVERYONE, NODES, OWNER, STRANGER, Consortium, Network
@@ -104,6 +107,7 @@ def test_a_restart_keeps_every_block(tmp_path, snapshot):
         (folder / "snapshot.sqlite").unlink()
     if snapshot == "stale":
         shutil.copy(tmp_path / "stale", folder / "snapshot.sqlite")
+    EmbeddedChain.replay(folder).check_snapshot(folder)
     with EmbeddedChain.open(folder) as chain:
         assert chain.head.hash == head
         head = pay(chain)
@@ -137,3 +141,52 @@ def test_no_byte_of_the_journal_can_change_unseen(tmp_path):
 def test_two_processes_cannot_mine_one_chain(chain, tmp_path):
     with pytest.raises(BadInput, match="another fedledger process"), EmbeddedChain.open(tmp_path):
         pass
+
+
+@pytest.fixture(scope="module")
+def stored(tmp_path_factory):
+    """A stopped chain that holds one round, and has refused one transaction."""
+    folder = tmp_path_factory.mktemp("stored")
+    EmbeddedChain.create(folder, EVERYONE)
+    with EmbeddedChain.open(folder) as opened:
+        consortium = Consortium(Network(Connection(Rpc(opened)), None))
+        with pytest.raises(Reverted):
+            consortium.send(STRANGER, "postBond")
+        consortium.round()
+    return folder, EmbeddedChain.replay(folder)
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        "DELETE FROM logs WHERE rowid = (SELECT max(rowid) FROM logs)",
+        "UPDATE logs SET address = '0x' WHERE rowid = 3",
+        "UPDATE logs SET rowid = 1000 WHERE rowid = 3",
+        "UPDATE receipts SET receipt = replace(receipt, 'gasUsed\": \"0x', 'gasUsed\": \"0x1')",
+        "DELETE FROM state WHERE length(value) > 5000",
+        "UPDATE state SET value = x'00' WHERE length(key) < 32",
+        "ALTER TABLE logs RENAME TO kept; CREATE VIEW logs AS SELECT *, rowid FROM kept",
+        # The table stays whole, and the index that queries use loses rows.
+        "DROP INDEX logs_by_block; CREATE INDEX logs_by_block ON logs (block) WHERE block < 3;"
+        "PRAGMA writable_schema = ON;"
+        "UPDATE sqlite_master SET sql = 'CREATE INDEX logs_by_block ON logs (block)' WHERE name = 'logs_by_block'",
+    ],
+    ids=["event", "address", "order", "receipt", "code", "head", "view", "index"],
+)
+def test_an_edited_snapshot_is_noticed(stored, tmp_path, edit):
+    folder, replayed = shutil.copytree(stored[0], tmp_path / "chain"), stored[1]
+    replayed.check_snapshot(folder)
+    with closing(sqlite3.connect(folder / "snapshot.sqlite")) as sql:
+        sql.executescript(edit)
+    with pytest.raises(Failure, match=r"snapshot\.sqlite does not agree.*delete it"):
+        replayed.check_snapshot(folder)
+
+
+def test_the_snapshot_of_a_chain_that_is_being_mined_agrees(chain, tmp_path):
+    replayed, heights = EmbeddedChain.replay(tmp_path), set()
+    miner = threading.Thread(target=pay, args=(chain, 40))
+    miner.start()
+    while miner.is_alive():
+        replayed.check_snapshot(tmp_path)
+        heights.add(replayed.head.block_number)
+    assert len(heights) > 2
