@@ -10,7 +10,7 @@ from fedledger.aggregator.screens.screen import Screen
 from fedledger.aggregator.view import RoundView, generator
 from fedledger.agreement import Policy
 from fedledger.layout import Weights
-from fedledger.record import Evidence, Measurement, Test, fixed
+from fedledger.record import ONE, Evidence, Measurement, Test, fixed
 
 if TYPE_CHECKING:
     from fedledger.learning.canvas import Trigger
@@ -63,6 +63,13 @@ class Backdoor(Screen):
         scores = {} if self.caveat(measurement, policy) else measurement.scores
         limit = policy.trigger_from
         return [Evidence(test=Test.TRIGGER, node=node, score=score) for node, score in scores.items() if score >= limit]
+
+    def reason(self, node: int, measurement: Measurement, policy: Policy) -> str:
+        return (
+            "Its update teaches the model to put inputs with a small pattern in one class, with a trigger score of "
+            f"{measurement.scores[node] / ONE:.1f} where the limit is {policy.trigger_from / 2 / ONE:g}; check the "
+            "site's inputs for a mark, such as a stamp or a label, that goes with one class."
+        )
 
     def caveat(self, measurement: Measurement, policy: Policy) -> str | None:
         scores = measurement.scores.values()

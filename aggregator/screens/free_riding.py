@@ -83,6 +83,16 @@ class FreeRiding(Screen):
         limit = policy.effort_below if _has_power(measurement, policy) else 1
         return [Evidence(test=Test.EFFORT, node=node, score=score) for node, score in scores.items() if score < limit]
 
+    def reason(self, node: int, measurement: Measurement, policy: Policy) -> str:
+        score = measurement.scores[node]
+        if score == 0:
+            return "Its update changed no parameter; check that the site's training runs at least one batch."
+        return (
+            f"Its update looks like noise, with a gradient structure of {score / ONE:.1f} where "
+            f"{policy.effort_below / ONE:g} is needed; check that the site trains on its own data and adds no noise "
+            "of its own."
+        )
+
     def caveat(self, measurement: Measurement, policy: Policy) -> str | None:
         if measurement.abstained or _has_power(measurement, policy):
             return measurement.abstained

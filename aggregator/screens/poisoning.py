@@ -13,7 +13,7 @@ from fedledger.aggregator.screens.screen import Screen
 from fedledger.aggregator.view import RoundView
 from fedledger.agreement import Policy
 from fedledger.layout import Array, Weights
-from fedledger.record import Measurement, fixed
+from fedledger.record import ONE, Measurement, fixed
 
 if TYPE_CHECKING:
     from fedledger.learning.validation import Fit
@@ -91,6 +91,12 @@ class Poisoning(Screen):
             return {}
         limit = min(0, _LIMIT + min(typical := median_low(measurement.scores.values()), typical // 2))
         return {node: 0 for node, score in measurement.scores.items() if score < limit}
+
+    def reason(self, node: int, measurement: Measurement, policy: Policy) -> str:
+        return (
+            f"Its updates work against the validation set, with a score of {measurement.scores[node] / ONE:.2f}; "
+            "check the site's labels and the units of its inputs."
+        )
 
 
 def _standings(state: Weights, effects: dict[int, float], excesses: dict[int, float]) -> dict[int, float]:

@@ -1,11 +1,12 @@
 """What a screen must do. Screens judge; rules combine."""
 
+from statistics import median
 from typing import ClassVar
 
 from fedledger.aggregator.defender import Defender
 from fedledger.aggregator.view import RoundView
 from fedledger.agreement import Policy
-from fedledger.record import Evidence, Measurement
+from fedledger.record import ONE, Evidence, Measurement
 
 
 class Screen(Defender):
@@ -22,6 +23,24 @@ class Screen(Defender):
     def evidence(self, measurement: Measurement, policy: Policy) -> list[Evidence]:
         """What goes to the contract. An exact function of the measurement."""
         return []
+
+    def left_out(self, measurement: Measurement, policy: Policy) -> list[int]:
+        """The nodes to which this screen gives no weight, or under a tenth of the median weight."""
+        weights = dict.fromkeys(measurement.scores, ONE) | self.weights(measurement, policy)
+        typical = median(weights.values()) if weights else 0
+        return [node for node, weight in sorted(weights.items()) if not weight or 10 * weight < typical]
+
+    def reasons(self, measurement: Measurement, policy: Policy) -> dict[int, str]:
+        """For each node that this screen leaves out, a sentence for the site's engineer."""
+        return {node: self.reason(node, measurement, policy) for node in self.left_out(measurement, policy)}
+
+    def reason(self, node: int, measurement: Measurement, policy: Policy) -> str:
+        """What was measured of a node that is left out, the figure, the limit, and what to check."""
+        weight = self.weights(measurement, policy)[node]
+        return (
+            f"The screen gave its update {weight / ONE:.1%} of the full weight, and an update with no weight or under "
+            "a tenth of the median is left out; check how the site's data and training differ from the others'."
+        )
 
     def caveat(self, measurement: Measurement, policy: Policy) -> str | None:
         """Why the screen could not judge this round, or not in full."""

@@ -10,7 +10,7 @@ from fedledger.aggregator.screens.sybil_copies import Copies
 from fedledger.aggregator.screens.sybil_data import SharedData
 from fedledger.aggregator.view import RoundView
 from fedledger.agreement import Policy
-from fedledger.record import MAX_PAIRS, Evidence, Measurement, Pair, Test
+from fedledger.record import MAX_PAIRS, ONE, Evidence, Measurement, Pair, Test
 
 _MIN_NODES = 4
 
@@ -54,3 +54,20 @@ class Sybil(Screen):
             )
             for pair in filter(telling, measurement.pairs)
         ][:MAX_PAIRS]
+
+    def reason(self, node: int, measurement: Measurement, policy: Policy) -> str:
+        evidence = next(it for it in self.evidence(measurement, policy) if node in it.accused)
+        nodes = (evidence.node, evidence.other)
+        pair = next(it for it in measurement.pairs if (it.test, it.nodes) == (evidence.test, nodes))
+        other = evidence.other if node == evidence.node else evidence.node
+        if pair.test is Test.COPY:
+            return (
+                f"Its update is a copy of node {other}'s apart from noise, with a likeness of {pair.likeness / ONE:.2f} "
+                f"where the limit is {policy.clone_likeness_from / ONE:.2f}; check that the two sites do not read the "
+                "same data or share a process."
+            )
+        return (
+            f"Its updates and node {other}'s come from the same records, with a likeness of {pair.likeness / ONE:.2f} "
+            f"where the limit is {policy.likeness_from / ONE:.2f}; check whether both sites train on one data set, "
+            "such as a public one, and keep it at one site."
+        )
