@@ -62,9 +62,9 @@ class Sybil(Screen):
         other = evidence.other if node == evidence.node else evidence.node
         if pair.test is Test.COPY:
             return (
-                f"Its update is a copy of node {other}'s apart from noise, with a likeness of {pair.likeness / ONE:.2f} "
-                f"where the limit is {policy.clone_likeness_from / ONE:.2f}; check that the two sites do not read the "
-                "same data or share a process."
+                f"Its update is a copy of node {other}'s apart from noise, with a likeness of "
+                f"{pair.likeness / ONE:.2f} where the limit is {policy.clone_likeness_from / ONE:.2f}; check that the "
+                "two sites do not read the same data or share a process."
             )
         return (
             f"Its updates and node {other}'s come from the same records, with a likeness of {pair.likeness / ONE:.2f} "
