@@ -34,7 +34,7 @@ class Update:
     def quantise(cls, layout: Layout, change: Array) -> Self:
         peaks = np.maximum.reduceat(np.abs(change), layout.starts[:-1])
         if not (peaks < 2.0 ** (MAX_EXPONENT + 15)).all():
-            raise Diverged("the update is not finite, or is too large to encode; lower the learning rate")
+            raise Diverged("the update is not finite, or is too large to encode")
         exponents = np.where(peaks > 0, np.maximum(np.frexp(peaks)[1] - 15, MIN_EXPONENT), MIN_EXPONENT)
         scaled = layout.spread(np.ldexp(np.ones(1, change.dtype), -exponents))
         scaled *= change

@@ -64,9 +64,14 @@ class Stepper:
 
 
 def default_loop(
-    task: Task, model: nn.Module, dataset: Any, round: int, before_step: Callable[[Any], None] = lambda _: None
+    task: Task,
+    model: nn.Module,
+    dataset: Any,
+    round: int,
+    before_step: Callable[[Any], None] = lambda _: None,
+    after_step: Callable[[], None] = lambda: None,
 ) -> None:
-    """`before_step` gets each batch once its gradients are there."""
+    """Trains for the agreed epochs. `before_step` gets each batch once its gradients are there."""
     training, optimizer = task.terms.training, Stepper(task, model, round)
     batch_norm = any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in model.modules())
     for _ in range(training.epochs):
@@ -77,3 +82,4 @@ def default_loop(
             loss.backward()
             before_step(batch)
             optimizer.step()
+            after_step()

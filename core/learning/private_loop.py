@@ -63,7 +63,10 @@ def noise_multiplier(allowance: Allowance, rate: float, steps: int) -> float:
     return least(enough, 12)
 
 
-def train_privately(task: Task, allowance: Allowance, model: nn.Module, dataset: Any, round: int) -> None:
+def train_privately(
+    task: Task, allowance: Allowance, model: nn.Module, dataset: Any, round: int, one_step: bool = False
+) -> None:
+    """Trains for one turn, with the noise that keeps it within the allowance."""
     if isinstance(dataset, IterableDataset) or not isinstance(dataset, Sized):
         raise BadInput("task: local privacy samples records by index; return a Dataset with __len__ and __getitem__")
     assert task.terms.privacy
@@ -76,7 +79,7 @@ def train_privately(task: Task, allowance: Allowance, model: nn.Module, dataset:
     torch.manual_seed(secrets.randbits(63))
     optimizer, gradients = Stepper(task, model, round), _Gradients(task, model, dataset)
     with gradients.ready():
-        for _ in range(steps):
+        for _ in range(1 if one_step else steps):
             sums = gradients.clipped_sums(torch.from_numpy(stream.uniform(len(dataset)) < rate).nonzero()[:, 0], clip)
             for parameter, total in zip(gradients.parameters, sums, strict=True):
                 noised = total.cpu() + deviation * gaussian(stream, total.numel()).view(total.shape)

@@ -1,19 +1,24 @@
 """One node's turn: from the round's weights to its update."""
 
 import copy
-from collections.abc import Callable, Sized
+import math
+from collections.abc import Callable, Iterator, Sized
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import psutil
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from fedledger.abstention import Abstention, Cause, UnreadableData
 from fedledger.accounting import Allowance
-from fedledger.errors import Failure
+from fedledger.errors import BadInput, TaskFault
 from fedledger.layout import Array, Layout, Weights
 from fedledger.learning import features, state
 from fedledger.learning.cleansing import cleanser_of
+from fedledger.learning.diagnosis import Interrupted, harmful_batch, raised_while_loading, runs_a_batch
 from fedledger.learning.evaluation import Evaluator, error_rates
 from fedledger.learning.optimising import default_loop
 from fedledger.learning.protections import protections_of
@@ -22,17 +27,25 @@ from fedledger.learning.randomness import seed_everything, seed_for
 from fedledger.learning.suitability import require_trainable
 from fedledger.learning.task import Task
 from fedledger.learning.threads import one_thread
-from fedledger.learning.workbench import Workbench
+from fedledger.learning.workbench import Result, Workbench
 from fedledger.model import same_bits
 from fedledger.notes import Moments, Notes
-from fedledger.update import Update
+from fedledger.update import Diverged, Update
 
 # Past this share of the machine's memory in use, a data set is built again for each turn.
 _MEMORY_PERCENT = 60
+# A trial reads the data for this long at most.
+_TRIAL_SECONDS = 20
 
 
-class NothingLearned(Failure):
-    """The node has no data, or its data changed nothing."""
+class NothingLearned(Abstention):
+    """The node has no data, or its data changed nothing. It takes a cause, or the lab's own words."""
+
+    def __init__(self, cause: Cause | str, detail: str = "") -> None:
+        if isinstance(cause, Cause):
+            super().__init__(cause, detail)
+        else:
+            super().__init__(Cause.OTHER, cause)
 
 
 class Node:
@@ -59,9 +72,10 @@ class Node:
 
 
 class Trainer:
-    """Trains for any number of nodes, one at a time."""
+    """Trains for any number of nodes, one at a time. A `trial` stops at the first step that changes a weight."""
 
-    def __init__(self, task: Task, layout: Layout, frozen: Weights) -> None:
+    def __init__(self, task: Task, layout: Layout, frozen: Weights, trial: bool = False) -> None:
+        self._trial = trial
         self._task = task
         self._layout = layout
         self._frozen = frozen
@@ -75,13 +89,16 @@ class Trainer:
     def turn(
         self, index: int, data: Path | None, round: int, weights: Weights, pooled: Moments | None
     ) -> tuple[Update, Notes | None]:
-        """`pooled` is the federation's features. Until there are any, a node normalises by its own."""
+        """A node's update and notes for a round. `abstention.cause_of` names the cause of whatever it raises.
+
+        `pooled` is the federation's features. Until there are any, a node normalises by its own.
+        """
         task, layout, counted = self._task, self._layout, self._task.terms.aggregation.examples_cap
         if not (layout.features or counted or task.has("holdout")):
             return self.train(index, data, round, weights), None
         node, dataset = self.dataset(index, data, round)
         _require_data(dataset)
-        with task.blamed("describing dataset() and holdout()"), one_thread():
+        with _reading_data(), task.blamed("describing dataset() and holdout()"), one_thread():
             own = features.moments(task, dataset, layout.features.shape) if layout.features and not pooled else None
             held = task.call("holdout", node) if task.has("holdout") else None
             notes = Notes(
@@ -100,38 +117,37 @@ class Trainer:
     def fit(
         self, node: Node, dataset: Any, weights: Weights, prepare: Callable[[nn.Module], None] | None = None
     ) -> Update:
-        """`prepare` sees the model before it trains."""
-        task = self._task
+        """Trains on a data set and returns the update, which is never empty. `prepare` sees the model first."""
         _require_data(dataset)
         given = weights | self._frozen
 
-        def turn(model: nn.Module) -> tuple[Array, bool]:
-            if not self._checked:
-                require_trainable(task, model)
-                self._checked = True
-            # Half-precision weights start from a rounding of the master's, and the change is taken from there.
-            held = state.tensors(model)
-            before = {name: state.master(it) if it.element_size() < 4 else given[name] for name, it in held.items()}
-            if prepare:
-                prepare(model)
-            start = {name: it.detach().clone() for name, it in model.named_parameters()} if self._protections else {}
-            lesson = Lesson(task, self._layout, model.train(), dataset, start)
-            parameters = [it for it in held.values() if isinstance(it, nn.Parameter)]
-            versions = [it._version for it in parameters]
-            seed_everything(node.seed)
-            self._learn(lesson, node)
-            stepped = versions != [it._version for it in parameters]
-            worked = stepped or not task.has("train") or any(it.grad is not None for it in parameters)
-            return self._change(lesson, before), worked
+        def on_model(work: Callable[[nn.Module], Result]) -> Result:
+            def prepared(model: nn.Module) -> Result:
+                if prepare:
+                    prepare(model)
+                return work(model)
+
+            return self._bench.run(given, prepared)
 
         # On one thread, so that a node's bits do not depend on how many cores its machine has.
-        with task.blamed("training"), one_thread():
-            change, worked = self._bench.run(given, turn)
-        update = Update.quantise(self._layout, change)
-        # Training changes nothing where the model fits perfectly. Sent, that would count as free-riding.
-        if worked and not update.values[: self._layout.parameter_size].any():
-            raise NothingLearned("training changed no parameter")
-        return update
+        with _reading_data(), self._task.blamed("training"), one_thread():
+            if self._trial and not self._task.has("train"):
+                self._require_finite_data(on_model, dataset, _TRIAL_SECONDS)
+            change, steps = self._bench.run(given, partial(self._trained, node, dataset, given, prepare))
+            try:
+                update = Update.quantise(self._layout, change)
+            except Diverged:
+                self._require_finite_data(on_model, dataset, math.inf)
+                raise Abstention(Cause.DIVERGED) from None
+            if update.values[: self._layout.parameter_size].any():
+                return update
+            if steps:
+                raise NothingLearned(Cause.ZERO_GRADIENT)
+            if self._task.has("train") and on_model(partial(runs_a_batch, self._task, dataset, node)):
+                raise NothingLearned(Cause.NO_CHANGE)
+        if not self._task.has("train"):
+            raise NothingLearned(Cause.NO_DATA, "dataset() gave a stream with no example")
+        raise NothingLearned(Cause.NO_BATCH, f"len(dataset) is {len(dataset)}" if isinstance(dataset, Sized) else "")
 
     def dataset(self, index: int, data: Path | None, round: int) -> tuple[Node, Any]:
         """Built once, unless building it looked at the round."""
@@ -152,7 +168,10 @@ class Trainer:
 
     def built(self, node: Node) -> Any:
         seed_everything(seed_for(self._task.terms.seed, "dataset", node.index))
-        return self._task.call("dataset", node)
+        try:
+            return self._task.call("dataset", node)
+        except TaskFault as fault:
+            raise UnreadableData(str(fault)) from fault.__cause__
 
     def protected(self, dataset: Any) -> Any:
         if self._cleanser and not _empty(dataset):
@@ -163,26 +182,69 @@ class Trainer:
                 dataset = protection.data(self._task, dataset)
         return dataset
 
+    def _trained(
+        self, node: Node, dataset: Any, given: Weights, prepare: Callable[[nn.Module], None] | None, model: nn.Module
+    ) -> tuple[Array, bool]:
+        """The change that training makes to a model, and whether any step was taken on it."""
+        if not self._checked:
+            require_trainable(self._task, model)
+            self._checked = True
+        # Half-precision weights start from a rounding of the master's, and the change is taken from there.
+        held = state.tensors(model)
+        before = {name: state.master(it) if it.element_size() < 4 else given[name] for name, it in held.items()}
+        if prepare:
+            prepare(model)
+        start = {}
+        if self._protections or self._trial:
+            start = {name: it.detach().clone() for name, it in model.named_parameters()}
+        lesson = Lesson(self._task, self._layout, model.train(), dataset, start)
+        parameters = [it for it in held.values() if isinstance(it, nn.Parameter)]
+        versions = [it._version for it in parameters]
+        seed_everything(node.seed)
+        with suppress(Interrupted):
+            self._learn(lesson, node)
+        return self._change(lesson, before), versions != [it._version for it in parameters]
+
     def _learn(self, lesson: Lesson, node: Node) -> None:
+        def protect(batch: Any) -> None:
+            for protection in self._protections:
+                protection.gradients(lesson, batch)
+
+        def end_a_trial(*_: object) -> None:
+            if self._trial and not all(it.equal(lesson.start[name]) for name, it in lesson.model.named_parameters()):
+                raise Interrupted
+
         if self._allowance:
             # Imported here, since Opacus takes seconds to load.
             from fedledger.learning.private_loop import train_privately
 
-            train_privately(self._task, self._allowance, lesson.model, lesson.dataset, node.round)
+            train_privately(self._task, self._allowance, lesson.model, lesson.dataset, node.round, self._trial)
         elif self._task.has("train"):
-            self._task.call("train", lesson.model, lesson.dataset, node)
+            # Only a whole turn shows whether the user's own loop copes with a NaN.
+            with register_optimizer_step_post_hook(end_a_trial) if self._may_interrupt(lesson) else nullcontext():
+                self._task.call("train", lesson.model, lesson.dataset, node)
         else:
+            default_loop(self._task, lesson.model, lesson.dataset, node.round, protect, end_a_trial)
 
-            def protect(batch: Any) -> None:
-                for protection in self._protections:
-                    protection.gradients(lesson, batch)
+    def _may_interrupt(self, lesson: Lesson) -> bool:
+        if not self._trial:
+            return False
+        harmful = harmful_batch(self._task, lesson.dataset, lesson.model, _TRIAL_SECONDS)
+        lesson.model.train()
+        return harmful is None
 
-            default_loop(self._task, lesson.model, lesson.dataset, node.round, protect)
+    def _require_finite_data(self, on_model: Callable[..., range | None], dataset: Any, seconds: float) -> None:
+        """Local privacy skips such a record, and what a node says must not depend on it."""
+        if self._allowance:
+            return
+        rows = on_model(partial(harmful_batch, self._task, dataset, seconds=seconds))
+        if rows is not None:
+            raise Abstention(Cause.NON_FINITE_DATA, f"the first is among examples {rows[0]} to {rows[-1]}")
 
     def _change(self, lesson: Lesson, before: Weights) -> Array:
         after = state.weights_of(lesson.model, copy=False)
         if not same_bits(*({name: side[name] for name in self._frozen} for side in (before, after))):
-            raise Failure("training changed a frozen parameter, which never travels; make it a buffer")
+            raise BadInput("training changed a frozen parameter, which never travels; make it a buffer")
         change = state.change(self._layout, before, after)
         for protection in self._protections:
             protection.update(lesson, change)
@@ -195,4 +257,15 @@ def _empty(dataset: Any) -> bool:
 
 def _require_data(dataset: Any) -> None:
     if _empty(dataset):
-        raise NothingLearned("it has no data")
+        raise NothingLearned(Cause.NO_DATA)
+
+
+@contextmanager
+def _reading_data() -> Iterator[None]:
+    """Marks an exception that came out of a data loader as one of the data."""
+    try:
+        yield
+    except TaskFault as fault:
+        if raised_while_loading(fault):
+            raise UnreadableData(str(fault)) from fault.__cause__
+        raise
