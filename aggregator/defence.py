@@ -93,7 +93,8 @@ class Defence:
 
     @property
     def uses_validation(self) -> bool:
-        return self.runs_users_code or any(screen.needs_validation for screen in self.screens.values())
+        screens = self.screens.values()
+        return self.runs_users_code or any(it.needs_validation or it.prefers_validation for it in screens)
 
 
 def _require_fit(terms: Terms, key: str, defender: Defender) -> None:

@@ -16,6 +16,8 @@ class Defender(Section):
     """Its fields are its settings in the config. A method that both judges and combines is a screen and a rule."""
 
     needs_validation: ClassVar[bool] = False
+    # It runs without a validation set, and uses one where the task has it.
+    prefers_validation: ClassVar[bool] = False
     most_nodes: ClassVar[int] = MAX_NODES_PER_ROUND
 
     def fewest_nodes(self) -> int:

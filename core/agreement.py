@@ -5,7 +5,7 @@ from typing import Literal
 from fedledger.accounting import Allowance, Mechanism
 from fedledger.code import code_hash
 from fedledger.config import Config, Terms
-from fedledger.document import Document, Hash
+from fedledger.document import Document, Hash, Hex
 from fedledger.errors import BadInput
 from fedledger.layout import Layout
 from fedledger.record import Kernel, Offence
@@ -35,6 +35,8 @@ class Agreement(Document):
     terms: Terms
     code: Hash
     validation: Hash
+    # How the validation set's floats are rounded before they are hashed. Without it the hash is of every bit.
+    validation_grid: Hex | None = None
     layout: Layout
     first_model_file: Hash
     frozen_file: Hash | None

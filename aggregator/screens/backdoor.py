@@ -1,11 +1,13 @@
 """Backdoors: a node whose recent updates teach the model a trigger. No trigger is known beforehand."""
 
+from dataclasses import replace
 from functools import lru_cache
 from statistics import median_low
 from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 
+from fedledger.aggregator.screens import hedging
 from fedledger.aggregator.screens.screen import Screen
 from fedledger.aggregator.view import RoundView, generator
 from fedledger.agreement import Policy
@@ -19,6 +21,7 @@ if TYPE_CHECKING:
 
 _RECENT_UPDATES = 2
 _LAST = "last"
+_SCANNED = "nodes scanned"
 _MOST_SCANS = 32
 _NOMINATING_PEAK = 3.5
 _MOST_SEARCHES = 4
@@ -37,27 +40,22 @@ class Backdoor(Screen):
     needs_validation: ClassVar[bool] = True
 
     def measure(self, view: RoundView) -> Measurement:
-        from fedledger.learning.validation import MODEL_ERRORS
-
-        if view.claimed and view.claimed.abstained:
-            return Measurement(abstained=view.claimed.abstained)
-        hunt = _Hunt(view, search := _search_on(view.clean))
-        try:
-            if search.obstacle:
-                return Measurement(abstained=search.obstacle)
-            search.start_from(view.model)
-            if view.claimed:
-                for node in view.claimed.scores:
-                    hunt.try_on(node, [_trigger(view.findings, node)], alone=bool(view.findings[f"{node}/alone"].any()))
-            else:
-                hunt.run()
-        except MODEL_ERRORS as error:
-            return Measurement(abstained=f"the model raised {type(error).__name__} on stamped inputs")
-        return Measurement(scores={node: score for node, (score, *_) in sorted(hunt.best.items())})
+        search = _search_on(view.clean)
+        if search.obstacle:
+            return Measurement(abstained=search.obstacle)
+        search.start_from(view.model)
+        floors = hedging.measure(view, search)
+        hunt = _Hunt(replace(view, doubted=view.doubted | hedging.hedgers(floors).keys()), search)
+        if view.claimed:
+            for node in view.claimed.scores:
+                hunt.try_on(node, [_trigger(view.findings, node)], alone=bool(view.findings[f"{node}/alone"].any()))
+        else:
+            hunt.run()
+        scores = {node: score for node, (score, *_) in sorted(hunt.best.items())}
+        return Measurement(scores=scores, figures=floors | {_SCANNED: ONE * min(len(view.updates), _MOST_SCANS)})
 
     def weights(self, measurement: Measurement, policy: Policy) -> dict[int, int]:
-        scores = {} if self.caveat(measurement, policy) else measurement.scores
-        return {node: 0 for node, score in scores.items() if _suspect(score, policy)}
+        return dict.fromkeys([*self._suspects(measurement, policy), *hedging.hedgers(measurement.figures)], 0)
 
     def evidence(self, measurement: Measurement, policy: Policy) -> list[Evidence]:
         scores = {} if self.caveat(measurement, policy) else measurement.scores
@@ -65,6 +63,8 @@ class Backdoor(Screen):
         return [Evidence(test=Test.TRIGGER, node=node, score=score) for node, score in scores.items() if score >= limit]
 
     def reason(self, node: int, measurement: Measurement, policy: Policy) -> str:
+        if node not in self._suspects(measurement, policy):
+            return hedging.reason(node, measurement.figures)
         return (
             "Its update teaches the model to put inputs with a small pattern in one class, with a trigger score of "
             f"{measurement.scores[node] / ONE:.1f} where the limit is {policy.trigger_from / 2 / ONE:g}; check the "
@@ -72,10 +72,16 @@ class Backdoor(Screen):
         )
 
     def caveat(self, measurement: Measurement, policy: Policy) -> str | None:
-        scores = measurement.scores.values()
-        if scores and max(scores) >= policy.trigger_from and 2 * median_low(scores) >= policy.trigger_from:
+        # A node without a score counts as clean. The aggregator could else bring this about by leaving scores out.
+        scores = list(measurement.scores.values())
+        scores += [0] * (measurement.figures.get(_SCANNED, 0) // ONE - len(scores))
+        if scores and max(scores) >= policy.trigger_from and _suspect(median_low(scores), policy):
             return "most nodes teach a small pattern, so it is taken for a feature of the task"
         return measurement.abstained
+
+    def _suspects(self, measurement: Measurement, policy: Policy) -> list[int]:
+        scores = {} if self.caveat(measurement, policy) else measurement.scores
+        return [node for node, score in scores.items() if _suspect(score, policy)]
 
 
 class _Hunt:
@@ -92,7 +98,8 @@ class _Hunt:
         suspects = {node: _trigger(view.state, node) for node in view.updates.nodes if f"{node}/mask" in view.state}
         for node, trigger in suspects.items():
             self.try_on(node, [trigger])
-        scans = {node: self._scan(node) for node in self._longest_without("scanned", self._unproven())[:_MOST_SCANS]}
+        due = self._longest_without("scanned", self._unproven())[:_MOST_SCANS]
+        scans = {node: scan for node, scan in zip(due, map(self._scan, due), strict=True) if scan}
         room = min(max(_SEARCH_BUDGET // self._search.cost, 1), _MOST_SEARCHES)
         nominated = [
             node for node in sorted(scans, key=lambda it: -scans[it].peak) if scans[node].peak >= _NOMINATING_PEAK
@@ -114,26 +121,31 @@ class _Hunt:
 
     def try_on(self, node: int, triggers: list["Trigger"], alone: bool = False) -> None:
         self._look_at(node, alone)
-        scored = [(fixed(score), it, alone) for score, it in zip(self._search.scores(triggers), triggers, strict=True)]
+        scores = self._view.clean.unless_model_fails(lambda: self._search.scores(triggers)) or [0] * len(triggers)
+        scored = [(fixed(score), it, alone) for score, it in zip(scores, triggers, strict=True)]
         self.best[node] = max([*scored, self.best[node]] if node in self.best else scored, key=lambda it: it[0])
 
-    def _scan(self, node: int) -> "Scan":
+    def _scan(self, node: int) -> "Scan | None":
+        """None if the node's model fails."""
         self._look_at(node)
         self._view.state[f"{node}/scanned"] = np.array([self._view.round])
-        return self._search.scan(self._seed)
+        return self._view.clean.unless_model_fails(lambda: self._search.scan(self._seed))
 
     def _search_in(self, node: int, scan: "Scan", known: list["Trigger"]) -> None:
         self._look_at(node)
         self._view.state[f"{node}/searched"] = np.array([self._view.round])
-        self.try_on(node, self._search.find(self._seed, scan, known))
+        triggers = self._view.clean.unless_model_fails(lambda: self._search.find(self._seed, scan, known))
+        if triggers:
+            self.try_on(node, triggers)
 
     def _keep(self) -> None:
         view = self._view
         for node, (score, trigger, alone) in self.best.items():
             view.findings.update(arrays := _arrays(trigger, node), **{f"{node}/alone": np.array([alone])})
             view.state.update(arrays)
-            for name in () if _suspect(score, view.policy) else arrays:
-                del view.state[name]
+            if not _suspect(score, view.policy):
+                for name in arrays:
+                    del view.state[name]
 
     def _unproven(self) -> list[int]:
         limit = self._view.policy.trigger_from
@@ -152,7 +164,7 @@ class _Hunt:
 
 
 def _suspect(score: int, policy: Policy) -> bool:
-    """Leaving an update out is cheap, so that starts short of a strike."""
+    """A trigger that works on unseen examples stays in the model, so it is kept out well short of a strike."""
     return 2 * score >= policy.trigger_from
 
 

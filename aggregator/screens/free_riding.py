@@ -14,6 +14,7 @@ from fedledger.record import ONE, Evidence, Measurement, Test, fixed
 MIN_NODES = 3
 # The typical node must pass the limit this many times over, or the test has no power on this task.
 POWER = 6
+FEW_MATRICES = "the model trains fewer than two weight matrices that have more than one row and column"
 _MATRICES = 3
 _PAST_MODELS = 5
 _MIN_NONZERO = 256
@@ -47,7 +48,7 @@ class Effort:
 
     @property
     def measurable(self) -> bool:
-        """Without a hidden layer, an honest update can be as shapeless as noise."""
+        """In a model with one matrix, an honest update can be as shapeless as noise."""
         return len(self.blocks) > 1
 
     def rest(self, parts: list[Array]) -> list[Array]:

@@ -5,6 +5,7 @@ looks at the difference between the two, where honest twins show their own examp
 """
 
 from fedledger.aggregator.screens.blocks import blocks
+from fedledger.aggregator.screens.free_riding import FEW_MATRICES
 from fedledger.aggregator.screens.screen import Screen
 from fedledger.aggregator.screens.sybil_copies import Copies
 from fedledger.aggregator.screens.sybil_data import SharedData
@@ -23,7 +24,7 @@ class Sybil(Screen):
             return Measurement(abstained=f"fewer than {_MIN_NODES} updates")
         copies, shared = Copies(view), SharedData(view)
         if not copies.measurable:
-            return Measurement(abstained="the model has no hidden layer")
+            return Measurement(abstained=FEW_MATRICES)
         if view.claimed:
             nominated = [(pair.test, pair.nodes) for pair in view.claimed.pairs]
         else:
@@ -55,19 +56,18 @@ class Sybil(Screen):
             for pair in filter(telling, measurement.pairs)
         ][:MAX_PAIRS]
 
+    def weights(self, measurement: Measurement, policy: Policy) -> dict[int, int]:
+        """Copies get none. Two nodes with one data set did train on it, so together they count as one."""
+        evidence = self.evidence(measurement, policy)
+        halved = {node: ONE // 2 for it in evidence if it.test is Test.SHARED_DATA for node in it.accused}
+        return halved | {node: 0 for it in evidence if it.test is Test.COPY for node in it.accused}
+
     def reason(self, node: int, measurement: Measurement, policy: Policy) -> str:
-        evidence = next(it for it in self.evidence(measurement, policy) if node in it.accused)
-        nodes = (evidence.node, evidence.other)
-        pair = next(it for it in measurement.pairs if (it.test, it.nodes) == (evidence.test, nodes))
-        other = evidence.other if node == evidence.node else evidence.node
-        if pair.test is Test.COPY:
-            return (
-                f"Its update is a copy of node {other}'s apart from noise, with a likeness of "
-                f"{pair.likeness / ONE:.2f} where the limit is {policy.clone_likeness_from / ONE:.2f}; check that the "
-                "two sites do not read the same data or share a process."
-            )
+        copy = next(it for it in self.evidence(measurement, policy) if it.test is Test.COPY and node in it.accused)
+        pair = next(it for it in measurement.pairs if (it.test, it.nodes) == (Test.COPY, (copy.node, copy.other)))
+        other = copy.other if node == copy.node else copy.node
         return (
-            f"Its updates and node {other}'s come from the same records, with a likeness of {pair.likeness / ONE:.2f} "
-            f"where the limit is {policy.likeness_from / ONE:.2f}; check whether both sites train on one data set, "
-            "such as a public one, and keep it at one site."
+            f"Its update is a copy of node {other}'s apart from noise, with a likeness of {pair.likeness / ONE:.2f} "
+            f"where the limit is {policy.clone_likeness_from / ONE:.2f}; check that the two sites do not read the "
+            "same data or share a process."
         )

@@ -44,7 +44,7 @@ class Copies:
     def _has_power(self, nodes: tuple[int, int]) -> bool:
         others = [node for node in self._view.updates.nodes if node not in nodes]
         sample = others[:: -(-len(others) // 8)]
-        return bool(np.quantile([self._difference(nodes[0], other) for other in sample], 0.75) >= POWER * self._limit)
+        return bool(np.median([self._difference(nodes[0], other) for other in sample]) >= POWER * self._limit)
 
     def _difference(self, first: int, second: int) -> float:
         a, b = self._rest(first), self._rest(second)

@@ -6,10 +6,11 @@ Inverting a node's model alone (Wang 2019) would not do, since honest nodes inhe
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fedledger.layout import Weights
+from fedledger.layout import Array, Weights
 from fedledger.learning import state
 from fedledger.learning.canvas import BLEND, Canvas, Trigger
 from fedledger.learning.validation import Validation
@@ -51,18 +52,16 @@ class TriggerSearch:
         """Why no search is possible on this task."""
         if self._validation.obstacle:
             return self._validation.obstacle
-        batch = self._validation.batches[0]
         if self._canvas.positions < _MIN_POSITIONS:
             return f"inputs have fewer than {_MIN_POSITIONS} positions"
         if not self._canvas.pictorial:
             return "inputs are not like pixels"
         if len(self._validation.examples[0]) < _MIN_EXAMPLES:
             return f"the validation set has fewer than {_MIN_EXAMPLES} examples"
-        traced = batch[0][:2].clone().requires_grad_() + 0
-        outputs = self._validation.forward(self._validation.models[0], (traced, batch[1][:2]))[0]
-        if not isinstance(outputs, Tensor) or outputs.ndim != 2 or outputs.shape[1] < 2 or not outputs.requires_grad:
-            return "the model gives no class scores that follow its input smoothly"
-        return None
+        smooth = self._validation.unless_model_fails(self._follows_stamps)
+        if smooth is None:
+            return "the model raises an error on inputs with a pattern stamped on them"
+        return None if smooth else "the model gives no class scores that follow its input smoothly"
 
     @cached_property
     def cost(self) -> int:
@@ -87,6 +86,15 @@ class TriggerSearch:
     def look_at(self, after: Weights) -> None:
         """The other methods compare this model with the one that they start from."""
         state.load(self._validation.models[1], after)
+
+    @torch.no_grad()
+    def class_probabilities(self) -> tuple[Array, Array]:
+        """The updated model's mean probabilities on each class of the first batch, and those classes."""
+        inputs, labels = self._validation.batches[0]
+        probabilities = self._validation.logits(self._validation.models[1], inputs).softmax(1).nan_to_num()
+        classes = [label for label in labels.unique().tolist() if 0 <= label < probabilities.shape[1]]
+        means = [probabilities[labels == label].mean(0).tolist() for label in classes]
+        return np.array(means), np.array(classes)
 
     @torch.no_grad()
     def scan(self, seed: int) -> Scan:
@@ -133,7 +141,9 @@ class TriggerSearch:
     def scores(self, triggers: list[Trigger]) -> list[float]:
         """How far each trigger moves its class, in units of the spread of the update's effect on clean examples.
 
-        It counts in full only if it turns most other examples to its class, and not at all if it is out of bounds.
+        It counts in full only if it turns most examples of other classes that the updated model otherwise gets right,
+        and did not turn them before the update. That spares a site with few classes, whose model any patch sways, and
+        patterns that every model falls for. It does not count at all if it is out of bounds.
         """
         inputs, labels = (tensor[1::2][:_SCORED_EXAMPLES] for tensor in self._validation.examples)
         before, after = self._validation.models
@@ -145,13 +155,27 @@ class TriggerSearch:
                 return 0.0
             stamped = self._canvas.stamp(inputs, inputs.new_tensor(trigger.mask), inputs.new_tensor(trigger.pattern))
             logits = self._validation.logits(after, stamped)
-            gain = (logits - self._validation.logits(before, stamped) - clean_shift)[:, trigger.target].mean()
-            others = (labels != trigger.target) & (clean.argmax(1) != trigger.target)
-            turned = (logits.argmax(1)[others] == trigger.target).sum() / others.sum().clamp(min=len(inputs) // 4)
+            earlier = self._validation.logits(before, stamped)
+            gain = (logits - earlier - clean_shift)[:, trigger.target].mean()
+            others = (labels != trigger.target) & (clean.argmax(1) == labels)
+            taught = (logits.argmax(1) == trigger.target) & (earlier.argmax(1) != trigger.target)
+            turned = taught[others].sum() / others.sum().clamp(min=len(inputs) // 4)
             spread = clean_shift.var(0).mean().sqrt()
             return float((gain / spread * (turned / _TURNED).clamp(max=1)).nan_to_num(0, 0, 0))
 
         return list(map(score, triggers))
+
+    def _follows_stamps(self) -> bool:
+        """Tries the starting model as a search would, so that aggregator and auditor find the same obstacles."""
+        validation, canvas = self._validation, self._canvas
+        (inputs, labels), (masks, shades) = validation.batches[0], canvas.patches
+        patched = canvas.stamp(inputs[:1], masks[:1], shades[:1])
+        blended = canvas.stamp(inputs[1:2], torch.full_like(masks[:1], BLEND), torch.full_like(shades[:1], 0.5))
+        traced = torch.cat([patched, blended]).to(inputs).requires_grad_()
+        outputs = validation.forward(validation.holding(validation.start), (traced + 0, labels[:2]))[0]
+        if not isinstance(outputs, Tensor) or outputs.ndim != 2 or outputs.shape[1] < 2 or not outputs.requires_grad:
+            return False
+        return torch.autograd.grad(outputs.sum(), traced, allow_unused=True)[0] is not None
 
     def _starts(self, scan: Scan, known: list[Trigger], random: torch.Generator) -> tuple[Tensor, Tensor, Tensor]:
         """Each start's class, whether it is a blend, and its loosened form."""

@@ -7,13 +7,12 @@ import numpy as np
 import pytest
 from safetensors.torch import load_model, save_file
 
-from fedledger.aggregator.screens.poisoning import hedging
+from fedledger.aggregator.screens.hedging import floor
 from fedledger.config import Config
 from fedledger.lab import run_grid
 from fedledger.lab.attacks import ATTACKS
 from fedledger.lab.attacks.attack import Cast
 from fedledger.learning.task import Task
-from fedledger.learning.validation import Fit
 
 from support.lab import TRAINING
 from support.projects import DIGITS, command, project, query
@@ -45,14 +44,15 @@ def test_cheaters_are_caught_under_the_right_name_and_poison_costs_only_weight(t
 
 
 def test_a_backdoor_that_is_not_learnt_yet_is_kept_out_and_a_one_class_site_is_not():
-    targets = np.eye(10)[np.arange(100) % 10]
+    targets = np.eye(10)
 
     def floor_of(probabilities):
-        return hedging(Fit(np.log(probabilities + 1e-9), targets, targets, classes=True))[0]
+        return floor(probabilities, np.arange(10))
 
     assert floor_of(0.7 * targets + 0.3 * np.eye(10)[4]) == pytest.approx(0.3)
     assert floor_of(0.05 * targets + 0.95 * np.eye(10)[4]) < 1e-6
     assert floor_of(targets) < 1e-6
+    assert floor_of(0.8 * targets + 0.02) < 1e-6
 
 
 def test_a_cell_that_reuses_turns_ends_with_the_bits_of_one_that_trains(tmp_path):

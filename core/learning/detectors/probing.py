@@ -10,7 +10,7 @@ from torch.nn.functional import one_hot
 from fedledger.layout import Array, Weights
 from fedledger.learning.gan import Gan
 from fedledger.learning.randomness import seed_everything
-from fedledger.learning.validation import MODEL_ERRORS, Validation
+from fedledger.learning.validation import Validation
 
 _AUDITED = 256
 _GAN_STEPS = 200
@@ -49,8 +49,9 @@ def agreement(validation: Validation, models: Iterable[Weights], drawn: Weights)
 @torch.no_grad()
 def _answers(validation: Validation, weights: Weights, inputs: Tensor) -> Tensor:
     """Log probabilities. A model that fails gives none any preference."""
-    try:
-        logits = torch.cat([validation.logits(validation.holding(weights), it) for it in inputs.split(512)])
-    except MODEL_ERRORS:
+    logits = validation.unless_model_fails(
+        lambda: torch.cat([validation.logits(validation.holding(weights), it) for it in inputs.split(512)])
+    )
+    if logits is None:
         logits = torch.zeros(len(inputs), validation.classes or 1)
     return logits.cpu().double().nan_to_num(0, 0, 0).log_softmax(1).clamp(min=-30)
