@@ -3,11 +3,13 @@
 import re
 import threading
 import time
-from collections import OrderedDict
+from pathlib import Path
 
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
+from fedledger.aggregator.nonces import Nonces
+from fedledger.contracts import access
 from fedledger.contracts.folding import NodeTrail
 from fedledger.contracts.trail import Trail
 from fedledger.document import from_hex
@@ -20,22 +22,22 @@ _AUTHORIZATION = re.compile(r"Fedledger ([0-9]{1,12}) (0x[0-9a-f]{64}) (0x[0-9a-
 
 
 class Gate:
-    def __init__(self, trail: Trail) -> None:
+    """Authenticates the requests to the aggregator's server. `nonces` is the file that remembers recent ones."""
+
+    def __init__(self, trail: Trail, nonces: Path) -> None:
         self._trail = trail
-        self._nonces: OrderedDict[str, float] = OrderedDict()
+        self._nonces = Nonces(nonces, 2 * CLOCK_SKEW_SECONDS)
         self._busy_until: dict[str, float] = {}
         self._looked_for_stranger = 0.0
         self._lock = threading.Lock()
-        # Nonces are forgotten at a restart, so nothing signed before it is taken.
-        self._started = int(time.time())
 
     def node(self, request: Request, in_good_standing: bool = True) -> NodeTrail:
         if node := self._trail.node_at.get(self.caller(request, in_good_standing)):
             return node
         raise HTTPException(403, "only a node may ask this")
 
-    def require_insider(self, caller: str) -> None:
-        if not self._trail.is_insider(caller):
+    def require_official(self, caller: str) -> None:
+        if not access.is_official(self._trail, caller):
             raise HTTPException(403, "only the aggregator and the auditors may read this")
 
     def caller(self, request: Request, in_good_standing: bool = True) -> str:
@@ -45,8 +47,6 @@ class Gate:
         signed, now = int(match[1]), time.time()
         if abs(signed - now) > CLOCK_SKEW_SECONDS:
             raise HTTPException(401, f"the request's time is over {CLOCK_SKEW_SECONDS} s off; set the clock")
-        if signed < self._started:
-            raise HTTPException(503, "the request was signed before this server started; send a new one")
         line = f"{request.method} {request.url.path}"
         caller = trail.federation.domain.request(line, signed, from_hex(match[2])).signer(from_hex(match[3])) or ""
         if not self._known(caller) and now - self._looked_for_stranger > _STRANGERS_REFRESH_SECONDS:
@@ -62,18 +62,15 @@ class Gate:
 
     def _known(self, caller: str) -> bool:
         trail = self._trail
-        return caller in trail.node_at or trail.is_insider(caller) or caller == trail.federation.owner
+        return caller in trail.node_at or caller == trail.federation.owner or access.is_official(trail, caller)
 
     def _count(self, caller: str, nonce: str, now: float) -> None:
         """An auditor's replay reads every file, so it has no limit."""
         with self._lock:
-            while self._nonces and next(iter(self._nonces.values())) < now - 2 * CLOCK_SKEW_SECONDS:
-                self._nonces.popitem(last=False)
-            if nonce in self._nonces:
-                raise HTTPException(401, "this request has been used before")
-            if not self._trail.is_insider(caller):
+            if caller != self._trail.aggregator and caller not in self._trail.approvals:
                 until = max(now, self._busy_until.get(caller, 0)) + 1 / REQUESTS_PER_SECOND
                 if until > now + BURST / REQUESTS_PER_SECOND:
                     raise HTTPException(429, f"over {REQUESTS_PER_SECOND} requests a second", {"Retry-After": "1"})
                 self._busy_until[caller] = until
-            self._nonces[nonce] = now
+            if not self._nonces.use(nonce, now):
+                raise HTTPException(401, "this request has been used before")

@@ -8,13 +8,9 @@ from fedledger.answer import Answer, Slot
 from fedledger.contracts.archive import Archive
 from fedledger.contracts.folding import NodeTrail, RoundTrail
 from fedledger.contracts.values import Status
-from fedledger.errors import Failure
+from fedledger.errors import NotWanted
 from fedledger.folder import Folder
 from fedledger.store import round_file, update_file
-
-
-class NotWanted(Failure):
-    """A well-formed answer that this round cannot take."""
 
 
 class Inbox:

@@ -1,14 +1,15 @@
 """The round loop. It keeps nothing that it cannot read again from the chain and its folder."""
 
 import logging
-import time
 from collections.abc import Callable
+from typing import NoReturn
 
 from eth_account.signers.local import LocalAccount
 
 from fedledger import store
 from fedledger.aggregator import space
-from fedledger.aggregator.accusing import report_conflicts, reveal_streaks
+from fedledger.aggregator.abstentions import count_abstentions
+from fedledger.aggregator.accusing import report_conflicts, reveal_streaks, withhold_pay
 from fedledger.aggregator.board import Board
 from fedledger.aggregator.defence import Defence
 from fedledger.aggregator.hiding import Ask, Hiding
@@ -16,15 +17,16 @@ from fedledger.aggregator.inbox import Inbox
 from fedledger.aggregator.step import Attendance, Judgement, Step, restored
 from fedledger.aggregator.tensorboard import Scalars
 from fedledger.answer import hidden_updates, notes_of
-from fedledger.contracts import polls
+from fedledger.contracts import polls, selection
 from fedledger.contracts.archive import Archive
 from fedledger.contracts.federation import Reverted
 from fedledger.contracts.folding import RoundTrail
-from fedledger.contracts.membership import undo_void_penalties
+from fedledger.contracts.membership import undo_void_rounds
+from fedledger.contracts.signed_state import HANDED_OVER, sign_state
 from fedledger.contracts.trail import Trail
-from fedledger.contracts.values import Outcome, SealedEvidence, Status
-from fedledger.document import NO_HASH, sha256, to_hex
-from fedledger.errors import BadInput, Failure, Stalled
+from fedledger.contracts.values import Outcome, Place, SealedEvidence, Status
+from fedledger.document import NO_HASH, from_hex, sha256, to_hex
+from fedledger.errors import BadInput, Failure, Stalled, Unreachable
 from fedledger.exact.aggregate import Aggregate
 from fedledger.exact.step import next_model
 from fedledger.folder import Deployment, Folder
@@ -35,21 +37,33 @@ from fedledger.learning.validation import Validation, validation_hash
 from fedledger.model import encode_weights, model_hash, read_weights
 from fedledger.notebook import Notebook
 from fedledger.progress import Progress
-from fedledger.record import Entry, Kernel, Part, Recipe, Reports, RoundRecord, Workings
-from fedledger.seeds import Secrets, derive
+from fedledger.protocol import PROTOCOL, require_current
+from fedledger.record import Abstentions, Entry, Kernel, Part, Recipe, Reports, RoundRecord, Workings
+from fedledger.seeds import RoundSeeds, Secrets, derive
+from fedledger.wire.patience import Poller
 
 log = logging.getLogger(__name__)
 
-# After this many rounds in a row that change nothing, going on would only use up the agreed rounds.
+# After this many rounds in a row that change nothing, the aggregator stops and says why.
 MAX_SKIPPED = 3
-POLL_SECONDS = 0.2
-_OVERTAKEN = ("EntriesDifferFromCommitments", "WrongPhase", "NotBonded", "OnlyAggregator")
+_OVERTAKEN = (
+    "CannotCommit",
+    "EntriesDifferFromCommitments",
+    "NotBonded",
+    "OnlyAggregator",
+    "VoidScoresRemain",
+    "WrongPhase",
+)
 
 
 class Aggregator:
+    """Opens each round, combines its updates and records the result on chain."""
+
     scalars: Scalars | None = None
 
     def __init__(self, task: Task, trail: Trail, folder: Folder, key: LocalAccount) -> None:
+        if not trail.finished:
+            require_current(trail.federation.protocol, "going on with it")
         trail.require_aggregator(key.address)
         self.task = task
         self.trail = trail
@@ -63,8 +77,8 @@ class Aggregator:
         if not trail.rounds and folder.secrets() is None:
             folder.keep_secrets(Secrets.generate())
         if (secrets := folder.secrets()) is None:
-            raise BadInput(f"{folder.private} has lost secrets.json; restore it, or ask an auditor for its copy")
-        self.secrets = secrets
+            raise BadInput(f"{folder.private} has lost secrets.json; restore it from a backup")
+        self._secrets = secrets
         self.folder = folder
         self._key = key
         self.step = Step(agreement, Defence.of(agreement.terms, task.config.path.parent))
@@ -77,12 +91,26 @@ class Aggregator:
             self.trail.federation.send(self._key, "postBond", value=self.trail.federation.terms.bond)
             self.trail.refresh()
 
+    def seeds(self, round: RoundTrail) -> RoundSeeds:
+        """The secret seeds of a round that has been opened."""
+        return self._secrets.of_round(round.number, self.trail.appointment_at(round.basis))
+
+    def signed_state(self, round: int) -> bytes:
+        """What a round carried into the next, for an auditor whose replay starts there."""
+        if not self.folder.state(round).is_file():
+            raise store.NotStored(f"the state after round {round}")
+        return sign_state(self.trail, self._key, HANDED_OVER, round, self._state(round))
+
     def run(self, gather: Callable[[RoundTrail], None], progress: Progress, ask: Ask | None = None) -> None:
         """`gather` returns once every selected node's answer is in the inbox, or its deadline has passed.
 
         `ask` carries the stages of hiding, if the parties do not fetch them from the board.
         """
         trail, skipped = self.trail, 0
+        if trail.federation.protocol < PROTOCOL and trail.finished:
+            # Its files are still served to members and auditors.
+            return
+        require_current(trail.federation.protocol, "going on with it")
         if not trail.rounds:
             space.announce(self.archive.agreement, self.archive.frozen, self.folder)
         hiding = Hiding(self.archive, Notebook(self.folder.private / "stages"), ask or self.board.ask)
@@ -91,21 +119,28 @@ class Aggregator:
             if trail.aggregator != self._key.address:
                 raise Failure(f"the owner has made {trail.aggregator} the aggregator; hand this folder over to it")
             self._wrap_up()
-            progress("Training", len(trail.line), trail.extended_to or self.archive.agreement.terms.rounds)
+            progress("Training", trail.trained_rounds, trail.extended_to or self.archive.agreement.terms.rounds)
             if trail.finished:
                 return
             if not trail.bonded:
-                raise Failure("a round was overturned and the bond is lost; starting again posts a new one")
+                lost = trail.bonds.get(trail.aggregator) is Place.POOL
+                cause = "a round was overturned and the bond is lost" if lost else "the bond has been withdrawn"
+                raise Failure(f"{cause}; starting again posts a new one")
             if skipped >= MAX_SKIPPED:
-                raise Stalled(
+                self._halt(
                     f"the last {skipped} rounds had no quorum or no usable update; mend the nodes that missed them "
                     "or abstained, then start again to resume"
                 )
             seen = trail.block
             try:
-                if round := trail.open_round or self._open():
+                round = trail.open_round or self._open()
+                if round:
                     hiding.prepare(round)
-                    (self.await_answers if self.inbox.closed(round) else gather)(round)
+                    if not self.inbox.closed(round):
+                        gather(round)
+                    self.inbox.close(round)
+                    # Closing drops any answer that differs from its commitment on chain; the deadline then applies.
+                    self.await_answers(round)
                     seen = trail.block
                     if round is trail.open_round:
                         skipped = skipped + 1 if self._finalise(round, hiding) is Kernel.SKIPPED else 0
@@ -117,28 +152,53 @@ class Aggregator:
 
     def await_answers(self, round: RoundTrail) -> None:
         """The contract takes a round with answers missing only after its deadline."""
-        trail = self.trail
-        while round is trail.open_round and len(self.inbox.answers(round)) < len(round.selected):
-            if trail.federation.connection.now() >= round.deadline:
+        trail, poller = self.trail, Poller(longest=5.0)
+        while round is trail.open_round:
+            answered = len(self.inbox.answers(round))
+            if answered == len(round.selected) or trail.federation.connection.reached(self._key, round.deadline):
                 break
-            time.sleep(POLL_SECONDS)
+            poller.wait((answered, trail.changes))
             trail.refresh()
         trail.refresh()
+
+    def _halt(self, reason: str) -> NoReturn:
+        """Stops, and puts the reason on chain for the nodes and the queries."""
+        if self.trail.halted != reason:
+            self.trail.federation.send(self._key, "halt", reason)
+            self.trail.refresh()
+        raise Stalled(reason)
 
     def _open(self) -> RoundTrail | None:
         trail, terms = self.trail, self.archive.agreement.terms
         number, basis = len(trail.rounds) + 1, trail.block
-        selected = trail.draw(self.secrets.seed("sampling", number), number, basis, terms.round_size)
-        active = min(terms.round_size, sum(node.status is Status.ACTIVE for node in trail.nodes))
-        if active < terms.quorum_of(active):
-            raise Failure(f"only {active} nodes are active, too few for a quorum; admit more, then start again")
-        if len(selected) < terms.quorum_of(active):
+        active = [node for node in trail.nodes if node.status is Status.ACTIVE]
+        quorum = terms.quorum_of(min(terms.round_size, len(active)))
+        if len(active) < quorum:
+            self._halt(f"only {len(active)} nodes are active, too few for a quorum; admit more, then start again")
+        if sum(selection.has_budget(trail, terms, node, number) for node in active) < quorum:
             log.warning("the privacy budget is spent after round %d", number - 1)
             trail.federation.send(self._key, "finish")
             return None
-        trail.federation.open_round(self._key, number, basis, self.secrets.hashes(number), selected)
+        seeds = self._new_seeds(number)
+        selected = selection.draw(trail, terms, number, basis, seeds)
+        if len(selected) < quorum:
+            raise Unreachable(
+                f"{len(selection.consenting(trail, basis))} of {len(active)} nodes have accepted the new officials; "
+                "each does so with `fedledger node --accept-auditors`"
+            )
+        trail.federation.open_round(self._key, number, basis, seeds.hashes(PROTOCOL), selected)
         trail.refresh()
         return trail.open_round
+
+    def _new_seeds(self, number: int) -> RoundSeeds:
+        """The seeds of the round that is about to be opened. In a deployment, new officials bring new secrets."""
+        appointment = self.trail.appointment
+        if selection.is_public(self.trail):
+            secrets = self._secrets.with_tenure(appointment, bytes(self._key.key))
+            if secrets != self._secrets:
+                self.folder.keep_secrets(secrets)
+                self._secrets = secrets
+        return self._secrets.of_round(number, appointment)
 
     def _finalise(self, round: RoundTrail, hiding: Hiding) -> Kernel:
         number, step, agreement = round.number, self.step, self.archive.agreement
@@ -151,18 +211,21 @@ class Aggregator:
         attendance = Attendance(
             len(round.selected), direct | signed, frozenset(answers), frozenset(hidden), total, notes_of(answers)
         )
-        view = step.view(number, updates, self.archive, self._validation, self.secrets)
-        judgement = step.judge(view, state := self._state(round.parent))
+        seeds, state = self.seeds(round), self._state(round.parent)
+        view = step.view(number, updates, self.archive, self._validation, seeds)
+        judgement = step.judge(view, state)
         judgement.findings.update(transcript)
         view = step.masked(view, judgement.findings)
         recipe = step.recipe(view.updates, attendance, judgement.measurements)
-        aggregate, carried = step.combined(view, attendance, recipe, self.secrets.seed("noise", number), state)
+        aggregate, carried = step.combined(view, attendance, recipe, from_hex(seeds.noise), state)
         judgement.state.update(carried)
         entries, evidence = step.entries(updates, attendance, recipe), step.evidence(judgement.measurements)
+        abstentions, counts = count_abstentions(agreement, self.archive, number, entries, updates.nodes, state)
+        judgement.state.update(counts)
         reports = step.reports(attendance, entries)
         weights = restored(self.archive, number, reports) or next_model(view.model, aggregate)
         poll = polls.post(self.trail, self._key, number, attendance.notes) if reports.votes else None
-        salt = to_hex(derive(self.secrets.seed("screens", number), "salt"))
+        salt = to_hex(derive(from_hex(seeds.screens), "salt"))
         private = agreement.mechanism is not None
         outcome = Outcome(
             round=number,
@@ -171,17 +234,20 @@ class Aggregator:
             epsilon=self._epsilon(number, entries),
             aggregate_root=aggregate.root,
             model_hash=model_hash(agreement.layout, weights),
-            record_hash=self._write(number, salt, judgement, recipe, aggregate, weights, reports, poll),
-            evidence_root=SealedEvidence(number, salt, evidence).root if private else NO_HASH,
+            record_hash=self._write(number, salt, judgement, recipe, abstentions, aggregate, weights, reports, poll),
+            evidence_root=SealedEvidence(number, salt, evidence, abstentions).root if private else NO_HASH,
         )
-        relayed = [answers[node].signature for node in sorted(answers.keys() - direct.keys())]
+        relayed = {node: answers[node].signature for node in answers.keys() - direct.keys()}
         self.trail.federation.finalise(self._key, outcome, entries, relayed, [] if private else evidence)
         return recipe.kernel
 
     def _epsilon(self, round: int, entries: list[Entry]) -> int:
         spent = self.archive.spent(round, {entry.node for entry in entries if entry.part is Part.INCLUDED})
+        budget = self.trail.federation.terms.epsilon
         # This machine may round the budget's last millionth the other way than the owner's did.
-        return min(spent, self.trail.federation.terms.epsilon)
+        if spent > budget + 1:
+            raise Failure(f"round {round} would spend more than the privacy budget, so it is not published")
+        return min(spent, budget)
 
     def _write(
         self,
@@ -189,6 +255,7 @@ class Aggregator:
         salt: str,
         judgement: Judgement,
         recipe: Recipe,
+        abstentions: list[Abstentions],
         aggregate: Aggregate,
         weights: Weights,
         reports: Reports,
@@ -203,7 +270,13 @@ class Aggregator:
         self.folder.write(self.folder.state(round), encode_weights(judgement.state))
         self.folder.store.remove(store.round_file(round, store.FINDINGS))
         findings = write(store.FINDINGS, encode_weights(judgement.findings)) if judgement.findings else None
-        workings = Workings(salt=salt, measurements=judgement.measurements, recipe=recipe, findings_file=findings)
+        workings = Workings(
+            salt=salt,
+            measurements=judgement.measurements,
+            recipe=recipe,
+            findings_file=findings,
+            abstentions=abstentions,
+        )
         record = RoundRecord(
             round=round,
             model_file=write(store.MODEL, encode_weights(weights)),
@@ -221,11 +294,12 @@ class Aggregator:
         for round in trail.rounds[trail.tip :]:
             if round.void:
                 folder.set_aside(round.number)
-        undo_void_penalties(trail, self._key)
+        undo_void_rounds(trail, self._key)
         if trail.federation.terms.penalties:
             report_conflicts(trail, self._key, self.inbox.conflicts)
             if self.archive.agreement.mechanism and trail.tip:
                 reveal_streaks(self.archive, self._key, self.step)
+                withhold_pay(self.archive, self._key, self.step)
         folder.write(folder.model, self.archive.model_file(trail.tip))
         if self.scalars:
             self.scalars.write(self.archive)

@@ -15,12 +15,13 @@ from starlette.routing import Route
 from fedledger import store
 from fedledger.accounting import MICRO
 from fedledger.aggregator.gate import Gate
-from fedledger.aggregator.inbox import NotWanted
 from fedledger.aggregator.loop import Aggregator
 from fedledger.aggregator.uploads import Uploads
+from fedledger.contracts import access
+from fedledger.contracts.folding import RoundTrail
 from fedledger.contracts.values import Status
 from fedledger.document import to_hex
-from fedledger.errors import Malformed, Unreachable
+from fedledger.errors import Malformed, NotWanted, Unreachable
 from fedledger.hiding.stages import HOLDER, largest_answer, largest_reply
 from fedledger.wire.client import PIECE
 from fedledger.wire.monitoring import monitoring
@@ -28,18 +29,20 @@ from fedledger.wire.server import read_body, require_length
 
 log = logging.getLogger(__name__)
 
-_ROUND_FILE = re.compile(r"rounds/([0-9]{5})/([a-z]+\.[a-z]+|updates/[0-9]{1,6}\.update)")
+_ROUND_FILE = re.compile(r"rounds/([0-9]{5})/([a-z]+\.[a-z]+|updates/([0-9]{1,6})\.update)")
 _RANGE = re.compile(r"bytes=([0-9]{1,15})-")
 _STATUS = {store.NotStored: 404, NotWanted: 409, Malformed: 400, ClientDisconnect: 400, Unreachable: 503, OSError: 507}
 _ANSWERS_IN_MEMORY = 2
 
 
 class Server:
+    """The routes of the aggregator's HTTP API."""
+
     def __init__(self, aggregator: Aggregator) -> None:
         self._aggregator = aggregator
         self._board = aggregator.board
         self._trail = aggregator.trail
-        self._gate = Gate(aggregator.trail)
+        self._gate = Gate(aggregator.trail, aggregator.folder.private / "nonces.sqlite")
         self._uploads = Uploads(aggregator.folder.staging)
         self._checking = asyncio.Semaphore(_ANSWERS_IN_MEMORY)
 
@@ -63,7 +66,8 @@ class Server:
             Route("/store/{name:path}", self._file),
             Route("/names", self._names),
             Route("/trigger", self._trigger),
-            Route("/secrets", self._secrets),
+            Route("/rounds/{round:int}/seeds", self._seeds),
+            Route("/rounds/{round:int}/state", self._state),
             Route("/rounds/{round:int}/answer", self._has_answer),
             Route("/rounds/{round:int}/uploads/{name}", self._held),
             Route("/rounds/{round:int}/uploads/{name}/{offset:int}", self._upload, methods=["PUT"]),
@@ -75,17 +79,7 @@ class Server:
 
     def _file(self, request: Request) -> Response:
         caller, name = self._gate.caller(request), request.path_params["name"]
-        if name == store.PRUNED:
-            self._gate.require_insider(caller)
-        elif name not in (store.AGREEMENT, store.FROZEN):
-            match = _ROUND_FILE.fullmatch(name)
-            if not match:
-                raise store.NotStored(name)
-            if match[2] not in (store.MODEL, store.RECORD):
-                self._gate.require_insider(caller)
-            if not self._finalised(int(match[1])):
-                # Not "missing": an auditor that waits for fewer confirmations would take that for withholding.
-                raise HTTPException(503, f"round {int(match[1])} is not finalised and confirmed yet")
+        self._require_readable(caller, name)
         file, wanted = self._aggregator.folder.store.open(name), _RANGE.fullmatch(request.headers.get("range", ""))
         size = file.seek(0, 2)
         start = file.seek(min(size, int(wanted[1])) if wanted else 0)
@@ -98,16 +92,60 @@ class Server:
         headers |= {"Content-Range": f"bytes {start}-{size - 1}/{size}"} if start else {}
         return StreamingResponse(pieces(), 206 if start else 200, headers, "application/octet-stream")
 
-    def _finalised(self, round: int) -> bool:
-        return round == 0 or any(it.outcome for it in self._trail.rounds[round - 1 : round])
+    def _require_readable(self, caller: str, name: str) -> None:
+        if name in (store.AGREEMENT, store.FROZEN, store.round_file(0, store.MODEL)):
+            return
+        if name == store.PRUNED:
+            self._require_replaying(caller)
+            return
+        match = _ROUND_FILE.fullmatch(name)
+        if not match or not int(match[1]):
+            raise store.NotStored(name)
+        trail = self._trail
+        if match[2] in (store.MODEL, store.RECORD):
+            round = self._finalised(int(match[1]))
+            member = caller in trail.node_at or caller in (trail.aggregator, trail.federation.owner)
+            if not member and access.is_after_their_time(trail, caller, round):
+                raise HTTPException(403, f"round {round.number} was opened after this auditor was replaced")
+        elif match[3]:
+            self._gate.require_official(caller)
+            if not access.may_read_update(trail, caller, self._finalised(int(match[1])), int(match[3])):
+                raise HTTPException(403, f"node {match[3]} has not accepted this auditor for that round")
+        else:
+            self._readable_round(caller, int(match[1]))
+
+    def _finalised(self, number: int) -> RoundTrail:
+        rounds = self._trail.rounds
+        if not 1 <= number <= len(rounds) or rounds[number - 1].outcome is None:
+            raise HTTPException(503, f"round {number} is not finalised and confirmed yet")
+        return rounds[number - 1]
+
+    def _readable_round(self, caller: str, number: int) -> RoundTrail:
+        self._gate.require_official(caller)
+        round = self._finalised(number)
+        if not access.may_read_round(self._trail, caller, round):
+            raise HTTPException(403, f"not every node of round {number} has accepted this auditor for it")
+        return round
+
+    def _require_replaying(self, caller: str, after: int = 0) -> None:
+        """The state that rounds carry over goes only to an official who may replay a round that starts from it."""
+        self._gate.require_official(caller)
+        later = (round for round in reversed(self._trail.line) if round.number > after)
+        if self._trail.line and not any(access.may_read_round(self._trail, caller, round) for round in later):
+            raise HTTPException(403, "the nodes have not accepted this auditor for any later round")
 
     def _names(self, request: Request) -> Response:
-        self._gate.require_insider(self._gate.caller(request))
+        self._gate.require_official(self._gate.caller(request))
         return JSONResponse(list(self._aggregator.folder.store.names()))
 
-    def _secrets(self, request: Request) -> Response:
-        self._gate.require_insider(self._gate.caller(request))
-        return Response(self._aggregator.secrets.encode(), media_type="application/json")
+    def _seeds(self, request: Request) -> Response:
+        round = self._readable_round(self._gate.caller(request), request.path_params["round"])
+        return Response(self._aggregator.seeds(round).encode(), media_type="application/json")
+
+    def _state(self, request: Request) -> Response:
+        round = self._finalised(request.path_params["round"])
+        self._require_replaying(self._gate.caller(request), after=round.number)
+        return Response(self._aggregator.signed_state(round.number), media_type="application/octet-stream")
 
     def _trigger(self, request: Request) -> Response:
         node = self._gate.node(request, in_good_standing=False)

@@ -2,17 +2,18 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 from eth_account.signers.local import LocalAccount
 
-from fedledger.aggregator.loop import POLL_SECONDS, Aggregator
+from fedledger.aggregator.loop import Aggregator
 from fedledger.aggregator.server import Server
+from fedledger.contracts import selection
 from fedledger.contracts.values import Status
-from fedledger.errors import BadInput, Unreachable
+from fedledger.errors import BadInput
 from fedledger.progress import Progress, silent
 from fedledger.wire.addresses import require_safe
-from fedledger.wire.patience import patiently
+from fedledger.wire.patience import Poller, patiently
 from fedledger.wire.server import Listener, serve
 
 
@@ -38,24 +39,26 @@ def run_rounds(aggregator: Aggregator, progress: Progress) -> None:
 
 def await_overturn(aggregator: Aggregator) -> None:
     """An overturn, an extension or a reorganisation opens a finished run again."""
+    trail, poller = aggregator.trail, Poller(shortest=1.0)
     while True:
-        with suppress(Unreachable):
-            aggregator.trail.refresh()
-        if not aggregator.trail.finished:
+        patiently(trail.refresh)
+        if not trail.finished:
             run_rounds(aggregator, silent)
-        time.sleep(1)
+        poller.wait(trail.changes)
 
 
 def _await_nodes(aggregator: Aggregator, progress: Progress) -> None:
-    """Round 1 opens once all nodes have joined, or one deadline after a quorum of them had."""
+    """Waits for the nodes to join, or to accept new officials: for all, or for one deadline after a quorum has."""
     trail, terms = aggregator.trail, aggregator.archive.agreement.terms
-    short_at = time.monotonic()
-    while not trail.rounds:
-        trail.refresh()
-        active = sum(node.status is Status.ACTIVE for node in trail.nodes)
-        progress("Waiting for nodes", active, terms.nodes)
-        if active < terms.quorum_of(terms.round_size):
+    short_at, poller = time.monotonic(), Poller(longest=5.0)
+    trail.refresh()
+    while not trail.finished and (not trail.rounds or trail.rounds[-1].appointment < trail.appointment):
+        ready = len(selection.consenting(trail, trail.block))
+        expected = sum(node.status is Status.ACTIVE for node in trail.nodes) if trail.rounds else terms.nodes
+        progress("Waiting for nodes", ready, expected)
+        if ready < terms.quorum_of(min(terms.round_size, expected)):
             short_at = time.monotonic()
-        if active == terms.nodes or time.monotonic() - short_at >= terms.deadline_seconds:
+        if ready == expected or time.monotonic() - short_at >= terms.deadline_seconds:
             return
-        time.sleep(POLL_SECONDS)
+        poller.wait(trail.changes)
+        trail.refresh()

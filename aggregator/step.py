@@ -11,14 +11,14 @@ from fedledger.aggregator.reports import reports, size_weight
 from fedledger.aggregator.screens import sparse_mask
 from fedledger.aggregator.view import History, RoundView, within
 from fedledger.agreement import Agreement
-from fedledger.document import to_hex
+from fedledger.document import from_hex, to_hex
 from fedledger.exact.aggregate import Aggregate, combine, noisy_mean, private_clips
 from fedledger.exact.threads import one_blas_thread
 from fedledger.hiding.grid import Total
 from fedledger.layout import Array, Layout, Weights
 from fedledger.notes import Notes
-from fedledger.record import ONE, Entry, Evidence, Kernel, Measurement, Offence, Part, Recipe, Reports
-from fedledger.seeds import Secrets, derive
+from fedledger.record import MAX_EVIDENCE, ONE, Entry, Evidence, Kernel, Measurement, Offence, Part, Recipe, Reports
+from fedledger.seeds import RoundSeeds, derive
 from fedledger.update import Update, Updates
 
 if TYPE_CHECKING:
@@ -55,10 +55,10 @@ class Step:
     defence: Defence
 
     def view(
-        self, round: int, updates: Updates, history: History, validation: "Validation | None", secrets: Secrets | None
+        self, round: int, updates: Updates, history: History, validation: "Validation | None", seeds: RoundSeeds | None
     ) -> RoundView:
-        """Without `secrets` the view serves the built-in rules, and no screen."""
-        seed, key = (secrets.seed("screens", round), secrets.sketch_key) if secrets else (b"", b"")
+        """Without `seeds` the view serves the built-in rules, and no screen."""
+        seed, key = (from_hex(seeds.screens), from_hex(seeds.sketch)) if seeds else (b"", b"")
         return RoundView(round, updates, history, validation, self.agreement.policy, seed, key)
 
     def judge(self, view: RoundView, state: Weights, claimed: Judgement | None = None) -> Judgement:
@@ -97,10 +97,12 @@ class Step:
         return replace(view, updates=view.updates.within(self.mask(view.updates.layout, findings)), findings=findings)
 
     def evidence(self, measurements: dict[str, Measurement]) -> list[Evidence]:
-        """The limits are calibrated on plain updates, so blurred ones cost stake only where no noise could mislead."""
+        """What the contract is told. The limits are calibrated on plain updates, so where honest nodes add noise,
+        only what no noise could explain counts."""
         policy, screens = self.agreement.policy, self.defence.screens
         found = chain.from_iterable(screens[name].evidence(measurements[name], policy) for name in screens)
-        return [it for it in found if it.certain or not self.agreement.terms.blurred]
+        counted = [it for it in found if it.certain or not self.agreement.terms.blurred]
+        return counted if self.agreement.mechanism else counted[:MAX_EVIDENCE]
 
     def streak(
         self, node: int, offence: Offence, turns: list[int], evidence: Callable[[int], list[Evidence]]

@@ -10,30 +10,38 @@ from fedledger.aggregator.view import RoundView
 from fedledger.answer import Answer, hidden_updates, notes_of
 from fedledger.auditor.holding import KeyHolder
 from fedledger.auditor.target import Target
-from fedledger.auditor.verdict import PRUNED
+from fedledger.auditor.verdict import NOT_ACCEPTED, PRUNED
 from fedledger.config import Config
+from fedledger.contracts import access
 from fedledger.contracts.archive import Archive
 from fedledger.contracts.folding import RoundTrail
 from fedledger.contracts.pruning import Pruned
+from fedledger.contracts.signed_state import HANDED_OVER, open_signed_state
 from fedledger.contracts.trail import Trail
 from fedledger.contracts.values import Outcome
-from fedledger.document import NO_HASH
-from fedledger.errors import Failure
+from fedledger.document import NO_HASH, from_hex
+from fedledger.errors import Corrupted, Failure, Malformed
 from fedledger.exact.aggregate import Aggregate
 from fedledger.hiding.grid import Total
 from fedledger.hiding.unmasking import Transcript
 from fedledger.layout import Weights
+from fedledger.protocol import EARLIER_RELEASES, PROTOCOL
 from fedledger.record import Evidence, Kernel, Part, Reports, Workings
-from fedledger.seeds import Secrets
-from fedledger.store import update_file
+from fedledger.seeds import RoundSeeds
+from fedledger.store import NotStored, update_file
 from fedledger.update import Updates
+from fedledger.wire.client import AggregatorClient
 
 if TYPE_CHECKING:
     from fedledger.learning.validation import Validation
 
 
 class Skipped(Exception):
-    pass
+    """A check cannot run, for the reason given. That is no fault, and no pass."""
+
+
+class Lacking(Skipped):
+    """A check cannot run for want of something that the caller could supply."""
 
 
 def require(condition: object, fault: str) -> None:
@@ -42,6 +50,8 @@ def require(condition: object, fault: str) -> None:
 
 
 class Audit:
+    """One federation, as far as the caller may read it."""
+
     def __init__(
         self,
         target: Target,
@@ -61,25 +71,74 @@ class Audit:
     def archive(self) -> Archive:
         if archive := self.target.archive(self.trail):
             return archive
-        raise Skipped("needs a member's key")
+        raise Lacking("needs a member's key")
 
     @property
     def inner_archive(self) -> Archive:
         """For the files that only the aggregator and auditors may read."""
         if not self.target.reads_updates(self.trail):
-            raise Skipped("needs an auditor's key")
+            raise Lacking("needs an auditor's key")
         return self.archive
 
     @cached_property
-    def secrets(self) -> Secrets:
-        if secrets := self.target.secrets(self.trail):
-            return secrets
-        raise Skipped("needs an auditor's secrets")
+    def closed_through(self) -> int:
+        """The last round that the caller may not read, since a node of it has not accepted this auditor."""
+        key = self.target.key
+        return 0 if self.target.folder or key is None else access.closed_through(self.trail, key.address)
+
+    def require_open(self, round: int) -> Archive:
+        """The archive, for the files of a round that only officials may read."""
+        archive = self.inner_archive
+        if round <= self.closed_through:
+            raise Skipped(NOT_ACCEPTED)
+        if not self.target.reads_round(self.trail, self.trail.rounds[round - 1]):
+            raise Skipped("this auditor was replaced before the later rounds")
+        return archive
+
+    def seeds(self, round: RoundTrail) -> RoundSeeds:
+        """A round's secret seeds, once they are known to be those whose hashes are on chain."""
+        source, protocol = self.require_open(round.number).source, self.trail.federation.protocol
+        if isinstance(source, AggregatorClient):
+            try:
+                seeds = source.seeds(round.number)
+            except Malformed as error:
+                raise Corrupted(str(error)) from None
+            except NotStored:
+                if protocol == PROTOCOL:
+                    raise
+                raise Lacking("needs the aggregator's folder, or an aggregator of this release") from None
+        else:
+            assert self.target.folder
+            secrets = self.target.folder.secrets()
+            if secrets is None:
+                raise Lacking("needs an auditor's secrets")
+            seeds = secrets.of_round(round.number, self.trail.appointment_at(round.basis))
+        if seeds.hashes(protocol) != round.seeds:
+            raise Corrupted("the seeds are not those whose hashes are on chain")
+        return seeds
+
+    def state_after(self, round: int) -> Weights:
+        """What the last round that was judged carried into the next. If the caller may not read it, the aggregator
+        vouches for it."""
+        source = self.archive.source
+        if not 0 < round <= self.closed_through or not isinstance(source, AggregatorClient):
+            return self.state
+        name = f"the state after round {round}"
+        signed_for, state = open_signed_state(self.trail, source.signed_state(round), HANDED_OVER, name)
+        if signed_for != round:
+            raise Corrupted(f"{name} is that of round {signed_for}")
+        return state
+
+    def require_own_screens(self) -> None:
+        """Skips a check that rests on screens of another protocol version. Only that version's release has them."""
+        protocol = self.trail.federation.protocol
+        if protocol != PROTOCOL and self.step.defence.screens:
+            raise Skipped(f"needs the screens of protocol version {protocol}; {EARLIER_RELEASES[protocol]} runs them")
 
     @property
     def config(self) -> Config:
         if self._config is None:
-            raise Skipped("needs the auditor's own copy of the config and task; give --config")
+            raise Lacking("needs the auditor's own copy of the config and task; give --config")
         return self._config
 
     @cached_property
@@ -110,15 +169,21 @@ class Audit:
 
     @cached_property
     def pruned(self) -> Pruned:
-        return Pruned.of(self.trail, self.inner_archive.source)
+        archive = self.inner_archive
+        if self.trail.line and not any(self.target.reads_round(self.trail, round) for round in self.trail.line):
+            raise Skipped(NOT_ACCEPTED)
+        return Pruned.of(self.trail, archive.source)
 
     def evidence(self, round: int) -> list[Evidence]:
-        return self.step.evidence(self.inner_archive.workings(round).measurements)
+        """The evidence that follows from a round's recorded scores."""
+        archive = self.require_open(round)
+        self.require_own_screens()
+        return self.step.evidence(archive.workings(round).measurements)
 
 
 @dataclass
 class Replay:
-    """One finalised round."""
+    """One finalised round, as the checks work on it. `state` gathers what it carries into the next."""
 
     audit: Audit
     round: RoundTrail
@@ -128,14 +193,26 @@ class Replay:
 
     @cached_property
     def workings(self) -> Workings:
-        return self.audit.inner_archive.workings(self.round.number)
+        return self.archive.workings(self.round.number)
+
+    @cached_property
+    def archive(self) -> Archive:
+        return self.audit.require_open(self.round.number)
+
+    @cached_property
+    def seeds(self) -> RoundSeeds:
+        return self.audit.seeds(self.round)
+
+    @cached_property
+    def earlier_state(self) -> Weights:
+        return self.audit.state_after(self.round.parent)
 
     @cached_property
     def answers(self) -> dict[int, Answer]:
         """Of a pruned round, it checks the updates that are left, once."""
         if self.pruned:
             raise Skipped(PRUNED)
-        archive, pruned, round = self.audit.inner_archive, self.audit.pruned, self.round
+        archive, pruned, round = self.archive, self.audit.pruned, self.round
         if round.number > pruned.through:
             return archive.answers(round.number)
         for entry in round.entries:
@@ -149,7 +226,7 @@ class Replay:
 
     @cached_property
     def updates(self) -> Updates:
-        return self.audit.inner_archive.updates(self.answers)
+        return self.archive.updates(self.answers)
 
     @cached_property
     def attendance(self) -> Attendance:
@@ -169,7 +246,7 @@ class Replay:
 
     @cached_property
     def findings(self) -> Weights:
-        return self.audit.inner_archive.findings(self.round.number)
+        return self.archive.findings(self.round.number)
 
     @cached_property
     def total(self) -> Total | None:
@@ -184,19 +261,19 @@ class Replay:
         elif opened := KeyHolder.replay(target.holder_folder, archive, circle, hidden):
             nodes, sums = opened
         else:
-            raise Skipped("needs the first auditor's sum key")
+            raise Lacking("needs the first auditor's sum key")
         return archive.grid(number).total(nodes, sums)
 
     def view(self, screening: bool) -> RoundView:
         audit, updates = self.audit, self.updates
-        secrets, validation = (audit.secrets, audit.validation) if screening else (None, None)
-        return audit.step.view(self.round.number, updates, audit.archive, validation, secrets)
+        seeds, validation = (self.seeds, audit.validation) if screening else (None, None)
+        return audit.step.view(self.round.number, updates, audit.archive, validation, seeds)
 
     @cached_property
     def aggregate(self) -> Aggregate:
         recipe = self.workings.recipe
-        noise = self.audit.secrets.seed("noise", self.round.number) if recipe.kernel is Kernel.NOISY_SUM else b""
+        noise = from_hex(self.seeds.noise) if recipe.kernel is Kernel.NOISY_SUM else b""
         view = self.audit.step.masked(self.view(recipe.kernel is Kernel.CUSTOM), self.findings)
-        aggregate, carried = self.audit.step.combined(view, self.attendance, recipe, noise, self.audit.state)
+        aggregate, carried = self.audit.step.combined(view, self.attendance, recipe, noise, self.earlier_state)
         self.state |= carried
         return aggregate

@@ -1,5 +1,6 @@
 """Takes a faulty round to the contract: by a proof where there is one, and else by an auditor's vote."""
 
+import logging
 from dataclasses import dataclass
 from typing import Literal
 
@@ -8,15 +9,18 @@ from pydantic import ValidationError
 
 from fedledger.auditor.proofs import Proof, find_proof
 from fedledger.contracts.archive import Archive
-from fedledger.contracts.federation import Reverted
+from fedledger.contracts.federation import MAX_CALLDATA_BYTES, Reverted, calldata
 from fedledger.contracts.folding import RoundTrail
-from fedledger.contracts.membership import undo_void_penalties
+from fedledger.contracts.membership import undo_void_rounds
 from fedledger.contracts.trail import Trail
-from fedledger.contracts.values import compact
-from fedledger.errors import BadInput, Failure, Malformed
+from fedledger.contracts.values import Place, compact
+from fedledger.errors import BadInput, Denied, Failure, Malformed, NotServed
+from fedledger.protocol import require_current
 from fedledger.receipts import Receipts
 from fedledger.record import Part
 from fedledger.store import NotStored
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -39,16 +43,27 @@ def dispute(archive: Archive, key: LocalAccount, number: int) -> Dispute:
     trail, round = archive.trail, _challengeable(archive.trail, number)
     try:
         proof = find_proof(archive, round)
-    except (Malformed, NotStored, ValidationError):
+    except (Malformed, NotStored, NotServed, Denied, ValidationError) as error:
+        log.warning("round %d: no proof can be built, so the auditors must vote: %s", number, error)
         proof = None
     if proof and _convinces(trail, round, proof):
         return _prove(trail, key, round, proof)
     return impeach(trail, key, number)
 
 
+def report_unavailable(trail: Trail, key: LocalAccount, number: int) -> Dispute:
+    """Votes to overturn a round whose files this auditor could not get. The aggregator keeps its bond."""
+    _challengeable(trail, number)
+    return _outcome(trail, key, number, "auditors", trail.federation.send(key, "reportUnavailable", number)["gasUsed"])
+
+
 def impeach(trail: Trail, key: LocalAccount, number: int) -> Dispute:
-    round, gas = _challengeable(trail, number), 0
-    if key.address not in trail.auditors:
+    """Votes to overturn a round and take the bond. The bond can still be taken once the round is void."""
+    require_current(trail.federation.protocol, "disputing it")
+    round, gas = trail.finalised(number), 0
+    if not round.void or trail.bonds[round.aggregator] is not Place.STAKED:
+        _challengeable(trail, number)
+    if key.address not in trail.approvals:
         raise BadInput(f"no proof shows this fault, and {key.address} is no auditor; use an auditor's keystore")
     if key.address not in round.impeached_by:
         gas = trail.federation.send(key, "impeach", number)["gasUsed"]
@@ -66,7 +81,9 @@ def dispute_with_receipt(trail: Trail, key: LocalAccount, number: int, receipts:
 
 
 def _challengeable(trail: Trail, number: int) -> RoundTrail:
-    if (round := trail.finalised(number)).void:
+    require_current(trail.federation.protocol, "disputing it")
+    round = trail.finalised(number)
+    if round.void:
         raise Failure(f"round {number} is overturned already")
     if not trail.federation.read("challengeable", number):
         raise Failure(f"round {number} can no longer be challenged")
@@ -76,9 +93,14 @@ def _challengeable(trail: Trail, number: int) -> RoundTrail:
 def _convinces(trail: Trail, round: RoundTrail, proof: Proof) -> bool:
     data = trail.data(round)
     record = trail.federation.address, round.aggregator, data.digest
+    size = len(calldata(proof.function, [record, data.struct, *proof.arguments]))
+    if size > MAX_CALLDATA_BYTES and not trail.federation.connection.embedded:
+        log.warning("round %d: its proof takes %d bytes, more than a transaction may hold", round.number, size)
+        return False
     try:
         return trail.federation.judge(proof.function, record, data.struct, *proof.arguments)
-    except Reverted:
+    except Reverted as refusal:
+        log.warning("round %d: %s", round.number, refusal)
         return False
 
 
@@ -89,5 +111,5 @@ def _prove(trail: Trail, key: LocalAccount, round: RoundTrail, proof: Proof) -> 
 
 def _outcome(trail: Trail, key: LocalAccount, number: int, by: Literal["proof", "auditors"], gas: int) -> Dispute:
     trail.refresh()
-    undo_void_penalties(trail, key)
+    undo_void_rounds(trail, key)
     return Dispute(number, by, trail.rounds[number - 1].void, gas)

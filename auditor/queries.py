@@ -1,5 +1,6 @@
 """Answers about rounds, nodes and models, as plain rows. They read the trail, and verify nothing."""
 
+import logging
 from functools import cached_property
 from pathlib import Path
 
@@ -7,6 +8,7 @@ from fedledger.accounting import MICRO
 from fedledger.auditor.explaining import explain
 from fedledger.auditor.target import Target
 from fedledger.contracts.archive import Archive
+from fedledger.contracts.connection import NotIndexed
 from fedledger.contracts.folding import NodeTrail, RoundTrail
 from fedledger.contracts.trail import Trail
 from fedledger.contracts.values import FULL_REPUTATION, Member, Place
@@ -15,6 +17,8 @@ from fedledger.errors import BadInput, Denied, Failure, Malformed
 from fedledger.model import model_hash, read_weights, same_bits
 from fedledger.record import ONE, Kernel, Part
 from fedledger.rows import Row
+
+log = logging.getLogger(__name__)
 
 
 class Queries:
@@ -51,7 +55,7 @@ class Queries:
             row["self_reported"] = record.reports.model_dump(include={"holdout", "features"})
             if record.poll:
                 row["votes"] = {"poisoned": record.reports.votes, "transaction": record.poll}
-        if self.archive and self.target.reads_updates(trail) and not round.void:
+        if self.archive and self.target.reads_round(trail, round) and not round.void:
             row["screens"] = screen_rows(self.archive, number)
         return row
 
@@ -77,7 +81,7 @@ class Queries:
                 kind: [round.number for round in rounds if node.index in _attendance(round)[kind]]
                 for kind in ("included", "excluded", "missing")
             },
-            "strikes": [{"round": round, "offence": str(offence)} for round, offence in node.strikes],
+            "strikes": [{"round": round, "offence": str(offence)} for round, offence, _ in node.strikes],
             "evidence": [
                 {"round": round.number, "test": str(it.test), "nodes": list(it.accused), "score": it.score / ONE}
                 for round in rounds
@@ -144,19 +148,32 @@ class Queries:
         assert round.outcome
         federation = self.trail.federation
         record = self.archive.record(round.number) if self.archive and not round.void else None
-        transactions = [*round.transactions, *([record.poll] if record and record.poll else [])]
-        receipts = filter(None, (federation.connection.request("eth_getTransactionReceipt", it) for it in transactions))
+        transactions: dict[str, int | None] = {**round.transactions}
+        if record and record.poll:
+            transactions[record.poll] = None
         return {
             "round": round.number,
             "model_hash": round.outcome.model_hash,
             **_attendance(round),
             "abstained": round.nodes(Part.ABSTAINED),
-            "gas": sum(int(receipt["gasUsed"], 16) for receipt in receipts),
+            "gas": self._gas(transactions),
             "epsilon": round.outcome.epsilon / MICRO if federation.terms.epsilon else None,
             "overturned": round.void,
             "metrics": record.metrics if record else {},
             "restored": bool(record and record.reports.restores(round.parent)),
         }
+
+    def _gas(self, transactions: dict[str, int | None]) -> int | None:
+        """The gas of transactions in the given blocks, or None if the chain's node no longer has their receipts."""
+        connection = self.trail.federation.connection
+        try:
+            receipts = [
+                connection.receipt(it, None if connection.embedded else block) for it, block in transactions.items()
+            ]
+        except NotIndexed as error:
+            log.debug("%s", error)
+            return None
+        return sum(int(receipt["gasUsed"], 16) for receipt in receipts)
 
     def _node(self, node: NodeTrail, member: Member) -> Row:
         stake = self.trail.federation.terms.stake
@@ -167,7 +184,7 @@ class Queries:
             "status": str(node.status),
             "reputation": member.reputation / FULL_REPUTATION,
             "stake": stake if node.place is Place.STAKED else 0,
-            "slashed": stake if node.place in (Place.ESCROW, Place.POOL) else 0,
+            "slashed": stake if node.place is Place.POOL else 0,
             "escrow": stake if node.place is Place.ESCROW else 0,
             "penalties": [
                 {"round": it.round, "offence": str(it.offence), "stage": str(it.stage)} for it in node.penalties

@@ -2,23 +2,30 @@
 
 from typing import Any
 
+from fedledger.aggregator.abstentions import count_abstentions
 from fedledger.aggregator.step import Judgement, restored
-from fedledger.auditor.audit import Replay, require
+from fedledger.auditor.audit import Audit, Replay, require
 from fedledger.contracts import polls
+from fedledger.contracts.folding import NodeTrail, Penalty
+from fedledger.contracts.selection import is_public, require_drawn
 from fedledger.contracts.values import SealedEvidence
 from fedledger.errors import Failure
 from fedledger.exact.step import next_model
 from fedledger.model import model_hash
-from fedledger.record import ONE, Measurement, Offence, Part, close
+from fedledger.record import ONE, Measurement, Part, close
 
 SKETCH_BITS_TOLERANCE = 8
+
+
+class ChainInconsistent(Failure):
+    """The chain's node contradicts itself. No aggregator can cause that."""
 
 
 def digest(replay: Replay) -> None:
     """The round's events agree with the digest in the contract's own storage."""
     round, trail = replay.round, replay.audit.trail
-    stored = trail.federation.read("digests", round.number)
-    require(stored == trail.data(round).digest, "the events do not give the stored digest")
+    if trail.federation.read("digests", round.number, block=trail.block) != trail.data(round).digest:
+        raise ChainInconsistent("the events do not give the stored digest")
 
 
 def record(replay: Replay) -> None:
@@ -29,14 +36,10 @@ def record(replay: Replay) -> None:
 
 
 def selection(replay: Replay) -> None:
-    """The seeds are those committed to beforehand, and they select these nodes."""
-    audit, round = replay.audit, replay.round
-    require(audit.secrets.hashes(round.number) == round.seeds, "the seeds are not those whose hashes are on chain")
-    earliest = audit.trail.rounds[round.parent - 1].finalised_at if round.parent else 0
-    require(earliest <= round.basis < round.opened_at, "nodes were drawn from an outdated list")
-    size = audit.archive.agreement.terms.round_size
-    drawn = audit.trail.draw(audit.secrets.seed("sampling", round.number), round.number, round.basis, size)
-    require(drawn == round.selected, "other nodes were selected than the seed draws")
+    """The agreed draw selects these nodes."""
+    audit = replay.audit
+    seeds = None if is_public(audit.trail) else replay.seeds
+    require_drawn(audit.trail, audit.archive.agreement.terms, replay.round, seeds)
 
 
 def updates(replay: Replay) -> None:
@@ -48,11 +51,12 @@ def screens(replay: Replay) -> None:
     """The screens give the recorded scores, within tolerance."""
     audit, recorded = replay.audit, replay.workings.measurements
     findings = replay.findings
+    audit.require_own_screens()
     require(recorded.keys() == audit.step.defence.screens.keys(), "other screens ran than the agreed ones")
     if not recorded:
         return
     try:
-        own = audit.step.judge(replay.view(True), audit.state, Judgement(recorded, findings, {}))
+        own = audit.step.judge(replay.view(True), replay.earlier_state, Judgement(recorded, findings, {}))
     except (LookupError, ValueError) as error:
         raise Failure(f"a score has no update or finding behind it ({error!r})") from None
     replay.state |= own.state
@@ -64,19 +68,22 @@ def weights(replay: Replay) -> None:
     """Weights and clip factors follow exactly from the recorded scores and the agreed rule."""
     computation, workings, outcome = replay.audit.step, replay.workings, replay.outcome
     masked = computation.masked(replay.view(False), replay.findings).updates
+    recipe = workings.recipe
+    require(len(recipe.weights) == len(recipe.clips) == len(masked), "the recorded weights are of other updates")
+    entries = computation.entries(replay.updates, replay.attendance, recipe)
+    require(entries == replay.round.entries, "the chain was told other weights than were used")
+    replay.audit.require_own_screens()
     recipe = computation.recipe(masked, replay.attendance, workings.measurements)
     same = recipe == workings.recipe and (computation.kernel(recipe), recipe.parameter) == (
         outcome.kernel,
         outcome.parameter,
     )
     require(same, "the agreed rule does not give the recorded weights and clip factors")
-    entries = computation.entries(replay.updates, replay.attendance, recipe)
-    require(entries == replay.round.entries, "the chain was told other weights than were used")
 
 
 def aggregate(replay: Replay) -> None:
     """The updates, and under privacy the noise, give the aggregate on chain and in the store, bit for bit."""
-    replay.audit.inner_archive.aggregate(replay.round.number)
+    replay.archive.aggregate(replay.round.number)
     require(replay.aggregate.root == replay.outcome.aggregate_root, "the updates do not give the aggregate on chain")
 
 
@@ -97,14 +104,23 @@ def evidence(replay: Replay) -> None:
     if not audit.archive.agreement.mechanism:
         require(round.evidence == expected, "the evidence on chain does not follow from the scores")
         return
-    root = SealedEvidence(round.number, replay.workings.salt, expected).root
+    workings = replay.workings
+    root = SealedEvidence(round.number, workings.salt, expected, workings.abstentions).root
     require(replay.outcome.evidence_root == root, "the sealed evidence does not follow from the scores")
-    for node in audit.trail.nodes:
-        for penalty in node.penalties:
-            if penalty.round == round.number and penalty.offence is not Offence.PROTOCOL:
-                turns = [turn for turn in node.standing_turns if turn <= round.number]
-                streak = audit.step.streak(node.index, penalty.offence, turns, audit.evidence)
-                require(streak, f"node {node.index} was penalised on scattered evidence")
+    if audit.trail.federation.protocol > 1:
+        archive, updated = audit.archive, replay.updates.nodes
+        counted, carried = count_abstentions(
+            archive.agreement, archive, round.number, round.entries, updated, replay.earlier_state
+        )
+        replay.state |= carried
+        require(workings.abstentions == counted, "other abstentions are counted than the nodes signed")
+
+
+def opened_evidence(audit: Audit, node: NodeTrail, penalty: Penalty) -> None:
+    """Under central privacy, evidence was opened against a node only for a strike in each of its last few turns."""
+    turns = node.turns_since_penalty(penalty.round)
+    streak = audit.step.streak(node.index, penalty.offence, turns, audit.evidence)
+    require(streak, f"node {node.index} was penalised on scattered evidence")
 
 
 def reports(replay: Replay) -> None:

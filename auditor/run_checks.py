@@ -5,7 +5,8 @@ import re
 from fedledger import store
 from fedledger.accounting import MICRO
 from fedledger.auditor.audit import Audit, Skipped, require
-from fedledger.contracts.federation import artifact
+from fedledger.contracts.bytecode import require_genuine
+from fedledger.contracts.selection import has_budget
 from fedledger.errors import Failure
 from fedledger.model import decode_weights, same_bits
 from fedledger.record import Part
@@ -19,10 +20,8 @@ class StrayFile(Failure):
 
 
 def contract(audit: Audit) -> None:
-    """The contract is this release's own, so its events mean what they say."""
-    creation = audit.trail.federation.connection.request("eth_getTransactionByHash", audit.trail.deployment)
-    ours = creation["to"] is None and creation["input"].startswith(artifact()["bytecode"])
-    require(ours, "the contract was not deployed from fedledger's bytecode")
+    """The contracts are fedledger's own, so their events mean what they say."""
+    require_genuine(audit.trail)
 
 
 def agreement(audit: Audit) -> None:
@@ -57,7 +56,7 @@ def inventory(audit: Audit) -> None:
     known = {store.AGREEMENT, store.PRUNED, store.round_file(0, store.MODEL)}
     known |= {store.FROZEN} if archive.agreement.frozen_file else set()
     for round in trail.line:
-        findings = [store.FINDINGS] if archive.workings(round.number).findings_file else []
+        findings = [store.FINDINGS] if audit.require_open(round.number).workings(round.number).findings_file else []
         known |= {
             store.round_file(round.number, name)
             for name in (store.MODEL, store.AGGREGATE, store.RECORD, store.WORKINGS, *findings)
@@ -71,6 +70,21 @@ def inventory(audit: Audit) -> None:
         raise StrayFile(stray[0])
     if rest:
         raise Skipped(f"the files of rounds after {trail.tip} are not checked, since those are open or overturned")
+
+
+def completion(audit: Audit) -> None:
+    """A finished run has trained its model, for the agreed rounds or until a privacy budget was spent."""
+    trail = audit.trail
+    if not trail.finished:
+        return
+    require(trail.trained_rounds, "the run has finished on its starting model, since every round was skipped")
+    agreed = trail.extended_to or trail.federation.terms.rounds
+    # Version 1 counted skipped rounds too.
+    done = trail.trained_rounds if trail.federation.protocol > 1 else len(trail.line)
+    if done < agreed:
+        terms, next_round = audit.archive.agreement.terms, len(trail.rounds) + 1
+        spent = any(not has_budget(trail, terms, node, next_round) for node in trail.nodes)
+        require(spent, f"the aggregator ended the run after {done} of the {agreed} agreed rounds")
 
 
 def latest_model(audit: Audit) -> None:

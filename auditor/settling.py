@@ -5,41 +5,72 @@ from collections.abc import Collection
 from eth_account.signers.local import LocalAccount
 
 from fedledger.auditor.verdict import Verdict
-from fedledger.contracts.membership import conclude, undo_void_penalties
+from fedledger.contracts import access
+from fedledger.contracts.folding import Penalty, RoundTrail
+from fedledger.contracts.membership import conclude, undo_void_rounds
 from fedledger.contracts.trail import Trail
-from fedledger.contracts.values import Ballot, Place, Stage
-from fedledger.errors import BadInput
+from fedledger.contracts.values import Ballot, Place, Stage, ordinal
+from fedledger.errors import BadInput, Failure
+from fedledger.protocol import require_current
 
 
 def settle(trail: Trail, key: LocalAccount, verdict: Verdict, forfeit: Collection[int] = ()) -> dict[int, Ballot]:
-    """Confirms penalties whose rounds replayed, and rejects those that rest on a round that did not.
+    """Confirms penalties whose rounds all replayed, rejects those that rest on a faulty round, and leaves the rest.
 
-    `forfeit` names nodes whose stake this auditor deliberately votes to take. Gives the ballots cast, by node.
+    `forfeit` names nodes whose stake this auditor deliberately votes to take. Returns the ballots cast, by node.
     """
+    require_current(trail.federation.protocol, "voting on it")
     trail.refresh()
     trail.require_auditor(key.address)
-    undo_void_penalties(trail, key)
+    undo_void_rounds(trail, key)
     waiting = {node.index: node.penalties[-1] for node in trail.nodes if node.place is Place.ESCROW}
-    if unknown := sorted(set(forfeit) - waiting.keys()):
+    unknown = sorted(set(forfeit) - waiting.keys())
+    if unknown:
         raise BadInput(f"node {unknown[0]} has no stake in escrow; `fedledger audit nodes` shows who has")
-    verdict.require_whole("vote")
-    broken = verdict.fault is not None and verdict.fault.of_a_round
+    if verdict.lacking:
+        raise Failure(f"no vote without a whole replay: {verdict.lacking}")
+    for node in forfeit:
+        if _ballot(waiting[node], verdict, deliberate=True) is not Ballot.FORFEIT:
+            raise Failure(f"not every round of the case against node {node} was replayed, so its stake is not taken")
     cast = {}
     for node, penalty in waiting.items():
-        if penalty.round <= verdict.last_round:
-            deliberate = node in forfeit or penalty.ballots.get(key.address) is Ballot.FORFEIT
-            ballot = Ballot.FORFEIT if deliberate else Ballot.CONFIRM
-        elif broken:
-            ballot = Ballot.REJECT
-        else:
-            continue
-        if penalty.ballots.get(key.address) is not ballot:
-            trail.federation.vote(key, node, penalty.round, ballot)
-            cast[node] = ballot
-    if verdict.last_round > trail.approvals[key.address]:
-        trail.federation.send(key, "approve", verdict.last_round)
+        earlier = penalty.ballots.get(key.address)
+        ballot = _ballot(penalty, verdict, deliberate=node in forfeit or earlier is Ballot.FORFEIT)
+        if ballot is not None and ballot is not earlier:
+            trail.attempt(key, "vote", node, penalty.round, ordinal(ballot), refusals=["TooLate", "NoSuchCase"])
+            if penalty.ballots.get(key.address) is ballot:
+                cast[node] = ballot
+    approvable = _last_approvable(trail, key.address, verdict)
+    if approvable > trail.approvals[key.address]:
+        trail.federation.send(key, "approve", approvable)
     trail.refresh()
     for node, penalty in waiting.items():
         if penalty.stage is Stage.CONFIRMED:
             conclude(trail, key, node)
     return cast
+
+
+def _ballot(penalty: Penalty, verdict: Verdict, deliberate: bool) -> Ballot | None:
+    if all(map(verdict.replayed, {penalty.round, *penalty.grounds})):
+        return Ballot.FORFEIT if deliberate else Ballot.CONFIRM
+    if verdict.fault and verdict.fault.of_a_round and verdict.fault.round <= penalty.round:
+        return Ballot.REJECT
+    return None
+
+
+def _last_approvable(trail: Trail, auditor: str, verdict: Verdict) -> int:
+    """The last replayed round, short of any that was not replayed and that this auditor could still object to."""
+    unreplayed, last = set(verdict.unreplayed), 0
+    for round in trail.line:
+        if round.number > verdict.last_round:
+            break
+        if round.number not in unreplayed:
+            last = round.number
+        elif _may_object(trail, auditor, round):
+            break
+    return last
+
+
+def _may_object(trail: Trail, auditor: str, round: RoundTrail) -> bool:
+    judged = access.judges(trail, auditor, round) and round.number > trail.approvals[auditor]
+    return judged and bool(trail.federation.read("challengeable", round.number))

@@ -8,15 +8,17 @@ from pathlib import Path
 from eth_account.signers.local import LocalAccount
 
 from fedledger.config import Config
+from fedledger.contracts import access
 from fedledger.contracts.archive import Archive
 from fedledger.contracts.connection import Connection
 from fedledger.contracts.embedded.chain import EmbeddedChain
 from fedledger.contracts.embedded.rpc import Rpc
 from fedledger.contracts.federation import Federation
+from fedledger.contracts.folding import RoundTrail
 from fedledger.contracts.trail import Trail
-from fedledger.errors import BadInput, Unreachable
+from fedledger.errors import BadInput, NotServed
 from fedledger.folder import Folder
-from fedledger.seeds import Secrets
+from fedledger.own_projects import own_config
 from fedledger.store import Source
 from fedledger.wire.client import AggregatorClient
 from fedledger.wire.keys import address_of
@@ -77,9 +79,9 @@ class Target:
                 yield self.trail(chain)
 
     def config(self, named: Path | str | None) -> Config | None:
-        """The caller's own copy: the one named, or the one that made this run's folder."""
-        kept = self.folder.config_path() if self.folder else None
-        return Config.load(path) if (path := named or (kept if kept and kept.is_file() else None)) else None
+        """The caller's own copy: the one named, or the one from which this user ran the folder's federation."""
+        path = named or (own_config(self.folder) if self.folder else None)
+        return Config.load(path) if path else None
 
     def source(self, trail: Trail) -> Source | None:
         return self.folder.store if self.folder else self.client(trail)
@@ -94,17 +96,18 @@ class Target:
         raise BadInput("only members may read models; give your keystore with --key")
 
     def reads_updates(self, trail: Trail) -> bool:
-        return self.folder is not None or (self.key is not None and trail.is_insider(self.key.address))
+        """Whether the caller holds the aggregator's folder or an official's key."""
+        return self.folder is not None or (self.key is not None and access.is_official(trail, self.key.address))
 
-    def secrets(self, trail: Trail) -> Secrets | None:
-        if self.folder:
-            return self.folder.secrets()
-        client = self.client(trail)
-        return client.secrets() if client and self.reads_updates(trail) else None
+    def reads_round(self, trail: Trail, round: RoundTrail) -> bool:
+        """Whether the caller may read a round's updates, scores and seeds."""
+        if self.folder or not self.key:
+            return self.folder is not None
+        return self.reads_updates(trail) and access.may_read_round(trail, self.key.address, round)
 
     def client(self, trail: Trail) -> AggregatorClient | None:
         if self.key is None:
             return None
         if trail.url is None:
-            raise Unreachable("the aggregator has not announced its address yet; start it, or give --folder")
+            raise NotServed("the aggregator has not announced its address yet; start it, or give --folder")
         return AggregatorClient(trail.url, trail.federation.domain, self.key)

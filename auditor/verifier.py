@@ -8,16 +8,19 @@ from pathlib import Path
 from eth_account.signers.local import LocalAccount
 
 from fedledger.auditor import run_checks
-from fedledger.auditor.audit import Audit, Replay, Skipped, require
-from fedledger.auditor.round_checks import EACH_ROUND
+from fedledger.auditor.audit import Audit, Lacking, Replay, Skipped, require
+from fedledger.auditor.round_checks import EACH_ROUND, ChainInconsistent, opened_evidence
 from fedledger.auditor.target import Target
 from fedledger.auditor.verdict import Fault, Verdict, VerificationFailed
 from fedledger.config import Config
 from fedledger.contracts.embedded.chain import EmbeddedChain
 from fedledger.contracts.embedded.journal import BrokenJournal
 from fedledger.contracts.folding import RoundTrail
-from fedledger.errors import BadInput, Denied, Failure, TaskFault, Unreachable
+from fedledger.contracts.trail import Trail
+from fedledger.errors import BadInput, Corrupted, Denied, Failure, OtherRelease, TaskFault, Unreachable
 from fedledger.progress import Progress, silent
+from fedledger.record import Kernel
+from fedledger.store import NotStored
 
 
 def verify(
@@ -44,20 +47,23 @@ def verify(
 
 
 def examine(target: Target, config: Path | str | None, head: str | None, progress: Progress) -> Verdict:
-    if head and not re.fullmatch(r"(0x)?[0-9a-fA-F]{64}", head):
-        raise BadInput(f"{head} is not a block hash; --head takes 0x and 64 hexadecimal digits")
+    """Runs every check, and returns the verdict whether or not one failed."""
     return Verifier(target, target.config(config)).whole(head, progress)
 
 
 class _Stopped(Exception):
-    pass
+    """A check has failed, and the audit goes no further."""
 
 
 class Verifier:
+    """Runs the checks in order, and keeps what they found, so that it can follow a live federation."""
+
     audit: Audit
 
-    def __init__(self, target: Target, config: Config | None) -> None:
+    def __init__(self, target: Target, config: Config | None, trail: Trail | None = None) -> None:
+        """`trail` is the caller's own view of a chain that is named by URL, if it keeps one."""
         self._target = target
+        self._given_trail = trail
         self._config = config
         self._begun = False
         self._remembered: str | None = None
@@ -65,10 +71,25 @@ class Verifier:
         self._replayed: list[RoundTrail] = []
         self._passed: dict[str, None] = {}
         self._skipped: dict[str, str] = {}
+        self._unreplayed: set[int] = set()
+        self._lacking: str | None = None
+        self._openings_checked: set[tuple[int, int]] = set()
         self._fault: Fault | None = None
 
+    @property
+    def trail(self) -> Trail | None:
+        """The trail that the checks ran on, if the chain could be read. For a folder it comes from the journal."""
+        return self.audit.trail if hasattr(self, "audit") else None
+
+    @property
+    def last_round(self) -> int:
+        """The last round in which no check has failed, or 0."""
+        return self._replayed[-1].number if self._replayed else 0
+
     def whole(self, head: str | None, progress: Progress) -> Verdict:
-        """Goes on from where `follow` stopped, if it was called."""
+        """Runs every check and returns the verdict. Rounds that `follow` has replayed are not replayed again."""
+        if head and not re.fullmatch(r"(0x)?[0-9a-fA-F]{64}", head):
+            raise BadInput(f"{head} is not a block hash; --head takes 0x and 64 hexadecimal digits")
         with suppress(_Stopped):
             if self._begun:
                 self.audit.names, self.audit.latest_model = self._files()
@@ -77,13 +98,17 @@ class Verifier:
             else:
                 self._begin(head)
             self._replay(progress)
-            for check in (run_checks.inventory, *[run_checks.latest_model] * bool(self._target.folder)):
-                with self._check(check, self.audit.trail.tip):
-                    check(self.audit)
+            self._check_the_whole()
         return self._verdict(head)
 
     def follow(self, progress: Progress, through: int | None = None) -> Verdict:
-        """Goes on from the last round that passed. It leaves out the checks on the store as a whole."""
+        """Goes on from the last round that passed, and asks again for any file that was unavailable. It leaves out
+        the checks on the run as a whole."""
+        if self._fault and self._fault.unavailable:
+            self._fault = None
+            if self._begun:
+                # The aggregator may have pruned the file since its marker was read.
+                vars(self.audit).pop("pruned", None)
         with suppress(_Stopped):
             if not self._begun:
                 self._begin(None)
@@ -92,15 +117,16 @@ class Verifier:
         return self._verdict(None)
 
     def outdated(self) -> bool:
-        """Whether the chain has since dropped a round that this has judged, or the aggregator has moved."""
+        """Whether the chain has since dropped a round that this has judged."""
         if not self._begun:
             return False
         trail = self.audit.trail
-        url = trail.url
         with suppress(_Stopped):
             self._read_on()
-        judged = [*self._replayed[-1:], *([self._current] if self._fault else [])]
-        return url != trail.url or any(it.void or it not in trail.rounds[it.number - 1 : it.number] for it in judged)
+        judged = self._replayed[-1:]
+        if self._fault and self._fault.round:
+            judged.append(self._current)
+        return any(it.void or it not in trail.rounds[it.number - 1 : it.number] for it in judged)
 
     def _begin(self, head: str | None) -> None:
         audit = self.audit = self._open()
@@ -126,26 +152,60 @@ class Verifier:
                     require(trail.holds(remembered), f"the chain no longer holds block {remembered}")
 
     def _replay(self, progress: Progress, through: int | None = None) -> None:
-        line = [round for round in self.audit.trail.line if round.number <= (through or round.number)]
+        line = [round for round in self.audit.trail.line if through is None or round.number <= through]
         for round in line[len(self._replayed) :]:
             self._current = round
             assert round.outcome
             replay = Replay(self.audit, round, round.outcome)
             for check in EACH_ROUND:
-                with self._check(check, round.number):
+                with self._check(check, round.number, of_a_round=True):
                     check(replay)
             self._replayed.append(round)
             self.audit.state = replay.state
             progress("Auditing", len(self._replayed), len(line))
+        self._check_openings()
+
+    def _check_openings(self) -> None:
+        """Sealed evidence is opened after its round, so it may appear after that round was replayed."""
+        trail, last = self.audit.trail, self.last_round
+        if trail.federation.terms.kernel != Kernel.NOISY_SUM:
+            return
+        cases = [(node, penalty) for node in trail.nodes for penalty in node.penalties if penalty.grounds]
+        for node, penalty in sorted(cases, key=lambda case: case[1].round):
+            self._current = trail.rounds[penalty.round - 1]
+            if self._current.void or penalty.round > last or (node.index, penalty.round) in self._openings_checked:
+                continue
+            try:
+                with self._check("evidence", penalty.round, of_a_round=True):
+                    opened_evidence(self.audit, node, penalty)
+            except _Stopped:
+                if self._fault and self._fault.of_a_round:
+                    self._replayed = [round for round in self._replayed if round.number < penalty.round]
+                raise
+            self._openings_checked.add((node.index, penalty.round))
+
+    def _check_the_whole(self) -> None:
+        folder, tip = self._target.folder, self.audit.trail.tip
+        checks = [run_checks.inventory, run_checks.completion]
+        if folder:
+            checks.append(run_checks.latest_model)
+        for check in checks:
+            with self._check(check, tip):
+                check(self.audit)
+        if folder and self._chain:
+            with self._check("snapshot", 0):
+                self._chain.check_snapshot(folder.chain)
 
     def _verdict(self, head: str | None) -> Verdict:
-        trail = self.audit.trail if hasattr(self, "audit") else None
+        trail = self.trail
         return Verdict(
             rounds=len(self._replayed),
-            last_round=self._replayed[-1].number if self._replayed else 0,
+            last_round=self.last_round,
             overturned=[round.number for round in trail.rounds if round.void] if trail else [],
             passed=[name for name in self._passed if name not in self._skipped],
             skipped=self._skipped,
+            unreplayed=sorted(self._unreplayed),
+            lacking=self._lacking,
             fault=self._fault,
             head=trail.federation.connection.block_hash(trail.block) if trail else None,
             head_given=head is not None,
@@ -154,14 +214,14 @@ class Verifier:
     def _open(self) -> Audit:
         target, folder = self._target, self._target.folder
         if folder is None:
-            trail = target.trail()
+            trail = self._given_trail or target.trail()
             source = target.source(trail) if target.reads_updates(trail) else None
             names = set(source.names()) if source else None
             trail.refresh()
             return Audit(target, trail, self._config, names, None)
         names, model = self._files()
         if target.url:
-            return Audit(target, target.trail(), self._config, names, model)
+            return Audit(target, self._given_trail or target.trail(), self._config, names, model)
         with self._check("journal", 0):
             self._chain = chain = EmbeddedChain.replay(folder.chain)
             trail = target.trail(chain)
@@ -177,19 +237,31 @@ class Verifier:
         return set(folder.store.names()), folder.model.read_bytes() if folder.model.is_file() else None
 
     @contextmanager
-    def _check(self, check: str | Callable[..., None], round: int) -> Iterator[None]:
+    def _check(self, check: str | Callable[..., None], round: int, of_a_round: bool = False) -> Iterator[None]:
         name = check if isinstance(check, str) else check.__name__.replace("_", "-")
         try:
             yield
         except Skipped as reason:
             self._skipped.setdefault(name, str(reason))
-        except (Unreachable, Denied, TaskFault):
+            if of_a_round:
+                self._unreplayed.add(round)
+            if isinstance(reason, Lacking) and self._lacking is None:
+                self._lacking = f"the check {name} {reason}"
+        except (Unreachable, Denied, TaskFault, OtherRelease):
             # These say nothing about the run: the audit itself could not go on.
             raise
         except Failure as error:
+            if of_a_round and isinstance(error, BadInput):
+                # The auditor's own config or task is at fault.
+                raise
+            unavailable = isinstance(error, NotStored | Corrupted | ChainInconsistent)
             self._passed.pop(name, None)
             self._fault = Fault(
-                round=self._round_of(error, round), check=name, cause=str(error), of_a_round=check in EACH_ROUND
+                round=self._round_of(error, round),
+                check=name,
+                cause=str(error),
+                of_a_round=of_a_round and not unavailable,
+                unavailable=unavailable,
             )
             raise _Stopped from None
         else:

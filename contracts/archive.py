@@ -8,7 +8,7 @@ from fedledger import store
 from fedledger.answer import Answer, Slot
 from fedledger.contracts.trail import Trail
 from fedledger.document import from_hex
-from fedledger.errors import Malformed
+from fedledger.errors import Corrupted, Malformed
 from fedledger.exact.aggregate import Aggregate
 from fedledger.hiding.circle import Circle
 from fedledger.hiding.grid import Grid
@@ -101,12 +101,12 @@ class Archive:
         try:
             return self.decode(slot, self.source.read(name))
         except Malformed as error:
-            raise Malformed(f"{name}: {error}") from None
+            raise Corrupted(f"{name}: {error}") from None
 
     def answer(self, round: int, node: int) -> Answer:
         answer = self.signed_answer(round, node)
         if answer.root != self.trail.rounds[round - 1].commitments[node]:
-            raise Malformed(f"{update_file(round, node)} is not the update that node {node} committed to")
+            raise Corrupted(f"{update_file(round, node)} is not the update that node {node} committed to")
         return answer
 
     def answers(self, round: int) -> dict[int, Answer]:
@@ -124,7 +124,7 @@ class Archive:
             light = answers[node]
             whole = self.signed_answer(light.slot.round, node) if light.shelved else light
             if whole.root != light.root or whole.update is None:
-                raise Malformed(f"{update_file(light.slot.round, node)} changed while it was being read")
+                raise Corrupted(f"{update_file(light.slot.round, node)} changed while it was being read")
             return whole.update
 
         return Updates.gather(
@@ -132,7 +132,10 @@ class Archive:
         )
 
     def spent(self, round: int, included: Collection[int]) -> int:
-        """Epsilon in millionths after a round. Under local privacy an upload that went unused has been seen too."""
+        """Epsilon in millionths after a round. Under local privacy an upload that went unused has been seen too.
+
+        No node releases more updates than its budget has turns, however often it is selected.
+        """
         if (budget := self.agreement.budget) is None:
             return 0
         trail = self.trail

@@ -7,13 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from eth_abi import decode
 from eth_utils.abi import collapse_if_tuple, event_abi_to_log_topic
-from web3.exceptions import Web3RPCError
 
 from fedledger.contracts.federation import Federation, abi
 from fedledger.document import from_hex, to_hex
-from fedledger.errors import Unreachable
-
-_BLOCKS_PER_QUERY = 2_000
 
 Reader = Callable[[bytes, bytes], dict[str, Any]]
 
@@ -23,30 +19,16 @@ class Event(NamedTuple):
     fields: dict[str, Any]
     block: int
     transaction: str
+    block_hash: str
 
 
 def read_events(federation: Federation, first: int, last: int) -> Iterator[Event]:
-    for log in _logs(federation, first, last):
+    for log in federation.connection.logs(federation.address, first, last):
         if log["topics"] and (declared := _declared().get(log["topics"][0])):
             name, read = declared
             topics = b"".join(map(from_hex, log["topics"][1:]))
-            yield Event(name, read(topics, from_hex(log["data"])), int(log["blockNumber"], 16), log["transactionHash"])
-
-
-def _logs(federation: Federation, first: int, last: int) -> Iterator[Any]:
-    """Nodes limit a query's blocks or its results, each in its own way, so a refused query is halved."""
-    span = _BLOCKS_PER_QUERY
-    while first <= last:
-        end = min(last, first + span - 1)
-        query = {"address": federation.address, "fromBlock": hex(first), "toBlock": hex(end)}
-        try:
-            logs = federation.connection.request("eth_getLogs", query)
-        except Web3RPCError as error:
-            if not (span := (end - first + 1) // 2):
-                raise Unreachable(f"the chain will not give the logs of block {first}: {error}") from None
-        else:
-            yield from logs
-            first = end + 1
+            fields = read(topics, from_hex(log["data"]))
+            yield Event(name, fields, int(log["blockNumber"], 16), log["transactionHash"], log["blockHash"])
 
 
 @cache

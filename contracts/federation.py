@@ -24,10 +24,18 @@ from fedledger.errors import BadInput, Failure
 from fedledger.record import Entry, Evidence
 from fedledger.wire.messages import Domain
 
+# The contracts that a federation calls, in the order of its `Modules` struct.
+MODULES = ("Referee", "Membership", "Payouts", "Penalties", "Disputes")
+# geth refuses a transaction over 128 KiB. This leaves room for its other fields.
+MAX_CALLDATA_BYTES = 127 * 1024
+# A round with more entries is finalised in several transactions, each within that size and EIP-7825's limit on gas.
+ENTRIES_PER_TRANSACTION = 300
 _PAGE = 100
 
 
 class Reverted(Failure):
+    """The contract refused a call. `error` is the name of its Solidity error."""
+
     def __init__(self, function: str, error: str, arguments: Sequence[object]) -> None:
         super().__init__(f"the contract refused {function}: {error}({', '.join(map(str, arguments))})")
         self.error = error
@@ -35,6 +43,7 @@ class Reverted(Failure):
 
 @cache
 def artifact(contract: str = "Federation") -> dict[str, Any]:
+    """A contract's compiled form. The federation's `abi` has every function and event at its address."""
     compiled: dict[str, Any] = json.loads(files(__package__).joinpath(f"artifacts/{contract}.json").read_bytes())
     return compiled
 
@@ -53,10 +62,12 @@ def calldata(function: str, arguments: Sequence[Any]) -> bytes:
 
 
 class Federation:
+    """Reads and calls one federation's contract, of this protocol version or an earlier one."""
+
     def __init__(self, connection: Connection, address: str) -> None:
         self.connection = connection
         self.address = to_checksum_address(address)
-        if not connection.web3.eth.get_code(self.address):
+        if not connection.code(self.address):
             raise BadInput(f"this chain has no contract at {self.address}; use the address that deploy printed")
 
     @classmethod
@@ -69,13 +80,26 @@ class Federation:
         aggregator: str,
         auditors: Sequence[str],
     ) -> Self:
-        arguments = (as_struct(hashes), ChainTerms.of(agreement), as_struct(agreement.policy), aggregator, auditors)
-        code = from_hex(artifact()["bytecode"]) + encode(
-            get_abi_input_types(abi("constructor")["constructor"]), arguments
+        """Deploys the modules, and then the federation that runs them."""
+        modules = tuple(
+            connection.send(owner, {"data": from_hex(artifact(name)["bytecode"])})["contractAddress"]
+            for name in MODULES
         )
+        terms, policy = ChainTerms.of(agreement), as_struct(agreement.policy)
+        types = get_abi_input_types(abi("constructor")["constructor"])
+        arguments = encode(types, (as_struct(hashes), terms, policy, aggregator, auditors, modules))
+        rewards = Wei(values.wei(agreement.terms.money.rewards))
         with _reverts("deploy"):
-            receipt = connection.send(owner, {"data": code, "value": Wei(values.wei(agreement.terms.money.rewards))})
+            receipt = connection.send(owner, {"data": from_hex(artifact()["bytecode"]) + arguments, "value": rewards})
         return cls(connection, str(receipt["contractAddress"]))
+
+    @cached_property
+    def protocol(self) -> int:
+        """The protocol version. The contract of version 1 has no function that gives it."""
+        try:
+            return int(self.read("protocol"))
+        except Reverted:
+            return 1
 
     @cached_property
     def domain(self) -> Domain:
@@ -99,26 +123,32 @@ class Federation:
     def admit(self, owner: LocalAccount, addresses: Sequence[ChecksumAddress], staked: bool = False) -> None:
         for first in range(0, len(addresses), _PAGE):
             page = addresses[first : first + _PAGE]
-            gas = 100_000 * (len(page) + 1) if staked else None
-            self.send(owner, "admit", page, staked, value=staked * len(page) * self.terms.stake, gas=gas)
-
-    # The round's two transactions state their gas, since an estimate would run each of them twice.
+            self.send(owner, "admit", page, staked, value=staked * len(page) * self.terms.stake)
 
     def open_round(self, key: LocalAccount, round: int, basis: int, seeds: Sequence[str], selected: list[int]) -> None:
-        gas = 150_000 + 2_000 * len(selected)
-        self.send(key, "openRound", round, basis, [from_hex(seed) for seed in seeds], selected, gas=gas)
+        self.send(key, "openRound", round, basis, [from_hex(seed) for seed in seeds], selected)
 
     def finalise(
-        self, key: LocalAccount, outcome: Outcome, entries: list[Entry], relayed: list[bytes], evidence: list[Evidence]
+        self,
+        key: LocalAccount,
+        outcome: Outcome,
+        entries: list[Entry],
+        relayed: dict[int, bytes],
+        evidence: list[Evidence],
     ) -> None:
-        """`relayed` holds the signature of each entry whose node did not commit in a transaction of its own."""
-        arguments = (
-            as_struct(outcome),
-            list(map(as_struct, entries)),
-            list(map(values.compact, relayed)),
-            list(map(values.evidence_struct, evidence)),
-        )
-        self.send(key, "finalise", *arguments, gas=None if evidence else 300_000 + 16_000 * len(entries))
+        """Records a round. `relayed` holds, by node, the signature of each commitment that is not on chain yet."""
+        pieces = list(map(values.evidence_struct, evidence))
+        waiting = [entry for entry in entries if entry.node in relayed]
+        signatures = [values.compact(relayed[entry.node]) for entry in waiting]
+        if len(entries) <= ENTRIES_PER_TRANSACTION:
+            self.send(key, "finalise", as_struct(outcome), list(map(as_struct, entries)), signatures, pieces)
+            return
+        for first in range(0, len(waiting), ENTRIES_PER_TRANSACTION):
+            batch = slice(first, first + ENTRIES_PER_TRANSACTION)
+            nodes = [entry.node for entry in waiting[batch]]
+            roots = [from_hex(entry.root) for entry in waiting[batch]]
+            self.send(key, "relay", outcome.round, nodes, roots, signatures[batch])
+        self.send(key, "finalisePacked", as_struct(outcome), values.packed(entries), pieces)
 
     def judge(self, function: str, record: tuple[str, str, bytes], *proof: Any) -> bool:
         """Asks the referee about a proof. This sends nothing, but the node that answers sees the proof."""
@@ -132,19 +162,19 @@ class Federation:
     def vote(self, key: LocalAccount, node: int, round: int, ballot: Ballot) -> None:
         self.send(key, "vote", node, round, values.ordinal(ballot))
 
-    def read(self, function: str, *arguments: Any, at: str | None = None) -> Any:
+    def read(self, function: str, *arguments: Any, at: str | None = None, block: int | str = "pending") -> Any:
+        """Calls a view function, of the contract `at` another address if one is given."""
         call: TxParams = {"to": to_checksum_address(at or self.address), "data": calldata(function, arguments)}
         with _reverts(function):
-            output = self.connection.web3.eth.call(call, "pending")
+            output = self.connection.call(call, block)
         results = decode(get_abi_output_types(abi("function")[function]), output)
         return results[0] if len(results) == 1 else results
 
-    def send(
-        self, key: LocalAccount, function: str, *arguments: Any, value: int = 0, gas: int | None = None
-    ) -> TxReceipt:
+    def send(self, key: LocalAccount, function: str, *arguments: Any, value: int = 0) -> TxReceipt:
+        """Calls a function in a transaction, and waits for its confirmation."""
         transaction: TxParams = {"to": self.address, "data": calldata(function, arguments), "value": Wei(value)}
         with _reverts(function):
-            return self.connection.send(key, transaction | {"gas": gas} if gas else transaction)
+            return self.connection.send(key, transaction)
 
 
 @contextmanager

@@ -1,8 +1,9 @@
 """What a federation's events add up to."""
 
+from bisect import bisect_right
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from eth_utils.address import to_checksum_address
@@ -19,9 +20,9 @@ from fedledger.contracts.values import (
     from_struct,
     named,
 )
-from fedledger.document import to_hex
+from fedledger.document import NO_HASH, to_hex
 from fedledger.layout import Array
-from fedledger.record import Entry, Evidence, Offence, Part
+from fedledger.record import Entry, Evidence, Kernel, Offence, Part
 
 # An entry's five words.
 _ENTRY = np.dtype(
@@ -29,11 +30,23 @@ _ENTRY = np.dtype(
 )
 
 
+class Strike(NamedTuple):
+    """One round that counts against a node. `total` is the number that stood against it afterwards."""
+
+    round: int
+    offence: Offence
+    total: int
+
+
 @dataclass
 class Penalty:
+    """A case against a node. `grounds` holds the rounds whose strikes add up to it; a protocol fault or the auditors'
+    own charge has none."""
+
     round: int
     offence: Offence
     transaction: str
+    grounds: list[int]
     stage: Stage = Stage.OPEN
     ballots: dict[str, Ballot] = field(default_factory=dict)
     appeal: str | None = None
@@ -41,18 +54,21 @@ class Penalty:
 
 @dataclass
 class NodeTrail:
-    """`turns` holds every round that used its update, and `standing_turns` those that were not overturned."""
+    """One node's history. `turns` holds every round that used its update, and `standing_turns` those that were not
+    overturned. `acceptances` holds the block and the appointment of each consent to the officials."""
 
     index: int
     address: str
     statuses: list[tuple[int, Status]]
     place: Place = Place.OUTSIDE
+    acceptances: list[tuple[int, int]] = field(default_factory=list)
     selections: list[int] = field(default_factory=list)
     turns: list[int] = field(default_factory=list)
     standing_turns: list[int] = field(default_factory=list)
     penalties: list[Penalty] = field(default_factory=list)
-    strikes: list[tuple[int, Offence]] = field(default_factory=list)
+    strikes: list[Strike] = field(default_factory=list)
     charges: list[tuple[str, str]] = field(default_factory=list)
+    pay_withheld_at: int = 0
     withdrawn_stake: int = 0
     withdrawn_reward: int = 0
 
@@ -63,17 +79,31 @@ class NodeTrail:
     def status_at(self, block: int) -> Status:
         return next((status for since, status in reversed(self.statuses) if since <= block), Status.UNKNOWN)
 
+    def accepted_at(self, block: int) -> int:
+        """The latest appointment of officials that the node had accepted by that block, or 0."""
+        return next((appointment for since, appointment in reversed(self.acceptances) if since <= block), 0)
+
+    def turns_since_penalty(self, through: int) -> list[int]:
+        """Its standing turns up to a round, less those that an earlier case covered."""
+        since = max((penalty.round for penalty in self.penalties if penalty.round < through), default=0)
+        return [turn for turn in self.standing_turns if since < turn <= through]
+
 
 @dataclass
 class RoundTrail:
-    """A round is void once it or one that it builds on is overturned, or if its aggregator left it open.
+    """One round's history. It is void once it or an earlier one is overturned, or if its aggregator left it open.
 
-    `committed` holds the roots that nodes sent themselves. The entries are decoded when they are asked for.
+    `appointment` is the latest one when it was opened. `beacon` is a block hash from before then, which the aggregator
+    could not choose. `committed` holds the roots that reached the chain before it was finalised. `transactions` gives
+    each one's block. `impeached_by` lists the auditors who found a fault in it, and `unavailable_to` those who could
+    not get its files. The entries are decoded when they are asked for.
     """
 
     number: int
     parent: int
     aggregator: str
+    appointment: int
+    beacon: str
     opened_at: int
     deadline: int
     basis: int
@@ -85,10 +115,17 @@ class RoundTrail:
     finalised_in: str = ""
     encoded_entries: bytes = b""
     evidence: list[Evidence] = field(default_factory=list)
-    transactions: dict[str, None] = field(default_factory=dict)
+    transactions: dict[str, int] = field(default_factory=dict)
     void: bool = False
     impeached_by: list[str] = field(default_factory=list)
+    unavailable_to: list[str] = field(default_factory=list)
     overturned_by: str | None = None
+    overturned_in: str | None = None
+
+    @property
+    def trained(self) -> bool:
+        """Whether it was finalised and not skipped."""
+        return self.outcome is not None and self.outcome.kernel is not Kernel.SKIPPED
 
     @property
     def commitments(self) -> dict[int, bytes]:
@@ -121,25 +158,63 @@ class Repair:
     without: list[int]
 
 
+class Appointment(NamedTuple):
+    """The officials after the owner has named one of them."""
+
+    block: int
+    aggregator: str
+    auditors: tuple[str, ...]
+
+
+class SavedScores(NamedTuple):
+    """What `restoreScores` needs to take back one round's points."""
+
+    round: int
+    previous: bytes
+    previous_round: int
+    scores: bytes
+
+
 class Folded:
-    """`line` holds the standing rounds in order. `finished` is the block in which the run ended."""
+    """A federation's state after some of its events.
+
+    `line` holds the standing rounds in order. `finished` is the block in which the run ended, and `halted` the reason
+    that the aggregator gave for stopping. `appointments` is indexed by the contract's numbers, which start at 1.
+    `bonds_lost` gives the aggregator of each transaction that took a bond. `beacon` is that of the next round.
+    """
 
     hashes: Hashes
 
     def clear(self) -> None:
         self.deployment = ""
+        self.changes = 0
         self.aggregator = ""
         self.bonds: dict[str, Place] = {}
+        self.bonds_lost: dict[str, str] = {}
         self.url: str | None = None
         self.auditors: list[str] = []
+        self.appointments = [Appointment(0, "", ())]
         self.approvals: dict[str, int] = {}
         self.nodes: list[NodeTrail] = []
         self.node_at: dict[str, NodeTrail] = {}
         self.rounds: list[RoundTrail] = []
         self.line: list[RoundTrail] = []
+        self.beacon = NO_HASH
+        self.saved_scores: list[SavedScores] = []
         self.repairs: dict[str, Repair] = {}
         self.finished: int | None = None
+        self.halted: str | None = None
         self.extended_to: int | None = None
+        self._last_strike_in = ""
+
+    @property
+    def appointment(self) -> int:
+        """The number of the latest appointment."""
+        return len(self.appointments) - 1
+
+    def appointment_at(self, block: int) -> int:
+        """The number of the latest appointment by that block."""
+        return bisect_right(self.appointments, block, key=lambda named: named.block) - 1
 
     @property
     def tip(self) -> int:
@@ -155,21 +230,38 @@ class Folded:
         match event.name:
             case "Agreed":
                 self.hashes, self.deployment = from_struct(Hashes, fields["hashes"]), event.transaction
+            case "Changed":
+                self.changes = fields["count"]
             case "AggregatorNamed":
                 self.aggregator, self.url = to_checksum_address(fields["account"]), None
-                if abandoned := self.open_round:
-                    abandoned.void = True
+                self._appoint(event.block)
+                if self.open_round:
+                    self.open_round.void = True
             case "AggregatorAnnounced":
                 self.url = fields["url"]
             case "BondMoved":
-                self.bonds[to_checksum_address(fields["aggregator"])] = named(Place, fields["place"])
+                aggregator = to_checksum_address(fields["aggregator"])
+                self.bonds[aggregator] = named(Place, fields["place"])
+                if self.bonds[aggregator] is Place.POOL:
+                    self.bonds_lost[event.transaction] = aggregator
             case "AuditorNamed":
                 self.auditors[fields["seat"] : fields["seat"] + 1] = [to_checksum_address(fields["account"])]
-                self.approvals[self.auditors[fields["seat"]]] = 0
+                self.approvals.setdefault(self.auditors[fields["seat"]], 0)
+                self._appoint(event.block)
+            case "OfficialsAccepted":
+                node = self.node_at.get(to_checksum_address(fields["account"]))
+                if node:
+                    node.acceptances.append((event.block, fields["appointment"]))
             case "Approved":
                 self.approvals[to_checksum_address(fields["auditor"])] = fields["round"]
             case "Finished":
-                self.finished = event.block
+                self.finished, self.halted = event.block, None
+            case "Halted":
+                self.halted = fields["reason"]
+            case "ScoresSaved":
+                self.saved_scores.append(SavedScores(*fields.values()))
+            case "ScoresRestored":
+                self.saved_scores.pop()
             case "Extended":
                 self.finished, self.extended_to = None, fields["rounds"]
             case "Repaired":
@@ -177,14 +269,22 @@ class Folded:
                 self.repairs[to_hex(fields["modelHash"])] = repair
             case "NodeAdmitted":
                 self._admit(fields["node"], to_checksum_address(fields["account"]), event.block)
+                if not self.rounds:
+                    self.beacon = event.block_hash
             case "Impeached":
                 self.rounds[fields["round"] - 1].impeached_by.append(to_checksum_address(fields["auditor"]))
+            case "ReportedUnavailable":
+                self.rounds[fields["round"] - 1].unavailable_to.append(to_checksum_address(fields["auditor"]))
             case "Overturned":
                 self._overturn(fields["round"], fields["challenger"])
+                self.rounds[fields["round"] - 1].overturned_in = event.transaction
             case "RoundOpened" | "Committed" | "RoundFinalised" | "EvidenceWeighed":
                 self._apply_to_round(event, fields)
             case _ if "node" in fields:
                 self._apply_to_node(event, fields)
+
+    def _appoint(self, block: int) -> None:
+        self.appointments.append(Appointment(block, self.aggregator, tuple(self.auditors)))
 
     def _admit(self, index: int, address: str, block: int) -> None:
         self.node_at[address] = NodeTrail(index, address, [(block, Status.ADMITTED)])
@@ -198,16 +298,29 @@ class Folded:
         for node in self.nodes:
             node.standing_turns = [turn for turn in node.standing_turns if turn < number]
 
+    def _open(self, event: Event, fields: dict[str, Any]) -> None:
+        round = RoundTrail(
+            number=fields["round"],
+            parent=self.tip,
+            aggregator=self.aggregator,
+            appointment=self.appointment,
+            beacon=self.beacon,
+            opened_at=event.block,
+            deadline=fields["deadline"],
+            basis=fields["basis"],
+            seeds=tuple(map(to_hex, fields["seeds"])),
+            selected=list(fields["selected"]),
+        )
+        self.rounds.append(round)
+        self.beacon, self.halted = event.block_hash, None
+        for node in round.selected:
+            if node < len(self.nodes):
+                self.nodes[node].selections.append(round.number)
+
     def _apply_to_round(self, event: Event, fields: dict[str, Any]) -> None:
         if event.name == "RoundOpened":
-            opened = event.block, fields["deadline"], fields["basis"], tuple(map(to_hex, fields["seeds"]))
-            self.rounds.append(
-                RoundTrail(fields["round"], self.tip, self.aggregator, *opened, list(fields["selected"]))
-            )
-            for node in fields["selected"]:
-                if node < len(self.nodes):
-                    self.nodes[node].selections.append(fields["round"])
-        self.rounds[-1].transactions[event.transaction] = None
+            self._open(event, fields)
+        self.rounds[-1].transactions[event.transaction] = event.block
         round = self.rounds[fields["round"] - 1]
         match event.name:
             case "Committed":
@@ -227,15 +340,23 @@ class Folded:
         node = self.nodes[fields["node"]]
         match event.name:
             case "StatusChanged":
-                node.statuses.append((event.block, named(Status, fields["status"])))
+                status = named(Status, fields["status"])
+                if (node.status, status) == (Status.ADMITTED, Status.ACTIVE):
+                    node.acceptances.append((event.block, self.appointment))
+                node.statuses.append((event.block, status))
             case "StakeMoved":
                 node.place = named(Place, fields["place"])
             case "Struck":
-                node.strikes.append((fields["round"], named(Offence, fields["offence"])))
+                node.strikes.append(Strike(fields["round"], named(Offence, fields["offence"]), fields["strikes"]))
+                self._last_strike_in = event.transaction
             case "Charged":
                 node.charges.append((to_checksum_address(fields["auditor"]), to_hex(fields["traceHash"])))
             case "Penalised":
-                node.penalties.append(Penalty(fields["round"], named(Offence, fields["offence"]), event.transaction))
+                offence = named(Offence, fields["offence"])
+                grounds = _rounds_adding_up(node.strikes, offence) if self._last_strike_in == event.transaction else []
+                node.penalties.append(Penalty(fields["round"], offence, event.transaction, grounds))
+            case "PayWithheld":
+                node.pay_withheld_at = fields["round"]
             case "Voted":
                 node.penalties[-1].ballots[to_checksum_address(fields["auditor"])] = named(Ballot, fields["ballot"])
             case "Appealed":
@@ -245,3 +366,14 @@ class Folded:
             case "Withdrawn":
                 node.withdrawn_stake += fields["stake"]
                 node.withdrawn_reward += fields["reward"]
+
+
+def _rounds_adding_up(strikes: list[Strike], offence: Offence) -> list[int]:
+    """The rounds of the latest strikes for an offence, back to where their count began."""
+    rounds = []
+    for strike in reversed(strikes):
+        if strike.offence is offence:
+            rounds.append(strike.round)
+            if strike.total == 1:
+                break
+    return rounds[::-1]

@@ -1,4 +1,4 @@
-"""Coming and going: roles, appeals and withdrawals. Each step can be asked for twice."""
+"""Coming and going: roles, consent, cases and appeals. Each step can be asked for twice."""
 
 from eth_account.signers.local import LocalAccount
 from eth_typing import ChecksumAddress
@@ -7,7 +7,8 @@ from fedledger.config import MAX_ROUNDS
 from fedledger.contracts.federation import Federation, Reverted
 from fedledger.contracts.trail import Trail
 from fedledger.contracts.values import Place, Stage, Status
-from fedledger.errors import BadInput, Failure
+from fedledger.errors import BadInput, Failure, Unreachable
+from fedledger.protocol import require_current
 
 UNSETTLED = (Stage.OPEN, Stage.CONFIRMED, Stage.UPHELD)
 
@@ -19,8 +20,8 @@ def admit_node(trail: Trail, owner: LocalAccount, address: ChecksumAddress) -> i
         if len(trail.nodes) == federation.terms.nodes:
             raise BadInput(f"all {len(trail.nodes)} agreed nodes are admitted, so there is no place for {address}")
         federation.admit(owner, [address])
-    elif (node.status, node.place) == (Status.LEFT, Place.OUTSIDE) or Stage.UPHELD in (
-        it.stage for it in node.penalties[-1:]
+    elif (node.status, node.place) == (Status.LEFT, Place.OUTSIDE) or (
+        node.status is Status.SUSPENDED and node.penalties[-1].stage is Stage.UPHELD
     ):
         federation.send(owner, "readmit", node.index)
     elif node.status not in (Status.ADMITTED, Status.ACTIVE):
@@ -63,6 +64,8 @@ def extend(trail: Trail, owner: LocalAccount, more: int, rewards: int) -> None:
         raise Failure("the run has not finished, or is extended already; extend it once it has")
     if len(trail.rounds) + more > MAX_ROUNDS:
         raise BadInput(f"a run has at most {MAX_ROUNDS} rounds; start a new one with start_from")
+    if not any(node.status is Status.ACTIVE for node in trail.nodes):
+        raise Failure("no node is active, so nobody could train or earn; readmit the nodes, and extend once they join")
     trail.federation.send(owner, "extend", more, value=rewards)
     trail.refresh()
 
@@ -71,8 +74,20 @@ def fund_official(federation: Federation, owner: LocalAccount, address: Checksum
     federation.connection.fund(owner, address, federation.terms.bond + federation.terms.deposit)
 
 
-def undo_void_penalties(trail: Trail, key: LocalAccount) -> None:
-    """Anyone may do this, so the aggregator and the auditors all do."""
+def accept_officials(trail: Trail, key: LocalAccount) -> None:
+    """A node's or the aggregator's consent to the aggregator and auditors that `trail` shows, and to no later ones."""
+    trail.federation.send(key, "acceptAuditors", trail.appointment)
+    trail.refresh()
+
+
+def undo_void_rounds(trail: Trail, key: LocalAccount) -> None:
+    """Takes back the points and penalties of void rounds. Anyone may, so every party does before it needs it done."""
+    while trail.saved_scores and trail.saved_scores[-1].round > trail.tip:
+        saved = trail.saved_scores[-1]
+        arguments = saved.previous, saved.previous_round, saved.scores
+        trail.attempt(key, "restoreScores", *arguments, refusals=["NotTheSavedScores"])
+        if trail.saved_scores[-1:] == [saved]:
+            raise Unreachable("the contract has changed in a block that is not confirmed yet")
     for node in trail.nodes:
         if node.penalties and node.penalties[-1].stage in UNSETTLED and trail.rounds[node.penalties[-1].round - 1].void:
             conclude(trail, key, node.index)
@@ -80,57 +95,22 @@ def undo_void_penalties(trail: Trail, key: LocalAccount) -> None:
 
 def conclude(trail: Trail, key: LocalAccount, node: int) -> None:
     """Ends a node's case if its time has come. If not, nothing is sent."""
-    trail.attempt(key, "conclude", node)
-
-
-def collect(trail: Trail, key: LocalAccount) -> int:
-    """An aggregator's bond, once it is free, and whatever a challenger has won. Gives the amount in wei."""
-    federation = trail.federation
-    if trail.bonds.get(key.address) is Place.STAKED:
-        try:
-            federation.send(key, "reclaimBond")
-        except Reverted:
-            raise Failure(
-                "the bond is due once the run is over and no round can be challenged; try again then"
-            ) from None
-    if amount := federation.read("credit", key.address):
-        federation.send(key, "collect")
-    return int(amount)
+    trail.attempt(key, "conclude", node, refusals=["StillWaiting", "NoSuchCase"])
 
 
 def appeal(trail: Trail, key: LocalAccount, grounds: str) -> None:
     node = trail.node_at.get(key.address)
     if node is None or node.place is not Place.ESCROW or node.penalties[-1].appeal is not None:
         raise Failure("only a node whose stake is in escrow can appeal, and only once; see `fedledger audit nodes`")
-    trail.federation.send(key, "appeal", grounds)
-
-
-def withdraw(trail: Trail, key: LocalAccount) -> tuple[int, int]:
-    """Leaves the federation, and collects what is due. Gives the stake and the reward collected, in wei."""
-    federation, node = trail.federation, trail.node_at[key.address]
-    stake, reward, terms = node.withdrawn_stake, node.withdrawn_reward, federation.terms
-    if node.place is Place.ESCROW:
-        conclude(trail, key, node.index)
-    if node.place is Place.ESCROW:
-        raise Failure(f"node {node.index}'s stake is in escrow, until its case ends or {terms.wait_seconds} s pass")
-    if node.status is Status.BANNED:
-        raise Failure(f"node {node.index} is banned, and its stake was forfeited")
-    if node.status is not Status.LEFT:
-        federation.send(key, "resign")
     try:
-        federation.send(key, "withdraw")
+        trail.federation.send(key, "appeal", grounds)
     except Reverted as refusal:
-        if refusal.error != "NothingDueYet":
+        if refusal.error != "TooLate":
             raise
-        if node.place is Place.STAKED:
-            raise Failure(
-                f"node {node.index} has left; its stake is due once the auditors approve its rounds, or after "
-                f"{terms.wait_seconds} s; run this again then"
-            ) from None
-    trail.refresh()
-    return node.withdrawn_stake - stake, node.withdrawn_reward - reward
+        raise Failure("the time to appeal has run out; `fedledger withdraw` ends the case") from None
 
 
 def _require_owner(trail: Trail, key: LocalAccount) -> None:
+    require_current(trail.federation.protocol, "changing its members or its rounds")
     if key.address != trail.federation.owner:
         raise BadInput(f"{key.address} is not this federation's owner; use the key of {trail.federation.owner}")

@@ -7,13 +7,16 @@ from typing import Self
 from eth_account.signers.local import LocalAccount
 
 from fedledger import store
+from fedledger.contracts.signed_state import open_signed_state, sign_state
 from fedledger.contracts.trail import Trail
-from fedledger.errors import Malformed
+from fedledger.errors import Corrupted
 from fedledger.folder import Folder
 from fedledger.layout import Weights
-from fedledger.model import decode_weights, encode_weights, pack, read_weights, unpack
+from fedledger.model import read_weights
 from fedledger.record import REMEMBERED_TURNS
 from fedledger.store import NotStored, Source
+
+_SUBJECT = "pruned"
 
 
 @dataclass(frozen=True)
@@ -29,14 +32,10 @@ class Pruned:
             data = source.read(store.PRUNED)
         except NotStored:
             return cls(0, {})
-        parts = unpack(data)
-        through, state = int.from_bytes(parts.get("round", b"")[:2]), parts.get("state", b"")
-        signer = trail.federation.domain.statement(through, "pruned", state).signer(parts.get("signature", b""))
-        if signer not in trail.bonds or data != _marker(through, state, parts["signature"]):
-            raise Malformed(f"{store.PRUNED} is not signed by an aggregator")
+        through, state = open_signed_state(trail, data, _SUBJECT, store.PRUNED)
         if through not in (it.number for it in trail.line) or trail.federation.read("challengeable", through):
-            raise Malformed(f"the store is pruned through round {through}, whose challenge window has not closed")
-        return cls(through, decode_weights(state))
+            raise Corrupted(f"the store is pruned through round {through}, whose challenge window has not closed")
+        return cls(through, state)
 
     def removes(self, trail: Trail, round: int, node: int) -> bool:
         """Each node's last few turns stay, because screens look back at them."""
@@ -62,15 +61,9 @@ def prune(trail: Trail, folder: Folder, key: LocalAccount) -> tuple[int, int]:
     }
     if not files & present:
         return through, 0
-    state = encode_weights(pruned.state)
-    signature = trail.federation.domain.statement(through, "pruned", state).sign(key)
-    folder.store.write(store.PRUNED, _marker(through, state, signature))
+    folder.store.write(store.PRUNED, sign_state(trail, key, _SUBJECT, through, pruned.state))
     for name in files & present:
         folder.store.remove(name)
     for round in range(1, through):
         folder.state(round).unlink(missing_ok=True)
     return through, len(files & present)
-
-
-def _marker(through: int, state: bytes, signature: bytes) -> bytes:
-    return pack({"round": through.to_bytes(2), "state": state, "signature": signature})

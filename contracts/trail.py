@@ -1,32 +1,39 @@
 """A federation's history, folded from its events. Every party reads the chain through this."""
 
+import logging
 import threading
 from bisect import bisect_left, bisect_right
 from collections.abc import Collection
-from contextlib import suppress
 
 from eth_account.signers.local import LocalAccount
 
-from fedledger.agreement import Agreement
+from fedledger.agreement import Agreement, Policy
 from fedledger.code import code_hash
 from fedledger.config import Config
-from fedledger.contracts.events import read_events
+from fedledger.contracts.events import Event, read_events
 from fedledger.contracts.federation import Federation, Reverted
 from fedledger.contracts.folding import Folded, NodeTrail, RoundTrail
 from fedledger.contracts.values import ChainTerms, Place, RoundData, Status
 from fedledger.document import from_hex, to_hex
 from fedledger.errors import BadInput, Malformed, Unreachable
-from fedledger.seeds import select
+from fedledger.protocol import require_readable
 from fedledger.store import AGREEMENT, Source, read_hashed
+
+log = logging.getLogger(__name__)
+
+_READ_ATTEMPTS = 4
 
 
 class Trail(Folded):
+    """A federation's state as of `block`, which `refresh` moves on."""
+
     block: int
 
     def __init__(self, federation: Federation) -> None:
         self.federation = federation
         self._lock = threading.Lock()
         self._seen: str | None = None
+        require_readable(federation.protocol)
         try:
             self._start_over()
         except Reverted:
@@ -39,24 +46,56 @@ class Trail(Folded):
         """Reads on to the last confirmed block. After a reorganisation it reads everything again."""
         connection = self.federation.connection
         with self._lock:
-            if self._seen and connection.block_hash(self.block) != self._seen:
+            head = connection.confirmed()
+            if self._seen and (head < self.block or connection.block_hash(self.block) != self._seen):
                 self._start_over()
-            if (head := connection.confirmed()) > self.block:
+            if head > self.block:
                 seen = None if connection.embedded else connection.block_hash(head)
-                for event in list(read_events(self.federation, self.block + 1, head)):
+                for event in self._all_events(head):
                     self.apply(event)
                 self.block, self._seen = head, seen
 
-    def attempt(self, key: LocalAccount, function: str, *arguments: object) -> None:
-        """Sends a transaction that the contract may rightly refuse, and reads on."""
-        with suppress(Reverted):
+    def attempt(self, key: LocalAccount, function: str, *arguments: object, refusals: Collection[str]) -> None:
+        """Sends a transaction that the contract may rightly refuse with one of `refusals`, and reads on."""
+        try:
             self.federation.send(key, function, *arguments)
+        except Reverted as refusal:
+            if refusal.error not in refusals:
+                raise
+            log.debug("%s", refusal)
         self.refresh()
 
     def _start_over(self) -> None:
-        self.block = self.federation.read("deployedAt") - 1
+        self.deployed_at: int = self.federation.read("deployedAt")
+        self.block = self.deployed_at - 1
         self._seen = None
         self.clear()
+
+    def _all_events(self, head: int) -> list[Event]:
+        """The events after `block`, checked against the contract's own count, since a node may leave logs out."""
+        federation = self.federation
+        if federation.protocol == 1:
+            return list(read_events(federation, self.block + 1, head))
+        expected = list(range(self.changes + 1, federation.read("changes", block=head) + 1))
+        for _ in range(_READ_ATTEMPTS):
+            events = list(read_events(federation, self.block + 1, head)) if expected else []
+            if [event.fields["count"] for event in events if event.name == "Changed"] == expected:
+                return events
+            log.debug("some events of blocks %d to %d are missing", self.block + 1, head)
+        raise Unreachable(
+            f"the chain's node leaves out some of the contract's events in blocks {self.block + 1} to {head}; use a "
+            "node that has all logs or, for a run's folder, delete chain/snapshot.sqlite, which the journal rebuilds"
+        )
+
+    @property
+    def trained_rounds(self) -> int:
+        """The standing rounds that count towards the agreed number: those that were not skipped."""
+        return sum(round.trained for round in self.line)
+
+    @property
+    def officials(self) -> str:
+        """Today's aggregator and auditors, in words."""
+        return f"the aggregator {self.aggregator} and the auditors {', '.join(self.auditors)}"
 
     @property
     def bonded(self) -> bool:
@@ -82,12 +121,9 @@ class Trail(Folded):
             raise BadInput(f"{address} is not this federation's aggregator; use the key of {self.aggregator}")
 
     def require_auditor(self, address: str) -> None:
-        if address not in self.auditors:
+        """Refuses an account that was never an auditor. A replaced one still judges the rounds of its time."""
+        if address not in self.approvals:
             raise BadInput(f"{address} is no auditor of this federation; use an auditor's keystore")
-
-    def is_insider(self, address: str) -> bool:
-        """Whether an account may read updates and secrets."""
-        return address == self.aggregator or address in self.auditors
 
     def may_read_models(self, node: NodeTrail) -> bool:
         """While it is active, or if it stayed active until the run ended."""
@@ -107,7 +143,8 @@ class Trail(Folded):
         expected = ChainTerms.of(agreement)
         # Another machine's logarithms may round the last millionth of epsilon the other way.
         if (
-            abs(enforced.epsilon - expected.epsilon) > 1
+            agreement.protocol != self.federation.protocol
+            or abs(enforced.epsilon - expected.epsilon) > 1
             or enforced._replace(epsilon=0) != expected._replace(epsilon=0)
             or self.federation.policy() != agreement.policy
             or (self.hashes.code, self.hashes.validation) != (agreement.code, agreement.validation)
@@ -116,18 +153,19 @@ class Trail(Folded):
         return agreement
 
     def require(self, config: Config) -> None:
-        """What a party that may not read the store yet can check: that the chain holds its config's hashes."""
+        """What a node can check before it stakes: that the contract enforces its own copy of the config."""
         if (config.terms.hash, code_hash(config.code_files)) != (self.hashes.config, self.hashes.code):
             raise BadInput(f"{config.path} or its task is not what this federation agreed on; ask the owner for both")
-
-    def draw(self, seed: bytes, round: int, basis: int, count: int) -> list[int]:
-        """The nodes that a round must select: of those active at block `basis`, with privacy budget left."""
-        eligible = {
-            node.index: bisect_left(node.selections, round)
-            for node in self.nodes
-            if node.status_at(basis) is Status.ACTIVE and bisect_left(node.turns, round) < self.federation.terms.turns
-        }
-        return select(seed, eligible, count)
+        enforced = self.federation.terms._asdict()
+        stated = ChainTerms.stated_in(config.terms) | {"auditors_close_windows": False}
+        differing = [name for name, value in stated.items() if enforced[name] != value]
+        if self.federation.policy() != Policy():
+            differing.append("the limits for strikes")
+        if differing:
+            raise BadInput(
+                f"the contract enforces other terms than {config.path} states, in: {', '.join(differing)}; "
+                "do not stake, and ask the owner to deploy it again with `fedledger deploy`"
+            )
 
     def most_turns(self, round: int, joining: Collection[int]) -> int:
         """The turns of the most-used node, once `joining` have taken part in `round`."""

@@ -1,5 +1,7 @@
 """The contract's enums and structs, and how the agreement and a round's record become them."""
 
+import struct
+from collections.abc import Sequence
 from decimal import Decimal
 from enum import StrEnum
 from typing import Any, NamedTuple, Self, TypeVar
@@ -9,8 +11,9 @@ from eth_utils.crypto import keccak
 
 from fedledger import merkle
 from fedledger.agreement import Agreement, Policy
+from fedledger.config import Terms
 from fedledger.document import Document, Hash, from_hex, to_hex
-from fedledger.record import Entry, Evidence, Kernel, Test
+from fedledger.record import Abstentions, Entry, Evidence, Kernel, Test
 from fedledger.seeds import derive
 
 FULL_REPUTATION = 10_000
@@ -90,23 +93,31 @@ class ChainTerms(NamedTuple):
 
     @classmethod
     def of(cls, agreement: Agreement) -> Self:
-        terms, money, budget = agreement.terms, agreement.terms.money, agreement.budget
+        budget = agreement.budget
         return cls(
-            wait_seconds=money.wait_seconds,
-            round_seconds=terms.deadline_seconds,
-            challenge_seconds=money.challenge_seconds,
-            nodes=terms.nodes,
-            rounds=terms.rounds,
             turns=budget.turns if budget else 2**16 - 1,
             epsilon=budget.spent(budget.turns) if budget else 0,
             kernel=agreement.kernel,
-            open_registration=terms.open_registration,
-            penalties=terms.privacy.penalties if terms.privacy else True,
             auditors_close_windows=agreement.auditors_close_windows,
-            stake=wei(money.stake),
-            bond=wei(money.bond),
-            deposit=wei(money.deposit),
+            rounds=agreement.terms.rounds,
+            **cls.stated_in(agreement.terms),
         )
+
+    @staticmethod
+    def stated_in(terms: Terms) -> dict[str, Any]:
+        """The fields that a config gives by itself, and that never change."""
+        money = terms.money
+        return {
+            "wait_seconds": money.wait_seconds,
+            "round_seconds": terms.deadline_seconds,
+            "challenge_seconds": money.challenge_seconds,
+            "nodes": terms.nodes,
+            "open_registration": terms.open_registration,
+            "penalties": terms.privacy.penalties if terms.privacy else True,
+            "stake": wei(money.stake),
+            "bond": wei(money.bond),
+            "deposit": wei(money.deposit),
+        }
 
 
 class Member(NamedTuple):
@@ -133,8 +144,8 @@ def as_struct(document: Hashes | Policy | Outcome | Entry) -> tuple[Any, ...]:
     return tuple(from_hex(value) if isinstance(value, str) else int(value) for _, value in document)
 
 
-def from_struct(kind: type[Document], struct: dict[str, Any]) -> Any:
-    values = (to_hex(value) if isinstance(value, bytes) else value for value in struct.values())
+def from_struct(kind: type[Document], fields: dict[str, Any]) -> Any:
+    values = (to_hex(value) if isinstance(value, bytes) else value for value in fields.values())
     return kind(**dict(zip(kind.model_fields, values, strict=True)))
 
 
@@ -142,9 +153,14 @@ def evidence_struct(evidence: Evidence) -> tuple[Any, ...]:
     return ordinal(evidence.test), evidence.node, evidence.other, evidence.score, from_hex(evidence.sketches)
 
 
-def evidence_from(struct: dict[str, Any]) -> Evidence:
-    evidence: Evidence = from_struct(Evidence, struct | {"test": named(Test, struct["test"])})
+def evidence_from(fields: dict[str, Any]) -> Evidence:
+    evidence: Evidence = from_struct(Evidence, fields | {"test": named(Test, fields["test"])})
     return evidence
+
+
+def packed(entries: list[Entry]) -> bytes:
+    """Entries as `finalisePacked` takes them."""
+    return b"".join(struct.pack(">IBHI32s", *as_struct(entry)) for entry in entries)
 
 
 def compact(signature: bytes) -> tuple[bytes, bytes]:
@@ -173,20 +189,29 @@ class RoundData(NamedTuple):
 
 
 class SealedEvidence:
-    """A private round's evidence behind one salted root."""
+    """A private round's evidence, and its counts of abstentions, behind one salted root."""
 
-    def __init__(self, round: int, salt: str, items: list[Evidence]) -> None:
+    def __init__(self, round: int, salt: str, items: list[Evidence], abstentions: Sequence[Abstentions] = ()) -> None:
         self.items = items
+        self.abstentions = abstentions
         self._round = round
-        self._salts = [derive(from_hex(salt), index) for index in range(len(items) + 1)]
-        encoded = [encode(["(uint8,uint32,uint32,int32,bytes)"], [evidence_struct(item)]) for item in items]
+        contents = [encode(["(uint8,uint32,uint32,int32,bytes)"], [evidence_struct(item)]) for item in items]
+        contents += [encode(["uint32", "uint16", "uint16"], [it.node, it.abstained, it.turns]) for it in abstentions]
         # The last leaf is salt alone, so that the root does not show whether there is any evidence.
-        self._leaves = [merkle.leaf(i, self._salts[i], item) for i, item in enumerate([*encoded, b""])]
+        contents.append(b"")
+        self._salts = [derive(from_hex(salt), index) for index in range(len(contents))]
+        self._leaves = [merkle.leaf(index, self._salts[index], content) for index, content in enumerate(contents)]
 
     @property
     def root(self) -> str:
         return to_hex(merkle.root(self._leaves))
 
     def opening(self, index: int) -> tuple[Any, ...]:
+        """One of `items`, as `reveal` takes it."""
         item = evidence_struct(self.items[index])
         return self._round, index, self._salts[index], item, merkle.proof(self._leaves, index)
+
+    def abstentions_opening(self, index: int) -> tuple[Any, ...]:
+        """One of `abstentions`, as `withholdPay` takes it."""
+        count, leaf = self.abstentions[index], len(self.items) + index
+        return leaf, self._salts[leaf], count.node, count.abstained, count.turns, merkle.proof(self._leaves, leaf)

@@ -21,6 +21,10 @@ class Malformed(Failure):
     """Bytes from another party, or from the store, are not in the agreed format."""
 
 
+class Corrupted(Malformed):
+    """Bytes that are not the ones that were hashed or signed. Their sender cannot be blamed for them."""
+
+
 class TaskFault(Failure):
     """The user's own code raised. The only failure that is shown with its traceback."""
 
@@ -29,9 +33,17 @@ class Unreachable(Failure):
     """A server or a store did not answer. Trying again later may work."""
 
 
+class NotServed(Unreachable):
+    """The aggregator's server did not give what was asked of it."""
+
+
 class Denied(Failure):
     """A server answered, and said no."""
 
 
 class Stalled(Failure):
     """Several rounds in a row changed nothing."""
+
+
+class NotWanted(Denied):
+    """A well-formed answer or reply that its round cannot take, now or later."""

@@ -17,6 +17,8 @@ MAX_SCORE = 2**31 - 1
 MAX_WEIGHT = 2**13
 SKETCH_BITS = 1024
 MAX_PAIRS = 16
+# A round puts at most this many pieces of evidence on chain, so that they fit in one transaction.
+MAX_EVIDENCE = 64
 # How many of a node's turns a screen may look back at. Pruning keeps those.
 REMEMBERED_TURNS = 16
 
@@ -157,16 +159,26 @@ class Evidence(Document):
         return (self.node, self.other) if self.test.offence is Offence.SYBIL else (self.node,)
 
 
+class Abstentions(Document):
+    """In how many of its standing turns a node has abstained, up to some round."""
+
+    node: int
+    abstained: int
+    turns: int
+
+
 class Workings(Document):
     """Everything that depends on single updates, for the aggregator and auditors alone.
 
-    The salt keeps the file's hash from confirming a guess at its contents.
+    The salt keeps the file's hash from confirming a guess at its contents. `abstentions` are kept only under central
+    privacy, where the chain does not show them.
     """
 
     salt: Hash
     measurements: dict[str, Measurement]
     recipe: Recipe
     findings_file: Hash | None
+    abstentions: list[Abstentions] = []
 
 
 class Reports(Document):

@@ -10,7 +10,7 @@ from fsspec.implementations.local import LocalFileSystem
 
 from fedledger.disk import write_durably
 from fedledger.document import sha256
-from fedledger.errors import BadInput, Failure, Malformed, Unreachable
+from fedledger.errors import BadInput, Corrupted, Failure, Unreachable
 
 AGREEMENT = "agreement.json"
 FROZEN = "frozen.safetensors"
@@ -47,7 +47,7 @@ class Source(Protocol):
 def read_hashed(source: Source, name: str, expected: str) -> bytes:
     data = source.read(name)
     if sha256(data) != expected:
-        raise Malformed(f"{name} is not the file whose hash was recorded")
+        raise Corrupted(f"{name} is not the file whose hash was recorded")
     return data
 
 

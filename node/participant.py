@@ -6,11 +6,12 @@ from pathlib import Path
 
 from eth_account.signers.local import LocalAccount
 
+from fedledger.abstention import Abstention, Cause
 from fedledger.accounting import Allowance
 from fedledger.answer import Answer
 from fedledger.contracts.archive import Archive
 from fedledger.document import to_hex
-from fedledger.errors import Failure
+from fedledger.errors import Corrupted, Denied, Failure, Unreachable
 from fedledger.learning.task import Task
 from fedledger.learning.training import Trainer
 from fedledger.node.hiding import hider_for
@@ -18,6 +19,7 @@ from fedledger.node.outbox import Outbox
 from fedledger.node.voting import Voter
 from fedledger.notes import Notes, Vote
 from fedledger.review import review_of
+from fedledger.store import NotStored
 
 
 @dataclass(frozen=True)
@@ -54,15 +56,19 @@ class Participant:
                 vote = Vote(poisoned=poisoned, signature=to_hex(signature))
                 notes = (notes or Notes()).model_copy(update={"vote": vote})
             content = hider.hide(self._archive.grid(round).encode(update)) if hider else update
+        except (Unreachable, Denied, NotStored, Corrupted):
+            # A file that did not arrive is no reason to abstain: the turn is taken again.
+            raise
         except Failure as excuse:
             return Turn(self._outbox.sign(key, index, round, None), excuse)
         return Turn(self._outbox.sign(key, index, round, content, notes))
 
     def _spent(self, index: int, round: int) -> int:
-        """The node's own count is written before an update leaves it. The chain's stands in if that file is lost."""
+        """The turns that a node has used. Its own count is written before an update leaves it. That file may be lost
+        or old, so every earlier round that selected the node counts too, whatever became of it."""
         if self._allowance is None:
             return 0
-        spent = max(self._outbox.spent(index), bisect_left(self._archive.trail.nodes[index].turns, round))
+        spent = max(self._outbox.spent(index), bisect_left(self._archive.trail.nodes[index].selections, round))
         if spent >= self._allowance.turns:
-            raise Failure("its privacy budget is spent")
+            raise Abstention(Cause.BUDGET_SPENT)
         return spent

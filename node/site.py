@@ -1,39 +1,53 @@
 """`fedledger node`: one node in its own process. It only dials out."""
 
 import logging
-import time
 from pathlib import Path
 
 from eth_account.signers.local import LocalAccount
 
 from fedledger.config import Config
+from fedledger.contracts import selection
 from fedledger.contracts.archive import Archive
+from fedledger.contracts.bytecode import require_genuine
 from fedledger.contracts.federation import Reverted
 from fedledger.contracts.folding import NodeTrail, RoundTrail
 from fedledger.contracts.trail import Trail
 from fedledger.contracts.values import Place, Status
-from fedledger.errors import BadInput, Denied, Failure, Malformed, TaskFault, Unreachable
+from fedledger.disk import write_durably
+from fedledger.errors import (
+    BadInput,
+    Corrupted,
+    Denied,
+    Failure,
+    Malformed,
+    NotServed,
+    NotWanted,
+    TaskFault,
+    Unreachable,
+)
 from fedledger.folder import exclusive
 from fedledger.hiding.stages import serve_question
+from fedledger.learning.preflight import check_node
 from fedledger.learning.task import Task
 from fedledger.node.hiding import hider_for
 from fedledger.node.outbox import Outbox
 from fedledger.node.participant import Participant
+from fedledger.protocol import require_current
 from fedledger.receipts import Receipts
 from fedledger.store import NotStored
 from fedledger.wire.client import AggregatorClient
+from fedledger.wire.patience import Poller
 
 log = logging.getLogger(__name__)
 
-POLL_SECONDS = 0.25
-
 
 class Site:
-    """With `relay`, the aggregator posts the node's commitments, and the node spends no gas on a round."""
+    """One node's service. With `relay`, the aggregator posts its commitments, and it spends no gas on a round."""
 
     def __init__(
         self, config: Config, trail: Trail, key: LocalAccount, folder: Path, data: Path | None, relay: bool
     ) -> None:
+        require_current(trail.federation.protocol, "training")
         self._task = Task(config)
         self._trail = trail
         self._key = key
@@ -42,57 +56,107 @@ class Site:
         self._relay = relay
         self._url: str | None = None
         self._answered = 0
+        self._checked, self._refused = 0, False
+        self._first_round = 0
         self._was_suspended = False
+        # A round or a stage of hiding must not pass while the node sleeps.
+        self._poller = Poller(longest=min(15.0, max(0.1, config.terms.deadline_seconds / 60)))
 
     def run(self) -> None:
         """Takes part until the federation has finished."""
         self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         waiting_for = None
         with exclusive(self._folder):
+            self._first_round = self._first_remembered_round()
             while not self._trail.finished:
                 try:
                     self._step()
                     waiting_for = None
-                except (Unreachable, Denied) as error:
+                except (Unreachable, Denied, NotStored, Corrupted) as error:
                     if str(error) != waiting_for:
-                        log.info("waiting: %s", waiting_for := str(error))
-                time.sleep(POLL_SECONDS)
+                        waiting_for = str(error)
+                        log.info("waiting: %s", waiting_for)
+                self._poller.wait(self._trail.changes)
         log.info("the federation has finished")
+
+    def _first_remembered_round(self) -> int:
+        """The first round of which this folder would hold any answer.
+
+        A node that has lost its folder may have answered the open round already, and the aggregator's word on that
+        cannot be trusted. A second answer would spend privacy that nobody counts, and is an offence.
+        """
+        path = self._folder / f"{self._trail.federation.domain.name}.first-round"
+        if not path.is_file():
+            write_durably(path, str(len(self._trail.rounds) + 1).encode())
+        return int(path.read_bytes())
 
     def _step(self) -> None:
         trail = self._trail
         trail.refresh()
         if trail.finished:
             return
-        node = trail.node_at.get(self._key.address)
-        if node is None and not trail.federation.terms.open_registration:
-            raise BadInput(f"{self._key.address} is no node here; ask the owner to run `fedledger admit` for it")
-        if node and node.status is Status.SUSPENDED:
-            # It stays, since the penalty may yet be undone. After a readmission it must be started again to consent.
-            self._was_suspended = True
-            raise Unreachable(f"node {node.index} is suspended; `fedledger audit node` shows why, and `appeal` objects")
-        if node and (
-            node.status not in (Status.ADMITTED, Status.ACTIVE)
-            or (self._was_suspended and node.status is Status.ADMITTED)
-        ):
-            raise Failure(
-                f"node {node.index} is {node.status}; see `fedledger audit node`, and start again if readmitted"
-            )
+        node = self._standing()
         if node is None or node.status is Status.ADMITTED:
             self._join(node)
             return
+        if trail.halted:
+            raise Unreachable(f"the aggregator has stopped: {trail.halted}")
+        round = trail.open_round
+        accepted = node.accepted_at(trail.block)
+        if accepted < (round.appointment if round else trail.appointment):
+            raise Unreachable(
+                f"the officials are now {trail.officials}. They would read this node's updates, so it does not train "
+                "until it is started with --accept-auditors"
+            )
         if trail.url is None:
             raise Unreachable("the aggregator has not announced its address yet")
         if trail.url != self._url:
             self._connect(trail.url)
-        round = trail.open_round
-        if round is None or node.index not in round.selected:
-            return
-        if hider := hider_for(self._archive, self._outbox, self._key, node.index, round.number):
+        if round is not None and node.index in round.selected and self._may_join(round):
+            self._serve(node.index, round)
+
+    def _standing(self) -> NodeTrail | None:
+        """This node, or None if it may register. Raises if it cannot train."""
+        trail = self._trail
+        node = trail.node_at.get(self._key.address)
+        if node is None:
+            if not trail.federation.terms.open_registration:
+                raise BadInput(f"{self._key.address} is no node here; ask the owner to run `fedledger admit` for it")
+            return None
+        if node.status is Status.SUSPENDED:
+            # It stays, since the penalty may yet be undone. After a readmission it must be started again to consent.
+            self._was_suspended = True
+            raise Unreachable(f"node {node.index} is suspended; `fedledger audit node` shows why, and `appeal` objects")
+        readmitted = self._was_suspended and node.status is Status.ADMITTED
+        if readmitted or node.status not in (Status.ADMITTED, Status.ACTIVE):
+            raise Failure(
+                f"node {node.index} is {node.status}; see `fedledger audit node`, and start again if readmitted"
+            )
+        return node
+
+    def _may_join(self, round: RoundTrail) -> bool:
+        """Whether the round drew its nodes as agreed, and this folder would know of an earlier answer to it."""
+        if round.number > self._checked:
+            self._checked, self._refused = round.number, True
+            try:
+                selection.require_drawn(self._trail, self._task.terms, round)
+            except Malformed as error:
+                log.warning("round %d: refusing to train: %s", round.number, error)
+                return False
+            if round.number < self._first_round:
+                log.warning("round %d: it opened before this folder was made; not answering twice", round.number)
+                return False
+            self._refused = False
+        return not self._refused
+
+    def _serve(self, index: int, round: RoundTrail) -> None:
+        hider = hider_for(self._archive, self._outbox, self._key, index, round.number)
+        if hider:
             serve_question(self._client, round.number, hider.respond)
         if round.number > self._answered and (hider is None or hider.ready):
-            self._take_turn(node.index, round)
+            self._take_turn(index, round)
             self._answered = round.number
+            self._poller.reset()
 
     def _connect(self, url: str) -> None:
         domain = self._trail.federation.domain
@@ -103,11 +167,16 @@ class Site:
         self._url = url
 
     def _join(self, node: NodeTrail | None) -> None:
+        """Stakes, once the contract, the site's data and one training step have been checked."""
         trail, config = self._trail, self._task.config
+        require_genuine(trail)
         trail.require(config)
+        index = node.index if node else min(len(trail.nodes), config.terms.nodes - 1)
+        check_node(self._task, index, self._data or config.data_of(index))
         stake = 0 if node and node.place is Place.STAKED else trail.federation.terms.stake
         trail.federation.send(self._key, "join", value=stake)
-        log.info("joined, with a stake of %s ether", config.terms.money.stake)
+        trail.refresh()
+        log.info("joined, with a stake of %s ether, under %s", config.terms.money.stake, trail.officials)
 
     def _take_turn(self, index: int, round: RoundTrail) -> None:
         number, federation = round.number, self._trail.federation
@@ -117,20 +186,22 @@ class Site:
             return
         try:
             turn = self._participant.answer(self._key, index, self._data or self._task.config.data_of(index), number)
-        except (Malformed, NotStored) as error:
+        except Corrupted:
+            raise
+        except Malformed as error:
             log.warning("round %d: refusing to train: %s", number, error)
             return
-        if excuse := turn.excuse:
-            trace = excuse.__cause__ if isinstance(excuse, TaskFault) else None
-            log.warning("round %d: abstaining: %s", number, excuse, exc_info=trace)
+        if turn.excuse:
+            trace = turn.excuse.__cause__ if isinstance(turn.excuse, TaskFault) else None
+            log.warning("round %d: abstaining: %s", number, turn.excuse, exc_info=trace)
         try:
             if not self._relay and index not in round.commitments:
                 federation.send(self._key, "commit", number, turn.answer.root)
             receipt = self._client.upload(number, turn.answer.encode())
-        except (Reverted, Denied) as error:
+        except (Reverted, NotWanted) as error:
             log.warning("round %d: the answer was not taken, which costs no stake: %s", number, error)
             return
         if federation.domain.receipt(number, index, turn.answer.root).signer(receipt) != round.aggregator:
-            raise Failure(f"the receipt for round {number} is not signed by the aggregator")
+            raise NotServed(f"the receipt for round {number} is not signed by the aggregator")
         Receipts(self._folder, federation.domain).keep(number, turn.answer.root, receipt)
-        log.info("round %d: answered", number)
+        log.info("round %d: %s", number, "answered" if turn.answer.update or turn.answer.hidden else "abstained")

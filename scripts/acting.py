@@ -34,14 +34,19 @@ def settle(
     folder: FolderIfUrl = None,
 ) -> None:
     """Verify, then confirm or reject each penalty, and approve the rounds that replayed."""
+    from fedledger.aggregator.accusing import withhold_pay
     from fedledger.auditor import settling
-    from fedledger.auditor.verifier import examine
+    from fedledger.auditor.verifier import Verifier
+    from fedledger.contracts.archive import Archive
 
-    signer = auditor_key(named := target(run, address, key, folder))
+    named = target(run, address, key, folder)
+    signer, verifier = auditor_key(named), Verifier(named, named.config(config))
     with progress_bar() as progress:
-        verdict = examine(named, config, head, progress)
+        verdict = verifier.whole(head, progress)
     tell_verdict(verdict)
     with named.writable() as trail:
+        if not verdict.fault and verdict.replayed(trail.tip) and signer.address in trail.auditors:
+            withhold_pay(Archive(trail, verifier.audit.archive.source), signer, verifier.audit.step)
         for index, ballot in settling.settle(trail, signer, verdict, forfeit or ()).items():
             say(f"Voted to {ballot} on node {index}")
     raise typer.Exit(int(verdict.fault is not None))
@@ -63,7 +68,7 @@ def watch(
     named = target(run, address, key, folder)
     with progress_bar() as progress:
         watching.watch(named, auditor_key(named), Config.load(config), report, progress)
-    say("The federation has finished, and every round that stands is approved")
+    say("Every round of this auditor's time has been judged, and none is to come")
 
 
 @app.command()
@@ -71,7 +76,7 @@ def dispute(
     run: Run,
     round: int,
     withheld: Annotated[
-        bool, typer.Option("--withheld", help="Vote without a replay: the aggregator will not serve it.")
+        bool, typer.Option("--withheld", help="Vote to overturn it and take the bond, without a replay.")
     ] = False,
     config: OwnConfig = None,
     address: AddressIfUrl = None,
@@ -98,6 +103,11 @@ def dispute(
         with progress_bar() as progress:
             verdict = (verifier := Verifier(named, named.config(config))).follow(progress, through=round)
         tell_verdict(verdict)
+        if verdict.fault and verdict.fault.unavailable:
+            raise Failure(
+                "a file that is missing or altered may be the doing of a disk or the network, so no vote was cast; if "
+                "you know that the aggregator withholds it, give --withheld"
+            )
         if not (verdict.fault and verdict.fault.of_a_round):
             raise Failure(f"nothing to dispute up to round {round}")
         say(str(disputes.dispute(Archive(trail, verifier.audit.archive.source), signer, verdict.fault.round)))

@@ -40,7 +40,7 @@ def verify(
     folder: FolderIfUrl = None,
     as_json: Json = False,
 ) -> None:
-    """Replay every round against the chain."""
+    """Replay every round against the chain. Exits 1 if a check fails, and 3 if one had to be skipped."""
     from fedledger.auditor.verifier import examine
 
     named = target(run, address, key, folder)
@@ -50,7 +50,7 @@ def verify(
         show({"verified": verdict.verified} | verdict.model_dump(), True, False)
     else:
         tell_verdict(verdict)
-    raise typer.Exit(int(verdict.fault is not None))
+    raise typer.Exit(verdict.exit_status)
 
 
 @app.command()
@@ -64,14 +64,23 @@ def report(
     folder: FolderIfUrl = None,
 ) -> None:
     """Verify, and write the verdict and the trail as one HTML page."""
-    from fedledger.auditor.report.page import require_free, write_report
-    from fedledger.auditor.verifier import examine
+    from fedledger.auditor.queries import Queries
+    from fedledger.auditor.report.page import require_free, write_report, write_unchecked
+    from fedledger.auditor.verifier import Verifier
 
     named = target(run, address, key, folder)
-    require_free(out := out or (named.folder.report if named.folder and not named.url else Path("report.html")))
-    with progress_bar() as progress:
-        verdict = examine(named, config, head, progress)
-    write_report(out, named, verdict)
+    out = out or (named.folder.report if named.folder and not named.url else Path("report.html"))
+    require_free(out)
+    try:
+        verifier = Verifier(named, named.config(config))
+        with progress_bar() as progress:
+            verdict = verifier.whole(head, progress)
+        write_report(out, verdict, Queries(named, verifier.trail) if verifier.trail else None)
+    except Exception as error:
+        # An earlier page must not stand for an audit that could not be done.
+        if out.exists():
+            write_unchecked(out, str(error))
+        raise
     tell_verdict(verdict)
     say(f"Wrote {out}")
     raise typer.Exit(int(verdict.fault is not None))

@@ -26,26 +26,32 @@ def export(
     """Verify, and write the model with a signed certificate and an ML-BOM. A node gets proof of its own part."""
     from fedledger.auditor.exports import certificate
     from fedledger.auditor.verdict import VerificationFailed
-    from fedledger.auditor.verifier import examine
+    from fedledger.auditor.verifier import Verifier
+    from fedledger.contracts.embedded.chain import EmbeddedChain
     from fedledger.lab.federation.keyring import official_key, own_key
 
     certificate.require_empty(out)
-    trail = (named := target(run, address, key, folder)).trail()
+    named = target(run, address, key, folder)
+    # A folder's snapshot is only an index, so what is signed comes from its journal.
+    trail = named.trail(
+        EmbeddedChain.replay(named.folder.chain) if named.folder and not named.url and node is not None else None
+    )
     signer = named.key or (official_key(named.folder, "auditor") if node is None else own_key(named.folder, node))
-    round, checks = trail.tip, list[str]()
+    round, verdict = trail.tip, None
     if signer.address in trail.auditors:
+        verifier = Verifier(named, named.config(config))
         with progress_bar() as progress:
-            verdict = examine(named, config, head, progress)
+            verdict = verifier.whole(head, progress)
         if verdict.fault:
             raise VerificationFailed(verdict)
-        verdict.require_whole("certificate")
-        round, checks, trail = verdict.last_round, verdict.passed, named.trail()
+        round, trail = verdict.last_round, verifier.audit.trail
     elif signer.address not in trail.node_at:
         raise BadInput(f"{signer.address} is no auditor or node of this federation; use one's keystore")
     if not round:
         raise Failure("no round has been finalised yet, so there is no model to certify")
-    certificate.export(named.required_archive(trail), signer, round, checks, out)
+    certificate.export(named.required_archive(trail), signer, round, verdict, out)
     say(f"Wrote the model of round {round} to {out}, signed by {signer.address}")
+    _tell_skipped(verdict.skipped if verdict else {})
 
 
 @app.command()
@@ -62,7 +68,13 @@ def check(
     if chain:
         certificate.check_on_chain(found, target(chain, found.chain.contract, None).trail())
     say(f"Signed by {found.signer.address}: round {found.chain.round} of {found.chain.contract}")
+    _tell_skipped(found.skipped)
     say("The chain agrees" if chain else "Anyone can sign such a folder: know that address, or give --chain")
+
+
+def _tell_skipped(skipped: dict[str, str]) -> None:
+    for name, reason in skipped.items():
+        say(f"The signer's audit skipped {name}: {reason}")
 
 
 if __name__ == "__main__":

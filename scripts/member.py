@@ -41,18 +41,30 @@ def withdraw(
     key: KeyIfUrl = None,
     node: NodeIfFolder = None,
 ) -> None:
-    """Leave, and collect the stake and any reward that is due; or collect a bond or a challenger's prize."""
-    from fedledger.contracts import membership
+    """Leave, and collect the stake and any reward that is due; or collect a bond, a prize or unearned funding."""
+    from fedledger.contracts import payouts
+    from fedledger.contracts.values import Place
     from fedledger.lab.federation.keyring import node_key
 
     named = target(run, address, key)
     with named.writable() as trail:
         signer = named.key or node_key(named.folder, trail, node)
-        if (collected := membership.collect(trail, signer)) or signer.address not in trail.node_at:
-            say(f"Collected {ether(collected)} of bond, deposits and prizes")
-        if signer.address in trail.node_at:
-            stake, reward = membership.withdraw(trail, signer)
-            say(f"Withdrew {ether(stake)} of stake and {ether(reward)} of rewards")
+        collected = payouts.collect(trail, signer)
+        if collected or signer.address not in trail.node_at:
+            say(f"Collected {ether(collected)} of bond, deposits, prizes and unearned funding")
+        if trail.bonds.get(signer.address) is Place.STAKED:
+            say("The bond is due once the run is over and no round can be challenged; run this again then")
+        if signer.address not in trail.node_at:
+            return
+        paid = payouts.withdraw(trail, signer)
+        say(f"Withdrew {ether(paid.stake)} of stake and {ether(paid.reward)} of rewards")
+        if paid.stake_waits:
+            say(
+                "The node has left. Its stake is due once the auditors approve its rounds, or after "
+                f"{trail.federation.terms.wait_seconds} s; run this again then"
+            )
+        if paid.reward_waits:
+            say("Rewards are due once the run is over and no round can be challenged; run this again then")
 
 
 @app.command()

@@ -3,7 +3,7 @@
 import threading
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -29,6 +29,11 @@ from fedledger.scripts.options import (
     target,
     unlock,
 )
+
+if TYPE_CHECKING:
+    from eth_account.signers.local import LocalAccount
+
+    from fedledger.contracts.trail import Trail
 
 app = commands()
 
@@ -69,6 +74,9 @@ def aggregator(
     tls_key: TlsKey = None,
     device: Device = None,
     tensorboard: TensorBoard = None,
+    accept_auditors: Annotated[
+        bool, typer.Option("--accept-auditors", help="Let auditors named since it posted its bond take that bond.")
+    ] = False,
 ) -> None:
     """Run the rounds, then go on serving models and the audit trail until stopped."""
     from fedledger.aggregator.loop import Aggregator
@@ -91,6 +99,8 @@ def aggregator(
         running.scalars = scalars
         say(f"aggregator at {announced}")
         patiently(running.post_bond)
+        if accept_auditors:
+            _accept(trail, signer)
         with progress_bar() as progress:
             run_rounds(running, progress)
         say(f"finished after round {trail.tip}; still serving members and auditors")
@@ -110,7 +120,11 @@ def node(
     ] = None,
     relay: Annotated[bool, typer.Option("--relay", help="Let the aggregator post the commitments.")] = False,
     accept_auditors: Annotated[
-        bool, typer.Option("--accept-auditors", help="Let auditors appointed since it joined take its stake too.")
+        bool,
+        typer.Option(
+            "--accept-auditors",
+            help="Accept the aggregator and auditors named since it joined: they read its updates and judge its stake.",
+        ),
     ] = False,
     device: Device = None,
 ) -> None:
@@ -121,10 +135,19 @@ def node(
 
     own, signer = Config.load(config), unlock(key)
     trail = patiently(target(rpc, address, None).trail)
-    if accept_auditors:
-        trail.federation.send(signer, "acceptAuditors")
     with on_device(device):
-        Site(own, trail, signer, node_folder(key, folder), data, relay).run()
+        site = Site(own, trail, signer, node_folder(key, folder), data, relay)
+        if accept_auditors and signer.address in trail.node_at:
+            _accept(trail, signer)
+        site.run()
+
+
+def _accept(trail: "Trail", signer: "LocalAccount") -> None:
+    from fedledger.contracts.membership import accept_officials
+
+    officials = trail.officials
+    accept_officials(trail, signer)
+    say(f"Accepted {officials}")
 
 
 @app.command()

@@ -14,6 +14,7 @@ from securesystemslib.signer import CryptoSigner, SSlibKey
 
 from fedledger.auditor.exports.bom import bill_of_materials
 from fedledger.auditor.exports.provenance import OnChain, Provenance, Signer
+from fedledger.auditor.verdict import Verdict
 from fedledger.contracts.archive import Archive
 from fedledger.contracts.trail import Trail
 from fedledger.disk import occupied, write_durably
@@ -35,7 +36,7 @@ def require_empty(out: Path) -> None:
         raise BadInput(f"{out} already holds something; name a new or empty folder")
 
 
-def export(archive: Archive, key: LocalAccount, round: int, checks: list[str], out: Path) -> None:
+def export(archive: Archive, key: LocalAccount, round: int, verdict: Verdict | None, out: Path) -> None:
     """Of the whole federation if `key` is an auditor's, and of one site's part if it is a node's."""
     trail, privacy = archive.trail, archive.agreement.terms.privacy
     secret = Ed25519PrivateKey.from_private_bytes(derive(bytes(key.key), "export"))
@@ -45,7 +46,8 @@ def export(archive: Archive, key: LocalAccount, round: int, checks: list[str], o
         chain=OnChain.of(trail, round, _site(trail, key.address)),
         head=str(trail.federation.connection.block_hash(trail.block)),
         privacy=f"{privacy.mode}, at delta {privacy.delta:g}" if privacy else "no guarantee",
-        checks=checks,
+        checks=verdict.passed if verdict else [],
+        skipped=verdict.skipped if verdict else {},
         layout=archive.agreement.layout,
         signer=Signer(address=key.address, public_key=to_hex(public), binding=to_hex(binding)),
     )
@@ -90,7 +92,7 @@ def check_on_chain(provenance: Provenance, trail: Trail) -> None:
     claimed, signer = provenance.chain, provenance.signer.address
     if not trail.holds(provenance.head):
         raise Failure(f"this chain does not hold block {provenance.head}")
-    if signer not in (*trail.auditors, *trail.node_at):
+    if signer not in (*trail.approvals, *trail.node_at):
         raise Failure(f"{signer} is no auditor or node of this federation")
     if claimed.round not in (it.number for it in trail.line):
         raise Failure(f"round {claimed.round} does not stand on this chain; it may have been overturned since")

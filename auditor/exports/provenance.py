@@ -73,11 +73,13 @@ class Signer(Document):
 
 
 class Provenance(Document):
-    """`checks` are those that the signer's own audit passed; a site's proof has none."""
+    """`checks` are those that the signer's own audit passed, and `skipped` those that it could not run, with
+    the reasons. A site's proof has neither."""
 
     chain: OnChain
     head: Hash
     privacy: str
     checks: list[str]
+    skipped: dict[str, str] = {}
     layout: Layout
     signer: Signer

@@ -2,145 +2,147 @@
 pragma solidity ^0.8.28;
 
 import {Address} from "@openzeppelin/contracts/utils/Address.sol";
-import {Referee} from "./Referee.sol";
-import {Roles} from "./Roles.sol";
-import {Rounds} from "./Rounds.sol";
-import {Strikes} from "./Strikes.sol";
+import {LargeRounds} from "./LargeRounds.sol";
+import {Disputes} from "./modules/Disputes.sol";
+import {Membership} from "./modules/Membership.sol";
+import {Payouts} from "./modules/Payouts.sol";
+import {Penalties} from "./modules/Penalties.sol";
 import "./Types.sol";
 
-/// @notice One federation. This part makes its aggregator answer for each round with a bond.
-contract Federation is Rounds {
-    struct Bond {
-        bool posted;
-        uint32 accepted;
-        uint48 retiredAt;
-    }
-
+/// @notice One federation. This address holds all of its state and money, and emits all of its events. It runs the
+/// rounds itself, and passes every other call to a module by `delegatecall`. The modules are fixed at deployment.
+contract Federation is LargeRounds {
+    /// @notice The protocol version.
+    uint16 public constant protocol = 2;
     uint256 public immutable deployedAt;
-    Referee public immutable referee;
-    /// @notice What challengers and former aggregators may collect.
-    mapping(address => uint256) public credit;
-    mapping(address aggregator => Bond) private _bonds;
+
+    address private immutable _membership;
+    address private immutable _payouts;
+    address private immutable _penalties;
+    address private immutable _disputes;
 
     event Agreed(Hashes hashes);
-    event BondMoved(address indexed aggregator, Place place);
-    event Impeached(uint16 indexed round, address auditor);
-    event ChallengeFailed(uint16 indexed round, address challenger);
-    /// @dev `challenger` is zero where the auditors decided.
-    event Overturned(uint16 indexed round, address challenger);
-    event Repaired(address indexed auditor, bytes32 modelHash, uint16 round, uint32[] without);
 
-    error NotChallengeable();
-    error AlreadyBonded();
-    error NotAProof();
+    error NoAuditor();
+    error NoCode(address module);
+    error NoSuchFunction();
 
     constructor(
         Hashes memory hashes,
         Terms memory agreed,
         Policy memory limits,
         address aggregator_,
-        address[] memory auditors_
-    ) payable Roles(agreed, aggregator_, auditors_) Strikes(limits) {
-        (deployedAt, referee) = (block.number, new Referee());
+        address[] memory auditors,
+        Modules memory code
+    ) payable counted {
+        require(auditors.length > 0, NoAuditor());
+        _referee = _deployed(code.referee);
+        _membership = _deployed(code.membership);
+        _payouts = _deployed(code.payouts);
+        _penalties = _deployed(code.penalties);
+        _disputes = _deployed(code.disputes);
+        (deployedAt, _owner, _terms, _policy) = (block.number, msg.sender, agreed, limits);
+        _nameAggregator(aggregator_);
+        for (uint256 seat; seat < auditors.length; ++seat) {
+            _seatAuditor(seat, auditors[seat]);
+        }
         _rounds[0].modelHash = hashes.firstModel;
-        _state.lastActive = uint48(block.timestamp);
+        _progress.lastActive = uint48(block.timestamp);
+        _startPeriod(msg.value);
         emit Agreed(hashes);
     }
 
-    function postBond() external payable onlyAggregator {
-        require(!_bonded(), AlreadyBonded());
-        _requireValue(_terms.bond);
-        _bonds[msg.sender] = Bond(true, _appointments, 0);
-        emit BondMoved(msg.sender, Place.Staked);
+    /// @notice Runs a module's function on this contract's storage.
+    fallback(bytes calldata call) external payable returns (bytes memory) {
+        return Address.functionDelegateCall(_moduleFor(msg.sig), call);
     }
 
-    /// @notice Frees the caller's bond once it is out of office or the run is over, and its rounds are beyond challenge.
-    function reclaimBond() external {
-        Bond storage bond = _bonds[msg.sender];
-        require(bond.posted, NotBonded());
-        bool over = _state.phase == Phase.Finished || (_state.phase == Phase.Between && _waited(_state.lastActive));
-        require(
-            msg.sender == aggregator
-                ? over && !challengeable(_line[_depth])
-                : block.timestamp >= uint256(bond.retiredAt) + _terms.challengeSeconds,
-            StillWaiting()
-        );
-        bond.posted = false;
-        credit[msg.sender] += _terms.bond;
-        emit BondMoved(msg.sender, Place.Outside);
+    function owner() external view returns (address) {
+        return _owner;
     }
 
-    function collect() external {
-        uint256 amount = credit[msg.sender];
-        require(amount > 0, NothingDueYet());
-        delete credit[msg.sender];
-        Address.sendValue(payable(msg.sender), amount);
+    function aggregator() external view returns (address) {
+        return _aggregator;
     }
 
-    /// @notice An open round is abandoned. The old aggregator's bond answers for its rounds as before.
-    function replaceAggregator(address account) external onlyOwner {
-        _bonds[aggregator].retiredAt = uint48(block.timestamp);
-        if (_state.phase == Phase.Open) _state.phase = Phase.Between;
-        _nameAggregator(account);
+    function referee() external view returns (address) {
+        return _referee;
     }
 
-    /// @notice A true proof overturns the round and earns half the bond; a false one costs the deposit. The other
-    /// half goes to the nodes, so that an aggregator loses by challenging itself.
-    /// @param judge One of the referee's three judging functions.
-    /// @param proof That function's encoded arguments, less their first, whose place the record takes.
-    function challenge(uint16 round, bytes4 judge, bytes calldata proof) external payable {
-        _requireValue(_terms.deposit);
-        require(challengeable(round), NotChallengeable());
-        require(
-            judge == Referee.wrongAggregate.selector || judge == Referee.wrongStep.selector
-                || judge == Referee.receiptIgnored.selector,
-            NotAProof()
-        );
-        Round storage accused = _rounds[round];
-        bytes memory record = abi.encode(Referee.Record(address(this), accused.aggregator, accused.digest));
-        if (abi.decode(Address.functionStaticCall(address(referee), bytes.concat(judge, record, proof)), (bool))) {
-            uint256 prize = _takeBond(accused.aggregator) / 2;
-            pool -= prize;
-            credit[msg.sender] += msg.value + prize;
-            _overturn(round, msg.sender);
-        } else {
-            pool += msg.value;
-            emit ChallengeFailed(round, msg.sender);
+    /// @notice The addresses of the referee and the modules, so that anyone can check their code.
+    function modules() external view returns (Modules memory) {
+        return Modules(_referee, _membership, _payouts, _penalties, _disputes);
+    }
+
+    function terms() external view returns (Terms memory) {
+        return _terms;
+    }
+
+    function policy() external view returns (Policy memory) {
+        return _policy;
+    }
+
+    /// @notice The number of `Changed` events so far.
+    function changes() external view returns (uint64) {
+        return _changes;
+    }
+
+    function members(uint256 first, uint256 count) external view returns (Member[] memory page) {
+        page = new Member[](count);
+        uint256 period = _periods.length - 1;
+        for (uint256 i; i < count; ++i) {
+            StoredMember memory own = _members[first + i];
+            uint32 points = own.period == period ? own.points : 0;
+            page[i] = Member(own.account, own.status, own.reputation, own.lastRound, own.turns, points);
         }
     }
 
-    /// @notice For what no contract can recompute. A majority overturns the round, and the whole bond goes to the
-    /// nodes, provided that the aggregator posted it under those auditors.
-    function impeach(uint16 round) external {
-        Round storage accused = _rounds[round];
-        accused.impeaching |= uint32(1 << _callingAuditor());
-        require(challengeable(round), NotChallengeable());
-        emit Impeached(round, msg.sender);
-        if (_majority(accused.impeaching, _bonds[accused.aggregator].accepted)) _takeBond(accused.aggregator);
-        if (_majority(accused.impeaching, _appointments)) _overturn(round, address(0));
+    /// @notice Binds a round's previous model, outcome and entries, for a contract to open.
+    function digests(uint16 round) external view returns (bytes32) {
+        return _rounds[round].digest;
     }
 
-    /// @notice An auditor's record of a model that it made from a round's, without some nodes' influence.
-    function recordRepair(bytes32 repaired, uint16 round, uint32[] calldata without) external {
-        _callingAuditor();
-        emit Repaired(msg.sender, repaired, round, without);
+    function challengeable(uint16 round) external view returns (bool) {
+        return _challengeable(round);
     }
 
-    function _bonded() internal view override returns (bool) {
-        return _bonds[aggregator].posted;
+    /// @notice The time from which a finalised round can no longer be challenged.
+    function challengeDeadline(uint16 round) external view returns (uint256) {
+        return _challengeDeadline(round);
     }
 
-    function _takeBond(address from) private returns (uint256 amount) {
-        if (!_bonds[from].posted) return 0;
-        _bonds[from].posted = false;
-        pool += amount = _terms.bond;
-        emit BondMoved(from, Place.Pool);
+    function _moduleFor(bytes4 called) private view returns (address) {
+        if (
+            called == Membership.admit.selector || called == Membership.join.selector
+                || called == Membership.acceptAuditors.selector || called == Membership.resign.selector
+                || called == Membership.readmit.selector || called == Membership.seatAuditor.selector
+                || called == Membership.replaceAggregator.selector || called == Membership.announce.selector
+                || called == Membership.postBond.selector || called == Membership.extend.selector
+        ) return _membership;
+        if (
+            called == Payouts.withdraw.selector || called == Payouts.reclaimBond.selector
+                || called == Payouts.reclaimFunding.selector || called == Payouts.collect.selector
+                || called == Payouts.restoreScores.selector || called == Payouts.withholdPay.selector
+                || called == Payouts.pool.selector || called == Payouts.totalPoints.selector
+                || called == Payouts.credit.selector
+        ) return _payouts;
+        if (
+            called == Penalties.reveal.selector || called == Penalties.reportConflict.selector
+                || called == Penalties.charge.selector || called == Penalties.vote.selector
+                || called == Penalties.appeal.selector || called == Penalties.conclude.selector
+                || called == Penalties.caseDeadline.selector || called == Penalties.sybilScore.selector
+        ) return _penalties;
+        if (
+            called == Disputes.approve.selector || called == Disputes.challenge.selector
+                || called == Disputes.impeach.selector || called == Disputes.reportUnavailable.selector
+                || called == Disputes.recordRepair.selector
+        ) return _disputes;
+        revert NoSuchFunction();
     }
 
-    /// @dev Spent privacy is never refunded, and points earned in a void round are kept: the nodes did their work.
-    function _overturn(uint16 round, address challenger) private {
-        _depth = _rounds[round].depth - 1;
-        (_state.phase, _state.lastActive) = (Phase.Between, uint48(block.timestamp));
-        emit Overturned(round, challenger);
+    /// @dev Code that is there before this transaction can never be replaced, so checking it later is enough.
+    function _deployed(address module) private view returns (address) {
+        require(module.code.length > 0, NoCode(module));
+        return module;
     }
 }

@@ -3,7 +3,7 @@ pragma solidity ^0.8.28;
 
 import {ECDSA} from "@openzeppelin/contracts/utils/cryptography/ECDSA.sol";
 import {MessageHashUtils} from "@openzeppelin/contracts/utils/cryptography/MessageHashUtils.sol";
-import {Messages} from "./Messages.sol";
+import {Messages} from "./libraries/Messages.sol";
 import {Signature} from "./Types.sol";
 
 /// @notice The nodes' signed votes on the model that one round started from. The round's record names its poll.

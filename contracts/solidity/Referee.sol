@@ -1,10 +1,10 @@
 // SPDX-License-Identifier: Apache-2.0
 pragma solidity ^0.8.28;
 
-import {Kernels} from "./Kernels.sol";
-import {Messages} from "./Messages.sol";
-import {Steps} from "./Steps.sol";
-import {Trees} from "./Trees.sol";
+import {Kernels} from "./libraries/Kernels.sol";
+import {Messages} from "./libraries/Messages.sol";
+import {Steps} from "./libraries/Steps.sol";
+import {Trees} from "./libraries/Trees.sol";
 import "./Types.sol";
 
 /// @notice Judges fraud proofs. It holds nothing and changes nothing; the federation acts on its word.

@@ -92,7 +92,7 @@ struct Policy {
     uint8 backdoorStrikes;
 }
 
-/// @dev One storage slot, since every round reads and writes it for every node that takes part.
+/// @notice A node, as `members` gives it. `points` are those of the current reward period.
 struct Member {
     address account;
     Status status;
@@ -100,6 +100,27 @@ struct Member {
     uint16 lastRound;
     uint16 turns;
     uint32 points;
+}
+
+/// @notice A node, as it is stored. `points` are those of the reward period `period`.
+/// @dev One storage slot, since every round reads and writes it for every node that takes part.
+struct StoredMember {
+    address account;
+    Status status;
+    uint16 reputation;
+    uint16 lastRound;
+    uint16 turns;
+    uint32 points;
+    uint8 period;
+}
+
+/// @notice The contracts whose code a federation runs, beside its own.
+struct Modules {
+    address referee;
+    address membership;
+    address payouts;
+    address penalties;
+    address disputes;
 }
 
 /// @dev In ERC-2098's compact form.
@@ -144,6 +165,16 @@ struct SealedEvidence {
     uint32 index;
     bytes32 salt;
     Evidence evidence;
+    bytes32[] proof;
+}
+
+/// @notice In how many of its standing turns a node abstained, as a private round kept it behind its evidence root.
+struct SealedAbstentions {
+    uint32 index;
+    bytes32 salt;
+    uint32 node;
+    uint16 abstained;
+    uint16 turns;
     bytes32[] proof;
 }
 

@@ -1,60 +1,67 @@
 """The aggregator's server, as members call it. Every request is signed, and a transfer that breaks off resumes."""
 
 import hashlib
+import json
+import logging
 import secrets
-import ssl
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any, TypeVar
 from urllib.parse import quote
 
 import httpx
 from eth_account.signers.local import LocalAccount
 
 from fedledger.document import from_hex, to_hex
-from fedledger.errors import Denied, Unreachable
-from fedledger.seeds import Secrets
+from fedledger.errors import Denied, NotServed, NotWanted
+from fedledger.seeds import RoundSeeds
 from fedledger.store import NotStored
-from fedledger.wire.addresses import private_authority, require_safe
+from fedledger.wire.addresses import http_client
 from fedledger.wire.messages import Domain
 
+log = logging.getLogger(__name__)
+
 PIECE = 2**20
+# A proxy may answer anything while the server behind it restarts, so no one reply is believed.
+RETRY_PAUSES = (0.02, 0.05, 0.1)
+
+Result = TypeVar("Result")
 
 
 class AggregatorClient:
+    """One member's connection to the aggregator."""
+
     def __init__(self, url: str, domain: Domain, key: LocalAccount) -> None:
-        trusted = ssl.create_default_context(cafile=authority) if (authority := private_authority()) else True
-        self._http = httpx.Client(base_url=require_safe(url), timeout=httpx.Timeout(120, connect=15), verify=trusted)
+        self._http = http_client(url, read_seconds=120)
         self._domain = domain
         self._key = key
         self._partial = "", bytearray()
 
     def read(self, name: str) -> bytes:
-        """If it breaks off, the next call for that file goes on from there."""
-        got = self._partial[1] if self._partial[0] == name else bytearray()
-        self._partial = name, got
-        with self._open("GET", f"/store/{name}", headers={"Range": f"bytes={len(got)}-"} if got else {}) as response:
-            for piece in response.iter_bytes():
-                got += piece
-        self._partial = "", bytearray()
-        return bytes(got)
+        """A file of the store. If it breaks off, the next call for that file goes on from there."""
+        return _retrying(lambda: self._read_on(name))
 
     def names(self) -> Iterator[str]:
-        return map(str, self._request("GET", "/names").json())
+        return map(str, self._json("/names"))
 
-    def secrets(self) -> Secrets:
-        return Secrets.decode(self._request("GET", "/secrets").content)
+    def seeds(self, round: int) -> RoundSeeds:
+        return RoundSeeds.decode(self._request("GET", f"/rounds/{round}/seeds").content)
+
+    def signed_state(self, round: int) -> bytes:
+        return self._request("GET", f"/rounds/{round}/state").content
 
     def own_trigger(self) -> bytes:
         return self._request("GET", "/trigger").content
 
     def has_answer(self, round: int) -> bool:
-        return bool(self._request("GET", f"/rounds/{round}/answer").json())
+        return bool(self._json(f"/rounds/{round}/answer"))
 
     def question(self, round: int) -> tuple[str, bytes] | None:
         """The stage of hiding that waits for this party's reply, and what it is given."""
         response = self._request("GET", f"/rounds/{round}/question")
-        return (stage, response.content) if (stage := response.headers.get("fedledger-stage")) else None
+        stage = response.headers.get("fedledger-stage")
+        return (stage, response.content) if stage else None
 
     def reply(self, round: int, stage: str, reply: bytes) -> None:
         self._request("PUT", f"/rounds/{round}/replies/{quote(stage, safe='')}", reply)
@@ -62,10 +69,38 @@ class AggregatorClient:
     def upload(self, round: int, answer: bytes) -> bytes:
         """Sends what the aggregator does not hold yet, and gives its signed receipt."""
         path = f"/rounds/{round}/uploads/{hashlib.sha256(answer[:PIECE]).hexdigest()}"
-        held = int(self._request("GET", path).json()) if len(answer) > PIECE else 0
-        return from_hex(self._request("PUT", f"{path}/{held}", memoryview(answer)[held:]).text)
 
-    def _request(self, method: str, path: str, body: bytes | memoryview = b"") -> httpx.Response:
+        def attempt() -> bytes:
+            held = int(self._json(path)) if len(answer) > PIECE else 0
+            receipt = self._request_once("PUT", f"{path}/{held}", memoryview(answer)[held:]).text
+            return self._parsed(from_hex, receipt)
+
+        return _retrying(attempt)
+
+    def _read_on(self, name: str) -> bytes:
+        got = self._partial[1] if self._partial[0] == name else bytearray()
+        self._partial = name, got
+        with self._open("GET", f"/store/{name}", headers={"Range": f"bytes={len(got)}-"} if got else {}) as response:
+            if response.status_code != httpx.codes.PARTIAL_CONTENT:
+                got.clear()
+            for piece in response.iter_bytes():
+                got += piece
+        self._partial = "", bytearray()
+        return bytes(got)
+
+    def _json(self, path: str) -> Any:
+        return self._parsed(json.loads, self._request("GET", path).text)
+
+    def _parsed(self, parse: Callable[[str], Result], text: str) -> Result:
+        try:
+            return parse(text)
+        except ValueError:
+            raise NotServed(f"the reply from {self._http.base_url} is not an aggregator's") from None
+
+    def _request(self, method: str, path: str, body: bytes = b"") -> httpx.Response:
+        return _retrying(lambda: self._request_once(method, path, body))
+
+    def _request_once(self, method: str, path: str, body: bytes | memoryview) -> httpx.Response:
         with self._open(method, path, body) as response:
             response.read()
         return response
@@ -74,24 +109,40 @@ class AggregatorClient:
     def _open(
         self, method: str, path: str, body: bytes | memoryview = b"", headers: dict[str, str] | None = None
     ) -> Iterator[httpx.Response]:
-        """Past the server's rate limit it waits, and asks again."""
-        while True:
-            now, nonce = int(time.time()), secrets.token_bytes(32)
-            signature = self._domain.request(f"{method} {path}", now, nonce).sign(self._key)
-            signed = {"Authorization": f"Fedledger {now} {to_hex(nonce)} {to_hex(signature)}"}
-            signed |= {"Content-Length": str(len(body)), **(headers or {})}
-            pieces = (bytes(body[start : start + PIECE]) for start in range(0, len(body), PIECE))
-            try:
-                with self._http.stream(method, path, content=pieces, headers=signed) as response:
-                    if response.is_success:
-                        yield response
-                        return
-                    said = next(response.iter_text(500), "")
-            except httpx.TransportError as error:
-                raise Unreachable(f"the aggregator at {self._http.base_url} does not answer: {error}") from None
-            if response.status_code == 404:
-                raise NotStored(path.removeprefix("/store/"))
-            if response.status_code != 429:
-                kind = Unreachable if response.is_server_error else Denied
-                raise kind(f"the aggregator refused {method} {path}: {said}")
+        now, nonce = int(time.time()), secrets.token_bytes(32)
+        signature = self._domain.request(f"{method} {path}", now, nonce).sign(self._key)
+        signed = {"Authorization": f"Fedledger {now} {to_hex(nonce)} {to_hex(signature)}"}
+        signed |= {"Content-Length": str(len(body)), **(headers or {})}
+        pieces = (bytes(body[start : start + PIECE]) for start in range(0, len(body), PIECE))
+        try:
+            with self._http.stream(method, path, content=pieces, headers=signed) as response:
+                # The aggregator serves no page, so this one is a proxy's, and its status says nothing of the request.
+                if "html" in response.headers.get("content-type", ""):
+                    raise NotServed(f"a proxy answers for {self._http.base_url}, with status {response.status_code}")
+                if response.is_success:
+                    yield response
+                    return
+                said = next(response.iter_text(500), "")
+        except httpx.RequestError as error:
+            raise NotServed(f"the aggregator at {self._http.base_url} does not answer: {error}") from None
+        refusal = f"the aggregator refused {method} {path}: {said}"
+        if response.status_code == httpx.codes.NOT_FOUND:
+            raise NotStored(path.removeprefix("/store/"))
+        if response.status_code == httpx.codes.CONFLICT:
+            raise NotWanted(refusal)
+        if response.status_code == httpx.codes.TOO_MANY_REQUESTS:
             time.sleep(1)
+            raise NotServed(refusal)
+        raise NotServed(refusal) if response.is_server_error else Denied(refusal)
+
+
+def _retrying(attempt: Callable[[], Result]) -> Result:
+    for pause in RETRY_PAUSES:
+        try:
+            return attempt()
+        except NotWanted:
+            raise
+        except (NotServed, NotStored, Denied) as error:
+            log.debug("trying again in %s s: %s", pause, error)
+        time.sleep(pause)
+    return attempt()

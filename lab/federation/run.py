@@ -22,17 +22,21 @@ from fedledger.contracts.embedded.chain import EmbeddedChain
 from fedledger.contracts.embedded.rpc import Rpc
 from fedledger.contracts.federation import Federation
 from fedledger.contracts.folding import RoundTrail
+from fedledger.contracts.membership import accept_officials
 from fedledger.contracts.trail import Trail
+from fedledger.contracts.values import Status
 from fedledger.document import from_hex
 from fedledger.errors import BadInput, Stalled
 from fedledger.folder import Deployment, Folder
 from fedledger.lab.federation.cluster import Cluster
 from fedledger.lab.federation.courier import Courier
 from fedledger.lab.federation.follower import Follower
-from fedledger.lab.federation.keyring import Keyring, account
+from fedledger.lab.federation.keyring import Keyring, account, node_key
 from fedledger.lab.federation.nursery import Nursery
 from fedledger.lab.federation.workers import Workers
+from fedledger.own_projects import remember_project
 from fedledger.progress import Progress, silent
+from fedledger.protocol import require_current
 from fedledger.rows import Row
 from fedledger.seeds import Secrets
 from fedledger.wire.messages import address_for
@@ -170,11 +174,16 @@ def _prepare(config: Config, folder: Folder, outlets: Outlets, held: ExitStack) 
         secrets = Secrets.generate(repeatable=None if terms.privacy else terms.seed)
         founding.deploy(connection, folder, owner, aggregator_key.address, [auditor.address], secrets)
     federation = Federation(connection, folder.deployment().address)
+    require_current(federation.protocol, "going on with it")
     log.info("chain at %s, contract %s", url, federation.address)
     aggregator = Aggregator(task, trail := Trail(federation), folder, aggregator_key)
     aggregator.scalars = outlets.scalars
-    folder.keep_config_path(config.path)
+    remember_project(folder, config.path)
     federation.admit(owner, [address_for(from_hex(key)) for key in keys.nodes[len(trail.nodes) :]], staked=True)
+    for node in trail.nodes:
+        # One user is every party here, so the nodes consent to any new officials at once.
+        if node.status is Status.ACTIVE and node.accepted_at(trail.block) < trail.appointment:
+            accept_officials(trail, node_key(folder, trail, node.index))
     return aggregator, url
 
 
@@ -191,7 +200,7 @@ def _conclude(aggregator: "Aggregator", verdict: Verdict, report: bool) -> Run:
     if report:
         from fedledger.auditor.report.page import write_report
 
-        write_report(folder.report, target, verdict, queries)
+        write_report(folder.report, verdict, queries)
     if verdict.fault:
         raise VerificationFailed(verdict)
     rounds = queries.rounds()

@@ -1,7 +1,7 @@
 import pytest
 
 from fedledger.contracts.federation import Reverted
-from fedledger.contracts.membership import undo_void_penalties
+from fedledger.contracts.membership import undo_void_rounds
 from fedledger.contracts.values import Ballot
 from fedledger.record import Evidence, Part
 from fedledger.record import Test as Kind
@@ -111,7 +111,7 @@ def test_an_overturn_undoes_penalties_and_strikes_and_the_run_goes_on_to_its_len
     assert consortium.trail.finished
     impeach(consortium, 2, AUDITORS[1:2])
     consortium.wait(WINDOW)
-    undo_void_penalties(consortium.trail, STRANGER)
+    undo_void_rounds(consortium.trail, STRANGER)
     consortium.send(OWNER, "replaceAggregator", SUCCESSOR.address)
     consortium.send(SUCCESSOR, "postBond", value=BOND)
     consortium.aggregator = SUCCESSOR
@@ -140,12 +140,40 @@ def test_a_replaced_aggregator_still_answers_for_its_rounds(consortium):
     assert consortium.trail.bonds == {AGGREGATOR.address: "pool", SUCCESSOR.address: "staked"}
 
 
-def test_the_owners_new_auditors_can_overturn_but_not_take_the_bond(consortium):
+def test_the_owners_new_auditors_overturn_only_rounds_of_their_time_and_take_no_bond(consortium):
     consortium.round()
     for seat, puppet in enumerate(PUPPETS):
         consortium.send(OWNER, "seatAuditor", seat, puppet.address)
-    impeach(consortium, 1, PUPPETS[:2])
+    consortium.round()
+    impeach(consortium, 1, PUPPETS)
+    assert consortium.trail.tip == 2
+    impeach(consortium, 2, PUPPETS[:2])
+    assert (consortium.trail.tip, consortium.trail.bonded) == (1, True)
+
+
+def test_the_owner_cannot_shield_a_round_by_replacing_its_auditors(consortium):
+    consortium.round()
+    for seat, puppet in enumerate(PUPPETS):
+        consortium.send(OWNER, "seatAuditor", seat, puppet.address)
+    impeach(consortium, 1)
+    assert (consortium.trail.tip, consortium.trail.bonded) == (0, False)
+
+
+def test_files_that_do_not_arrive_cost_the_round_and_only_a_deliberate_vote_the_bond(consortium):
+    consortium.round()
+    for auditor in AUDITORS[:2]:
+        consortium.send(auditor, "reportUnavailable", 1)
     assert (consortium.trail.tip, consortium.trail.bonded) == (0, True)
+    impeach(consortium, 1)
+    assert not consortium.trail.bonded
+
+
+def test_one_round_costs_one_bond(consortium):
+    consortium.round()
+    impeach(consortium, 1)
+    consortium.send(AGGREGATOR, "postBond", value=BOND)
+    impeach(consortium, 1, AUDITORS)
+    assert consortium.trail.bonded
 
 
 def test_a_recipient_that_reverts_or_re_enters_gains_nothing_and_blocks_nobody(network):

@@ -9,7 +9,19 @@ from fedledger.contracts.values import Ballot
 from fedledger.record import MAX_PAIRS, SKETCH_BITS, Evidence, Pair, Part
 from fedledger.record import Test as Kind
 
-from support.chain import AGGREGATOR, AUDITORS, NODES, OWNER, PUPPETS, STAKE, STRANGER, WAIT, WINDOW, Consortium
+from support.chain import (
+    AGGREGATOR,
+    AUDITORS,
+    DEADLINE,
+    NODES,
+    OWNER,
+    PUPPETS,
+    STAKE,
+    STRANGER,
+    WAIT,
+    WINDOW,
+    Consortium,
+)
 
 POLICY = Policy()
 IDLE = Evidence(test=Kind.EFFORT, node=1, score=POLICY.effort_below - 1)
@@ -45,13 +57,12 @@ def standing(consortium):
     return node.status, node.place
 
 
-@pytest.mark.parametrize("evidence", [IDLE, pair(Kind.COPY, 0, 0)])
-def test_a_majority_forfeits_a_conclusive_case_to_the_pool_once(consortium, evidence):
-    convict(consortium, evidence)
-    vote(consortium, Ballot.CONFIRM)
-    vote(consortium, Ballot.CONFIRM)
-    assert standing(consortium) == ("suspended", "escrow")
-    vote(consortium, Ballot.CONFIRM, Ballot.CONFIRM)
+def test_a_majority_forfeits_a_stake_to_the_pool_once(consortium):
+    convict(consortium, IDLE)
+    vote(consortium, Ballot.FORFEIT)
+    vote(consortium, Ballot.FORFEIT)
+    assert outcome(consortium) == ("suspended", "escrow")
+    vote(consortium, Ballot.FORFEIT, Ballot.FORFEIT)
     with pytest.raises(Reverted, match="StillWaiting"):
         consortium.send(STRANGER, "conclude", 1)
     assert outcome(consortium) == ("banned", "pool")
@@ -115,7 +126,7 @@ def test_a_rejected_penalty_is_undone(consortium):
 
 def test_an_appeal_wipes_the_ballots_and_needs_a_deliberate_vote(consortium):
     convict(consortium, IDLE)
-    vote(consortium, Ballot.CONFIRM, Ballot.CONFIRM)
+    vote(consortium, Ballot.FORFEIT, Ballot.FORFEIT)
     consortium.send(NODES[1], "appeal", "our optimiser was misconfigured")
     with pytest.raises(Reverted, match="NoSuchCase"):
         consortium.send(NODES[1], "appeal", "again")
@@ -123,6 +134,18 @@ def test_an_appeal_wipes_the_ballots_and_needs_a_deliberate_vote(consortium):
     vote(consortium, Ballot.CONFIRM, Ballot.CONFIRM)
     assert outcome(consortium) == ("suspended", "escrow")
     vote(consortium, Ballot.FORFEIT, Ballot.FORFEIT)
+    assert outcome(consortium) == ("banned", "pool")
+
+
+def test_the_time_to_appeal_runs_from_the_vote_to_forfeit_and_then_ends(consortium):
+    convict(consortium, IDLE)
+    consortium.wait(2 * WINDOW)
+    vote(consortium, Ballot.FORFEIT, Ballot.FORFEIT)
+    conclude(consortium.trail, STRANGER, 1)
+    assert standing(consortium) == ("suspended", "escrow")
+    consortium.wait(WINDOW)
+    with pytest.raises(Reverted, match="TooLate"):
+        consortium.send(NODES[1], "appeal", "late")
     assert outcome(consortium) == ("banned", "pool")
 
 
@@ -143,7 +166,7 @@ def test_the_owners_new_auditors_take_no_stake_until_the_node_accepts_them(conso
         consortium.send(OWNER, "seatAuditor", seat, puppet.address)
     vote_as_puppets()
     assert outcome(consortium) == ("suspended", "escrow")
-    consortium.send(NODES[1], "acceptAuditors")
+    consortium.send(NODES[1], "acceptAuditors", consortium.trail.appointment)
     vote_as_puppets()
     assert outcome(consortium) == ("banned", "pool")
 
@@ -170,8 +193,8 @@ def test_an_unconfirmed_penalty_lapses(consortium):
     assert standing(consortium) == ("active", "staked")
 
 
-@pytest.mark.parametrize("evidence", [TRIGGER, pair(Kind.SHARED_DATA, 0, 0)])
-def test_what_an_innocent_site_could_cause_needs_a_deliberate_vote(consortium, evidence):
+@pytest.mark.parametrize("evidence", [IDLE, TRIGGER, pair(Kind.COPY, 0, 0), pair(Kind.SHARED_DATA, 0, 0)])
+def test_no_statistic_forfeits_a_stake_without_a_deliberate_vote(consortium, evidence):
     convict(consortium, evidence)
     vote(consortium, Ballot.CONFIRM, Ballot.CONFIRM, Ballot.CONFIRM)
     assert outcome(consortium) == ("suspended", "escrow")
@@ -179,7 +202,7 @@ def test_what_an_innocent_site_could_cause_needs_a_deliberate_vote(consortium, e
     assert outcome(consortium) == ("banned", "pool")
 
 
-def test_a_repeat_after_readmission_forfeits_but_only_with_the_nodes_consent(consortium):
+def test_a_repeat_after_readmission_forfeits_nothing_either(consortium):
     convict(consortium, TRIGGER)
     vote(consortium, Ballot.CONFIRM, Ballot.CONFIRM)
     consortium.send(OWNER, "readmit", 1)
@@ -187,7 +210,9 @@ def test_a_repeat_after_readmission_forfeits_but_only_with_the_nodes_consent(con
     consortium.send(NODES[1], "join")
     convict(consortium, TRIGGER)
     vote(consortium, Ballot.CONFIRM, Ballot.CONFIRM)
-    assert outcome(consortium) == ("banned", "pool")
+    assert outcome(consortium) == ("suspended", "escrow")
+    consortium.wait(WAIT)
+    assert outcome(consortium) == ("suspended", "staked")
 
 
 def test_everything_paid_in_is_paid_out_to_nodes_in_good_standing(network):
@@ -197,7 +222,7 @@ def test_everything_paid_in_is_paid_out_to_nodes_in_good_standing(network):
     consortium.send(NODES[0], "resign")
     with pytest.raises(Reverted, match="NothingDueYet"):
         consortium.send(NODES[0], "withdraw")
-    vote(consortium, Ballot.CONFIRM, Ballot.CONFIRM)
+    vote(consortium, Ballot.FORFEIT, Ballot.FORFEIT)
     for auditor in AUDITORS[:2]:
         consortium.send(auditor, "approve", 5)
     assert outcome(consortium) == ("banned", "pool")
@@ -221,7 +246,38 @@ def test_nodes_get_their_money_if_everyone_else_vanishes(consortium):
     consortium.round()
     consortium.open()
     consortium.send(NODES[0], "resign")
-    consortium.wait(WAIT)
+    consortium.wait(DEADLINE + WAIT)
     consortium.send(NODES[0], "withdraw")
     node = consortium.trail.nodes[0]
     assert (node.withdrawn_stake, node.withdrawn_reward) == (STAKE, STAKE // 4)
+
+
+def test_a_node_cannot_escape_its_last_strike_by_leaving_before_the_round_is_finalised(consortium):
+    for _ in range(POLICY.free_riding_strikes - 1):
+        consortium.round(IDLE)
+    for auditor in AUDITORS:
+        consortium.send(auditor, "approve", consortium.trail.tip)
+    number, answers = consortium.open()
+    consortium.send(NODES[1], "resign")
+    with pytest.raises(Reverted, match="NothingDueYet"):
+        consortium.send(NODES[1], "withdraw")
+    consortium.finalise(number, answers, [IDLE])
+    assert standing(consortium) == ("suspended", "escrow")
+
+
+def test_a_replaced_auditor_still_protects_a_node_that_accepted_no_other(consortium):
+    convict(consortium, IDLE)
+    for seat, puppet in enumerate(PUPPETS):
+        consortium.send(OWNER, "seatAuditor", seat, puppet.address)
+    vote(consortium, Ballot.REJECT, Ballot.REJECT)
+    assert standing(consortium) == ("active", "staked")
+    for puppet in PUPPETS:
+        consortium.send(puppet, "charge", 0, 1, bytes(32))
+    assert consortium.trail.nodes[0].status == "active"
+
+
+def test_a_node_accepts_no_appointment_that_it_has_not_seen(consortium):
+    seen = consortium.trail.appointment
+    consortium.send(OWNER, "seatAuditor", 0, PUPPETS[0].address)
+    with pytest.raises(Reverted, match="OfficialsHaveChanged"):
+        consortium.send(NODES[1], "acceptAuditors", seen)

@@ -1,8 +1,8 @@
 import pytest
 from eth_abi import encode
-from eth_utils.abi import get_abi_input_types
+from eth_utils.abi import function_abi_to_4byte_selector, get_abi_input_types
 
-from fedledger.contracts.federation import Reverted, _reverts, abi, calldata
+from fedledger.contracts.federation import Reverted, _reverts, abi, artifact, calldata
 from fedledger.contracts.values import SealedEvidence, compact
 from fedledger.document import NO_HASH
 from fedledger.record import Evidence, Kernel, Part
@@ -72,7 +72,7 @@ def test_an_entry_may_fill_its_fields_and_never_overflow_one(consortium):
                     consortium.federation.connection.send(
                         AGGREGATOR, {"to": consortium.federation.address, "data": spoilt}
                     )
-    [log] = consortium.send(AGGREGATOR, "finalise", outcome, entries, signatures, [])["logs"]
+    log = consortium.send(AGGREGATOR, "finalise", outcome, entries, signatures, [])["logs"][-1]
     declared = get_abi_input_types(abi("event")["RoundFinalised"] | {"type": "function"})
     assert log["topics"][1] + log["data"] == number.to_bytes(32) + encode(declared[1:], (outcome, entries))
     assert consortium.read("digests", number) == consortium.trail.data(consortium.trail.rounds[0]).digest
@@ -103,6 +103,37 @@ def test_a_round_closes_early_only_if_all_have_answered(consortium):
     assert list(consortium.trail.rounds[0].commitments) == [0, 1]
 
 
+def test_once_all_have_committed_no_answer_is_called_missing_before_the_deadline(consortium):
+    number, answers = consortium.open()
+    for node, answer in enumerate(answers):
+        consortium.send(NODES[node], "commit", number, answer.root)
+    with refused("StillWaiting"):
+        consortium.finalise(number, answers, direct=range(4), parts={3: Part.MISSING})
+    consortium.wait(3600)
+    consortium.finalise(number, answers, direct=range(4), parts={3: Part.MISSING})
+    assert consortium.trail.rounds[0].nodes(Part.MISSING) == [3]
+
+
+def test_a_node_that_was_not_selected_cannot_hold_a_round_up(consortium):
+    number, answers = consortium.open([0, 1])
+    consortium.send(NODES[3], "commit", number, (uninvited := consortium.answer(number, 3)).root)
+    consortium.finalise(number, [*answers, uninvited], direct=[3], parts={3: Part.MISSING})
+    assert consortium.trail.tip == 1
+
+
+def test_a_skipped_round_does_not_count_towards_the_agreed_rounds(network):
+    consortium = Consortium(network, rounds=2)
+    consortium.round()
+    for _ in range(2):
+        number, answers = consortium.open()
+        consortium.kernel = Kernel.SKIPPED
+        consortium.finalise(number, answers, parts=dict.fromkeys(range(4), Part.UNUSED))
+    assert not consortium.trail.finished
+    consortium.kernel = Kernel.WEIGHTED_SUM
+    consortium.round()
+    assert consortium.trail.finished
+
+
 def test_no_commitment_is_dropped_swapped_doubled_forged_or_replayed(network, consortium):
     elsewhere = Consortium(network).answer(1, 1)
     number, (first, second, third, _) = consortium.open()
@@ -129,7 +160,12 @@ def test_no_role_does_anothers_work(consortium):
         (OWNER, "readmit", 0),
         (AGGREGATOR, "openRound", 1, 0, [bytes(32)] * 3, [0]),
         (AGGREGATOR, "postBond"),
-        (AGGREGATOR, "reveal", []),
+        (AGGREGATOR, "reveal", 0, []),
+        (AGGREGATOR, "relay", 1, [], [], []),
+        (AGGREGATOR, "halt", ""),
+        (OWNER, "extend", 1),
+        (OWNER, "reclaimFunding"),
+        (AUDITORS[0], "reportUnavailable", 1),
         (AGGREGATOR, "announce", "https://localhost"),
         (AGGREGATOR, "finish"),
         (AUDITORS[0], "vote", 0, 1, 1),
@@ -180,15 +216,43 @@ def test_private_evidence_is_opened_only_to_penalise(network):
         private.round(evidence_root=round.root)
     openings = [round.opening(0) for round in sealed]
     with refused("NoPenaltyFollows"):
-        private.send(AGGREGATOR, "reveal", openings[:3] + openings[2:3])
+        private.send(AGGREGATOR, "reveal", 1, openings[:3] + openings[2:3])
     with refused("NotInTree"):
         private.send(
-            AGGREGATOR, "reveal", [SealedEvidence(1, NO_HASH, [idle.model_copy(update={"node": 2})]).opening(0)]
+            AGGREGATOR, "reveal", 2, [SealedEvidence(1, NO_HASH, [idle.model_copy(update={"node": 2})]).opening(0)]
         )
-    private.send(AGGREGATOR, "reveal", openings)
+    private.send(AGGREGATOR, "reveal", 1, openings)
     assert [node.status for node in private.trail.nodes] == ["active", "suspended", "active", "active"]
     with refused("EvidenceMustBeSealed"):
         private.round(idle.model_copy(update={"node": 2}))
+
+
+def test_opened_evidence_on_a_pair_counts_against_the_named_node_alone(network):
+    private = Consortium(network, **PRIVATE)
+    copy = Evidence(test=Kind.COPY, node=0, other=1, score=0, sketches="0x" + "00" * 256)
+    sealed = [SealedEvidence(round, NO_HASH, [copy]) for round in (1, 2, 3)]
+    for round in sealed:
+        private.round(evidence_root=round.root)
+    openings = [round.opening(0) for round in sealed]
+    with refused("NotAgainstThisNode"):
+        private.send(AGGREGATOR, "reveal", 2, openings)
+    private.send(AGGREGATOR, "reveal", 0, openings)
+    assert [node.status for node in private.trail.nodes] == ["suspended", "active", "active", "active"]
+    assert private.trail.nodes[1].strikes == []
+
+
+def test_every_function_in_the_abi_is_reached_at_the_federations_address(consortium):
+    functions = [item for item in artifact()["abi"] if item["type"] == "function"]
+    assert len(functions) > 40
+    for function in [*functions, {"name": "absent", "type": "function", "inputs": []}]:
+        call = {"to": consortium.federation.address, "data": function_abi_to_4byte_selector(function) + bytes(2048)}
+        try:
+            with _reverts(function["name"]):
+                consortium.federation.connection.web3.eth.estimate_gas(call)
+            error = None
+        except Reverted as refusal:
+            error = refusal.error
+        assert (error == "NoSuchFunction") == (function["name"] == "absent"), function["name"]
 
 
 def test_two_signed_commitments_for_one_round_are_a_protocol_offence(consortium):

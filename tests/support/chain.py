@@ -21,9 +21,11 @@ from fedledger.contracts.connection import Connection
 from fedledger.contracts.embedded.chain import EmbeddedChain
 from fedledger.contracts.embedded.rpc import Rpc
 from fedledger.contracts.federation import Federation, _reverts, calldata
+from fedledger.contracts.membership import undo_void_rounds
 from fedledger.contracts.trail import Trail
 from fedledger.contracts.values import Hashes, Outcome, compact, wei
 from fedledger.document import NO_HASH, from_hex, sha256, to_hex
+from fedledger.protocol import PROTOCOL
 from fedledger.record import Entry, Kernel, Part
 from fedledger.update import Update
 
@@ -32,7 +34,7 @@ from support.arrays import layout_of
 ANVIL = Path(__file__).parents[2] / "contracts/node_modules/.bin/anvil"
 LAYOUT = layout_of(1300, 5)
 STAKE, BOND, DEPOSIT = wei(1), wei(5), wei(0.1)
-WINDOW, WAIT = 100_000, 1_000_000
+DEADLINE, WINDOW, WAIT = 3600, 100_000, 1_000_000
 
 
 def key(name):
@@ -115,6 +117,7 @@ class Consortium:
             AGGREGATOR,
         )
         agreement = Agreement(
+            protocol=PROTOCOL,
             terms=terms,
             code=NO_HASH,
             validation=NO_HASH,
@@ -154,6 +157,7 @@ class Consortium:
     def open(self, selected=None):
         """Gives the round's number, and each selected node's answer to it."""
         trail = self.trail
+        undo_void_rounds(trail, STRANGER)
         active = [
             node.index for node in trail.nodes if node.status == "active" and node.address == NODES[node.index].address
         ]
@@ -169,11 +173,13 @@ class Consortium:
         ]
         hashes = dict.fromkeys(("aggregate_root", "model_hash", "record_hash", "evidence_root"), sha256(bytes(number)))
         fields = {"round": number, "kernel": self.kernel, "parameter": 0, "epsilon": 0} | hashes | outcome
-        relayed = [answer.signature for answer in answers if answer.slot.node not in direct]
+        relayed = {answer.slot.node: answer.signature for answer in answers if answer.slot.node not in direct}
         self.federation.finalise(self.aggregator, Outcome(**fields), entries, relayed, list(evidence))
 
     def round(self, *evidence, selected=None, **options):
         number, answers = self.open(selected)
+        if Part.MISSING in options.get("parts", {}).values():
+            self.wait(DEADLINE)
         self.finalise(number, answers, evidence, **options)
         return answers
 

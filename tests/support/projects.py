@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 import textwrap
 from pathlib import Path
 
@@ -19,6 +20,10 @@ from fedledger.lab.grid.theatre import Theatre
 from fedledger.learning.task import Task
 from fedledger.progress import silent
 from fedledger.scripts.main import app
+
+# Runs are recorded as the user's own in a state directory, which for tests is a temporary one.
+_STATE = tempfile.TemporaryDirectory(prefix="fedledger-state-")
+os.environ["XDG_STATE_HOME"] = _STATE.name
 
 ROOT = Path(__file__).parents[2]
 ENVIRONMENT = os.environ | {

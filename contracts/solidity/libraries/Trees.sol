@@ -2,7 +2,7 @@
 pragma solidity ^0.8.28;
 
 import {MerkleProof} from "@openzeppelin/contracts/utils/cryptography/MerkleProof.sol";
-import {Opening} from "./Types.sol";
+import {Opening} from "../Types.sol";
 
 /// @notice Checks leaves of the SHA-256 Merkle trees that commit to updates, models and evidence.
 library Trees {

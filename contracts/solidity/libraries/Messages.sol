@@ -3,7 +3,7 @@ pragma solidity ^0.8.28;
 
 import {ECDSA} from "@openzeppelin/contracts/utils/cryptography/ECDSA.sol";
 import {MessageHashUtils} from "@openzeppelin/contracts/utils/cryptography/MessageHashUtils.sol";
-import {Signature} from "./Types.sol";
+import {Signature} from "../Types.sol";
 
 /// @notice Who signed an EIP-712 message to one federation on this chain. A bad signature reverts.
 library Messages {

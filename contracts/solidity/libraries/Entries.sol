@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: Apache-2.0
 pragma solidity ^0.8.28;
 
-import {Entry, Member, Part} from "./Types.sol";
+import {Entry, Part, StoredMember} from "../Types.sol";
 
 /// @notice What a round does once for each node. Left to the compiler, these steps make finalising half as long
 /// again, and the embedded chain spends over a microsecond on each instruction.
@@ -45,14 +45,40 @@ library Entries {
         }
     }
 
-    /// @notice Sets a member's last four fields in one write. Each must fit its type.
-    function keep(Member storage member, uint256 reputation, uint256 lastRound, uint256 turns, uint256 points)
-        internal
-    {
-        uint256 standing = reputation | lastRound << 16 | turns << 32 | points << 48;
+    /// @notice Sets a member's last five fields in one write. Each must fit its type.
+    function keep(
+        StoredMember storage member,
+        uint256 reputation,
+        uint256 lastRound,
+        uint256 turns,
+        uint256 points,
+        uint256 period
+    ) internal {
+        uint256 standing = reputation | lastRound << 16 | turns << 32 | points << 48 | period << 80;
         assembly ("memory-safe") {
             // The account and the status take the slot's lowest 168 bits.
             sstore(member.slot, or(shr(88, shl(88, sload(member.slot))), shl(168, standing)))
         }
+    }
+
+    /// @notice Writes a node's reputation and points as one word of `scores`. Unchecked: `index` must be in range.
+    function saveScore(bytes memory scores, uint256 index, uint256 node, uint256 reputation, uint256 points)
+        internal
+        pure
+    {
+        uint256 word = node << 64 | reputation << 32 | points;
+        assembly ("memory-safe") {
+            mstore(add(add(scores, 32), shl(5, index)), word)
+        }
+    }
+
+    /// @notice Reads what `saveScore` wrote.
+    function savedScore(bytes calldata scores, uint256 index)
+        internal
+        pure
+        returns (uint32 node, uint16 reputation, uint32 points)
+    {
+        uint256 word = uint256(bytes32(scores[32 * index:]));
+        return (uint32(word >> 64), uint16(word >> 32), uint32(word));
     }
 }

@@ -1,0 +1,55 @@
+"""Which nodes a round must select. The aggregator, the nodes and the auditors all work it out here."""
+
+from bisect import bisect_left
+
+from fedledger.config import Terms
+from fedledger.contracts.folding import NodeTrail, RoundTrail
+from fedledger.contracts.trail import Trail
+from fedledger.contracts.values import Status
+from fedledger.document import from_hex
+from fedledger.errors import Malformed
+from fedledger.seeds import RoundSeeds, select
+
+
+def is_public(trail: Trail) -> bool:
+    """Whether nodes are drawn by a block hash, as in a deployment. Under `run` the config's seed fixes the draw."""
+    return trail.federation.protocol > 1 and not trail.federation.terms.auditors_close_windows
+
+
+def consenting(trail: Trail, block: int) -> list[NodeTrail]:
+    """The nodes that were active at a block, and had accepted the officials of that time."""
+    active = [node for node in trail.nodes if node.status_at(block) is Status.ACTIVE]
+    if trail.federation.protocol == 1:
+        return active
+    appointment = trail.appointment_at(block)
+    return [node for node in active if node.accepted_at(block) == appointment]
+
+
+def has_budget(trail: Trail, terms: Terms, node: NodeTrail, round: int) -> bool:
+    """Whether a node has privacy budget left for a round.
+
+    Under local privacy each selection spends a turn, since an update that went unused may have been seen all the same.
+    """
+    spent = node.selections if trail.federation.protocol > 1 and not terms.central else node.turns
+    return bisect_left(spent, round) < trail.federation.terms.turns
+
+
+def draw(trail: Trail, terms: Terms, round: int, basis: int, seeds: RoundSeeds | None) -> list[int]:
+    """The nodes that a round must select, be it the next one or an earlier one. A public draw needs no seeds."""
+    if is_public(trail):
+        seed = trail.rounds[round - 1].beacon if round <= len(trail.rounds) else trail.beacon
+    else:
+        assert seeds
+        seed = seeds.sampling
+    eligible = [node for node in consenting(trail, basis) if has_budget(trail, terms, node, round)]
+    times_selected = {node.index: bisect_left(node.selections, round) for node in eligible}
+    return select(from_hex(seed), times_selected, terms.round_size)
+
+
+def require_drawn(trail: Trail, terms: Terms, round: RoundTrail, seeds: RoundSeeds | None = None) -> None:
+    """Raises unless a round selected the nodes that the draw gives."""
+    earliest = trail.rounds[round.parent - 1].finalised_at if round.parent else 0
+    if not earliest <= round.basis < round.opened_at:
+        raise Malformed("nodes were drawn from an outdated list")
+    if draw(trail, terms, round.number, round.basis, seeds) != round.selected:
+        raise Malformed("other nodes were selected than the seed draws")

@@ -1,0 +1,37 @@
+"""What screens and optimiser carried out of a round, signed by the aggregator, for an auditor who cannot replay it."""
+
+from eth_account.signers.local import LocalAccount
+
+from fedledger.contracts.trail import Trail
+from fedledger.errors import Corrupted, Malformed
+from fedledger.layout import Weights
+from fedledger.model import decode_weights, encode_weights, pack, unpack
+
+# The subject under which a state is signed for an auditor who may not read the rounds that led to it.
+HANDED_OVER = "state"
+
+
+def sign_state(trail: Trail, key: LocalAccount, subject: str, round: int, state: Weights) -> bytes:
+    encoded = encode_weights(state)
+    return _packed(round, encoded, trail.federation.domain.statement(round, subject, encoded).sign(key))
+
+
+def open_signed_state(trail: Trail, data: bytes, subject: str, name: str) -> tuple[int, Weights]:
+    """The round and the state in the file `name`, if an aggregator signed them."""
+    try:
+        parts = unpack(data)
+    except Malformed as error:
+        raise Corrupted(f"{name}: {error}") from None
+    round, state, signature = (
+        int.from_bytes(parts.get("round", b"")[:2]),
+        parts.get("state", b""),
+        parts.get("signature", b""),
+    )
+    signer = trail.federation.domain.statement(round, subject, state).signer(signature)
+    if signer not in trail.bonds or data != _packed(round, state, signature):
+        raise Corrupted(f"{name} is not signed by an aggregator")
+    return round, decode_weights(state)
+
+
+def _packed(round: int, state: bytes, signature: bytes) -> bytes:
+    return pack({"round": round.to_bytes(2), "state": state, "signature": signature})

@@ -1,0 +1,119 @@
+// SPDX-License-Identifier: Apache-2.0
+pragma solidity ^0.8.28;
+
+import {State} from "../state/State.sol";
+import {Place, Status} from "../Types.sol";
+
+/// @notice The module through which parties join, leave and are replaced, and through which the run is extended.
+contract Membership is State {
+    event AggregatorAnnounced(string url);
+    event OfficialsAccepted(address indexed account, uint16 appointment);
+    event Extended(uint16 rounds);
+
+    error WrongStatus(Status status);
+    error RegistrationClosed();
+    error StakeInEscrow();
+    error AlreadyBonded();
+    error OfficialsHaveChanged();
+    error NoActiveNode();
+
+    /// @notice Admits accounts as nodes. Sent with a stake for each account, it stakes for them too.
+    function admit(address[] calldata accounts, bool staked) external payable onlyOwner counted {
+        _requireValue(staked ? uint256(_terms.stake) * accounts.length : 0);
+        for (uint256 i; i < accounts.length; ++i) {
+            uint32 node = _admit(accounts[i]);
+            if (staked) _activate(node);
+        }
+    }
+
+    /// @notice An admitted node's consent to the agreement and the officials. Under open registration, it admits too.
+    function join() external payable counted {
+        require(_nodeNumber[msg.sender] != 0 || _terms.openRegistration, RegistrationClosed());
+        uint32 node = _nodeNumber[msg.sender] == 0 ? _admit(msg.sender) : _callingNode();
+        require(_members[node].status == Status.Admitted, WrongStatus(_members[node].status));
+        _requireValue(_holdings[node].place == Place.Staked ? 0 : _terms.stake);
+        _activate(node);
+    }
+
+    /// @notice A node's or the aggregator's consent to today's officials, who then judge its stake or bond.
+    /// @param appointment The latest one that the caller has seen, so that the owner cannot slip in another.
+    function acceptAuditors(uint16 appointment) external counted {
+        require(appointment == _appointments, OfficialsHaveChanged());
+        if (msg.sender == _aggregator) _bonds[msg.sender].accepted = appointment;
+        else _holdings[_callingNode()].accepted = appointment;
+        emit OfficialsAccepted(msg.sender, appointment);
+    }
+
+    /// @notice Leaves the federation. The stake still answers for a round that is open, since a commitment that the
+    /// node has signed for it may yet be relayed.
+    function resign() external counted {
+        uint32 node = _callingNode();
+        Status status = _members[node].status;
+        Holding storage holding = _holdings[node];
+        require(status != Status.Left && status != Status.Banned, WrongStatus(status));
+        require(holding.place != Place.Escrow, StakeInEscrow());
+        holding.leftAt = uint48(block.timestamp);
+        if (_progress.phase == Phase.Open) {
+            holding.leftInRound = _progress.round;
+            if (_progress.deadline > holding.leftAt) holding.leftAt = _progress.deadline;
+        }
+        _setStatus(node, Status.Left);
+    }
+
+    /// @notice Lets back a node whose case was upheld, or that has withdrawn. It must still `join` again.
+    function readmit(uint32 node) external onlyOwner counted {
+        Status status = _members[node].status;
+        if (_cases[node].stage == Stage.Upheld && status == Status.Suspended) {
+            _setStage(node, Stage.Readmitted);
+            if (_holdings[node].place == Place.Escrow) _moveStake(node, Place.Staked);
+        } else {
+            // Only once its stake is out, or the owner could keep it from ever leaving.
+            require(status == Status.Left && _holdings[node].place == Place.Outside, NoSuchCase());
+            if (_cases[node].stage == Stage.Upheld) _setStage(node, Stage.Readmitted);
+        }
+        _setStatus(node, Status.Admitted);
+    }
+
+    /// @notice Replaces the auditor in a seat, or fills the next new one.
+    function seatAuditor(uint256 seat, address account) external onlyOwner counted {
+        _seatAuditor(seat, account);
+    }
+
+    /// @notice Names another aggregator. An open round is abandoned. The old one's bond answers for its rounds as before.
+    function replaceAggregator(address account) external onlyOwner counted {
+        _bonds[_aggregator].retiredAt = uint48(block.timestamp);
+        if (_progress.phase == Phase.Open) _progress.phase = Phase.Between;
+        _nameAggregator(account);
+    }
+
+    /// @notice Publishes the URL at which members reach the aggregator.
+    function announce(string calldata url) external onlyAggregator counted {
+        emit AggregatorAnnounced(url);
+    }
+
+    /// @notice Posts the aggregator's bond, under today's auditors.
+    function postBond() external payable onlyAggregator counted {
+        require(!_bonds[msg.sender].posted, AlreadyBonded());
+        _requireValue(_terms.bond);
+        _bonds[msg.sender] = Bond(true, _appointments, _progress.round, 0);
+        emit BondMoved(msg.sender, Place.Staked);
+    }
+
+    /// @notice Opens a finished run for more rounds. What is sent is their reward, apart from that of the earlier
+    /// rounds. A privacy budget cannot grow.
+    function extend(uint16 more) external payable onlyOwner counted {
+        _requirePhase(Phase.Finished, _progress.round);
+        require(_terms.epsilon == 0, BudgetSpent());
+        require(_activeNodes > 0, NoActiveNode());
+        (_progress.phase, _progress.lastActive) = (Phase.Between, uint48(block.timestamp));
+        _startPeriod(msg.value);
+        _terms.rounds = _rounds[_tip()].trained + more;
+        emit Extended(_terms.rounds);
+    }
+
+    function _activate(uint32 node) private {
+        _holdings[node].accepted = _appointments;
+        _moveStake(node, Place.Staked);
+        _setStatus(node, Status.Active);
+    }
+}

@@ -1,0 +1,71 @@
+// SPDX-License-Identifier: Apache-2.0
+pragma solidity ^0.8.28;
+
+import {Offence, Place, Status} from "../Types.sol";
+import {Rewards} from "./Rewards.sol";
+
+/// @notice Cases against nodes. A penalty suspends a node and puts its stake in escrow. The stake goes back unless
+/// most of the auditors that the node has accepted vote deliberately to forfeit it.
+abstract contract Cases is Rewards {
+    /// @dev An upheld case keeps the node out but leaves it its stake. A confirmed one takes the stake, once the
+    /// time to appeal has passed.
+    enum Stage {
+        None,
+        Open,
+        Confirmed,
+        Upheld,
+        Forfeited,
+        Rejected,
+        Expired,
+        Undone,
+        Readmitted
+    }
+
+    /// @dev `since` is when the case was opened or appealed. Each ballot field has one bit for each auditor.
+    struct Case {
+        Stage stage;
+        Status before;
+        bool appealed;
+        uint16 round;
+        uint48 since;
+        uint48 confirmedAt;
+        uint64 rejecting;
+        uint64 confirming;
+        uint64 forfeiting;
+    }
+
+    mapping(uint32 node => Case) internal _cases;
+    mapping(uint32 node => mapping(uint16 round => uint64 auditors)) internal _charges;
+
+    event Penalised(uint32 indexed node, uint16 round, Offence offence);
+    event CaseMoved(uint32 indexed node, Stage stage);
+
+    error NoSuchCase();
+    error NoPenaltyFollows();
+
+    function _penalise(uint32 node, uint16 round, Offence offence) internal {
+        _cases[node] = Case(Stage.Open, _members[node].status, false, round, uint48(block.timestamp), 0, 0, 0, 0);
+        emit Penalised(node, round, offence);
+        _moveStake(node, Place.Escrow);
+        _setStatus(node, Status.Suspended);
+    }
+
+    function _setStage(uint32 node, Stage stage) internal {
+        _cases[node].stage = stage;
+        emit CaseMoved(node, stage);
+    }
+
+    /// @dev Evidence from a round that an earlier case covered cannot be used again.
+    function _answerable(uint32 node, uint16 round) internal view returns (bool) {
+        Case storage case_ = _cases[node];
+        return _terms.penalties && _holdings[node].place == Place.Staked && case_.stage != Stage.Upheld
+            && round > case_.round && round <= _members[node].lastRound && _stands(round);
+    }
+
+    /// @return The time from which a case takes no more votes and no appeal, and anyone may conclude it.
+    function _caseDeadline(Case storage case_) internal view returns (uint256) {
+        return case_.stage == Stage.Confirmed
+            ? uint256(case_.confirmedAt) + _terms.challengeSeconds
+            : uint256(case_.since) + _terms.waitSeconds;
+    }
+}

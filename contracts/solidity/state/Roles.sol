@@ -1,0 +1,138 @@
+// SPDX-License-Identifier: Apache-2.0
+pragma solidity ^0.8.28;
+
+import {Bits} from "../libraries/Bits.sol";
+import {Status, StoredMember, Terms} from "../Types.sol";
+
+/// @notice Who holds which role. An account holds one, so the aggregator can neither earn a forfeit nor judge itself.
+/// @dev Each naming of an aggregator or an auditor is an appointment, and appointments are numbered. A panel is the
+/// set of auditors who were seated after one of them. Every vote is counted within one panel that the party at risk
+/// has accepted, so the owner gains nothing by seating its own auditors or by removing honest ones.
+abstract contract Roles {
+    uint256 private constant MAX_SEATS = 32;
+    uint256 private constant MAX_AUDITORS = 64;
+    uint16 internal constant FULL_REPUTATION = 10_000;
+
+    address internal _owner;
+    address internal _aggregator;
+    uint64 internal _changes;
+    uint16 internal _appointments;
+    uint32 internal _activeNodes;
+
+    Terms internal _terms;
+    StoredMember[] internal _members;
+    /// @dev An index plus one, so that zero means none.
+    mapping(address => uint256) internal _nodeNumber;
+
+    address[] private _seats;
+    /// @dev Panels and ballots have one bit for each account that was ever an auditor.
+    mapping(address => uint64) private _auditorBit;
+    mapping(uint16 appointment => uint64) internal _panels;
+    uint8 private _auditorsEver;
+
+    event Changed(uint64 count);
+    event AggregatorNamed(address indexed account);
+    event AuditorNamed(address indexed account, uint256 seat);
+    event NodeAdmitted(uint32 indexed node, address account);
+    event StatusChanged(uint32 indexed node, Status status);
+
+    error OnlyOwner();
+    error OnlyAggregator();
+    error OnlyAuditor();
+    error OnlyNode();
+    error AlreadyHasRole(address account);
+    error NoSeatLeft();
+    error WrongAmount(uint256 expected);
+
+    /// @dev Numbers every call that changes the state, so that a reader can tell when it was not given some events.
+    modifier counted() {
+        _count();
+        _;
+    }
+
+    modifier onlyOwner() {
+        require(msg.sender == _owner, OnlyOwner());
+        _;
+    }
+
+    modifier onlyAggregator() {
+        require(msg.sender == _aggregator, OnlyAggregator());
+        _;
+    }
+
+    function _admit(address account) internal returns (uint32 node) {
+        require(_members.length < _terms.nodes, NoSeatLeft());
+        _requireNoRole(account);
+        node = uint32(_members.length);
+        _members.push(StoredMember(account, Status.Admitted, FULL_REPUTATION / 2, 0, 0, 0, 0));
+        _nodeNumber[account] = node + 1;
+        emit NodeAdmitted(node, account);
+    }
+
+    function _setStatus(uint32 node, Status status) internal {
+        if (_members[node].status == Status.Active) --_activeNodes;
+        if (status == Status.Active) ++_activeNodes;
+        _members[node].status = status;
+        emit StatusChanged(node, status);
+    }
+
+    function _nameAggregator(address account) internal {
+        _requireNoRole(account);
+        _aggregator = account;
+        _appoint(_panels[_appointments]);
+        emit AggregatorNamed(account);
+    }
+
+    function _seatAuditor(uint256 seat, address account) internal {
+        require(seat <= _seats.length && seat < MAX_SEATS, NoSeatLeft());
+        _requireNoRole(account);
+        if (_auditorBit[account] == 0) {
+            require(_auditorsEver < MAX_AUDITORS, NoSeatLeft());
+            _auditorBit[account] = uint64(1) << _auditorsEver++;
+        }
+        if (seat == _seats.length) _seats.push();
+        _appoint(_panels[_appointments] & ~_auditorBit[_seats[seat]] | _auditorBit[account]);
+        _seats[seat] = account;
+        emit AuditorNamed(account, seat);
+    }
+
+    function _callingNode() internal view returns (uint32) {
+        require(_nodeNumber[msg.sender] != 0, OnlyNode());
+        return uint32(_nodeNumber[msg.sender] - 1);
+    }
+
+    /// @return bit The caller's bit in panels and ballots. A replaced auditor keeps it, for the panels that it was in.
+    function _callingAuditor() internal view returns (uint64 bit) {
+        bit = _auditorBit[msg.sender];
+        require(bit != 0, OnlyAuditor());
+    }
+
+    function _isSeated(address account) internal view returns (bool) {
+        return _auditorBit[account] & _panels[_appointments] != 0;
+    }
+
+    /// @notice Whether `ballots` holds more than half of the panel of that appointment.
+    function _majority(uint64 ballots, uint16 appointment) internal view returns (bool) {
+        uint64 panel = _panels[appointment];
+        return 2 * Bits.count(ballots & panel) > Bits.count(panel);
+    }
+
+    function _requireValue(uint256 expected) internal view {
+        require(msg.value == expected, WrongAmount(expected));
+    }
+
+    function _count() private {
+        emit Changed(++_changes);
+    }
+
+    function _appoint(uint64 panel) private {
+        _panels[++_appointments] = panel;
+    }
+
+    function _requireNoRole(address account) private view {
+        require(
+            account != address(0) && account != _aggregator && _nodeNumber[account] == 0 && !_isSeated(account),
+            AlreadyHasRole(account)
+        );
+    }
+}

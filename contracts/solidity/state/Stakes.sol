@@ -1,0 +1,46 @@
+// SPDX-License-Identifier: Apache-2.0
+pragma solidity ^0.8.28;
+
+import {Place} from "../Types.sol";
+import {Timeline} from "./Timeline.sol";
+
+/// @notice The nodes' stakes and the aggregators' bonds. Every stake is the agreed amount, and moves only through
+/// `_moveStake`.
+abstract contract Stakes is Timeline {
+    /// @dev `accepted` is the latest appointment that the node has accepted. `order` numbers the nodes from 1 as they
+    /// first stake. `leftInRound` is the round that was open when it resigned, in which it may yet be found at fault.
+    struct Holding {
+        Place place;
+        uint16 accepted;
+        uint32 order;
+        uint16 leftInRound;
+        uint48 leftAt;
+    }
+
+    /// @dev `postedAfter` is the last round that had been opened before it was posted.
+    struct Bond {
+        bool posted;
+        uint16 accepted;
+        uint16 postedAfter;
+        uint48 retiredAt;
+    }
+
+    mapping(uint32 node => Holding) internal _holdings;
+    mapping(address aggregator => Bond) internal _bonds;
+    /// @dev What challengers, former aggregators and the owner may collect.
+    mapping(address => uint256) internal _credit;
+    uint32 internal _nodesEverStaked;
+    uint32 internal _nodesBanned;
+
+    event StakeMoved(uint32 indexed node, Place place);
+    event BondMoved(address indexed aggregator, Place place);
+
+    error NotBonded();
+
+    function _moveStake(uint32 node, Place to) internal {
+        Holding storage holding = _holdings[node];
+        if (holding.order == 0) holding.order = ++_nodesEverStaked;
+        holding.place = to;
+        emit StakeMoved(node, to);
+    }
+}
