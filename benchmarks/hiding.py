@@ -89,19 +89,19 @@ def ours(mode):
 
     if mode == "homomorphic":
         key = unpack(homomorphic.new_key())
-        hidden, size = uploads(lambda _, values: homomorphic.encrypt(key["public"], values))
-        # The aggregator adds them, and the key's holder adds them again.
-        nodes, total = [homomorphic.add(key["public"], hidden, SIZE) for _ in range(2)][-1]
-        return grid.total(nodes, homomorphic.decrypt(key["secret"], total)).mean.floats(), size
+        holder, bindings = keys[0].address, {node: Slot(circle.domain, 1, node).binding for node in range(NODES)}
+        hidden, size = uploads(lambda node, values: homomorphic.encrypt(key["public"], holder, bindings[node], values))
+        label = homomorphic.label_of(holder, homomorphic.name_of(key["public"]))
+        return grid.total(*homomorphic.open_sum(key["secret"], label, hidden, bindings, SIZE)).mean.floats(), size
     with tempfile.TemporaryDirectory() as folder:
         maskers = [Masker(circle, Notebook(Path(folder, str(node))), key, node) for node, key in enumerate(keys)]
 
         def exchange(stage, questions):
             return {node: maskers[node].respond(stage, question) for node, question in questions.items()}
 
-        group = unmasking.set_up(circle, exchange)
+        setup = unmasking.set_up(circle, exchange)
         hidden, size = uploads(lambda node, values: maskers[node].hide(values))
-        transcript = unmasking.recover(circle, group, hidden, SIZE, exchange)
+        transcript = unmasking.recover(circle, setup, hidden, SIZE, exchange)
         return grid.total(*transcript.unmask(circle, hidden, SIZE)).mean.floats(), size
 
 

@@ -8,6 +8,8 @@ from fedledger.disk import write_durably
 
 
 class Notebook:
+    """Named notes, in a folder for each round. Only the latest round's are kept."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 
@@ -16,11 +18,20 @@ class Notebook:
         return path.read_bytes() if path.is_file() else None
 
     def once(self, round: int, name: str, make: Callable[[], bytes]) -> bytes:
-        """A new round's first note wipes those of earlier rounds, and with them their secrets."""
-        if (kept := self.read(round, name)) is not None:
+        """Returns a note, which is made and written if it is new. That wipes earlier rounds, and their secrets."""
+        kept = self.read(round, name)
+        if kept is not None:
             return kept
-        write_durably(self._folder / str(round) / name, made := make())
-        for earlier in self._folder.iterdir():
-            if int(earlier.name) < round:
-                shutil.rmtree(earlier)
+        made = make()
+        write_durably(self._folder / str(round) / name, made)
+        for earlier in self._rounds():
+            if earlier < round:
+                shutil.rmtree(self._folder / str(earlier))
         return made
+
+    def has_left(self, round: int) -> bool:
+        """Whether a later round has wiped this one's notes."""
+        return any(later > round for later in self._rounds())
+
+    def _rounds(self) -> list[int]:
+        return [int(path.name) for path in self._folder.glob("*") if path.name.isdecimal()]

@@ -2,6 +2,7 @@
 
 from eth_account.signers.local import LocalAccount
 
+from fedledger.answer import Slot
 from fedledger.contracts.archive import Archive
 from fedledger.errors import Malformed
 from fedledger.hiding import homomorphic
@@ -15,14 +16,19 @@ from fedledger.wire.messages import SIGNATURE_SIZE
 
 
 class Encryptor(Party):
-    """Encrypts only under a key that the first auditor has signed for this round."""
+    """A node's side of a homomorphic sum. It encrypts only under a key that `holder` has signed for this round."""
 
-    def __init__(self, circle: Circle, notebook: Notebook, holder: str) -> None:
-        super().__init__(circle, notebook, {Stage.RECEIVE: self._receive})
+    opening_stage = Stage.RECEIVE
+
+    def __init__(self, circle: Circle, notebook: Notebook, key: LocalAccount, node: int, holder: str) -> None:
+        super().__init__(circle, notebook, key, {Stage.RECEIVE: self._receive})
+        self._slot = Slot(circle.domain, circle.round, node)
         self._holder = holder
 
     def hide(self, values: Array) -> bytes:
-        return homomorphic.encrypt(self.asked(Stage.RECEIVE)[SIGNATURE_SIZE:], values)
+        """Encrypts an update that is on the round's grid."""
+        public = self.asked(Stage.RECEIVE)[SIGNATURE_SIZE:]
+        return homomorphic.encrypt(public, self._holder, self._slot.binding, values)
 
     def _receive(self, question: bytes) -> bytes:
         signature, public = question[:SIGNATURE_SIZE], question[SIGNATURE_SIZE:]
@@ -32,11 +38,11 @@ class Encryptor(Party):
 
 
 def hider_for(archive: Archive, outbox: Outbox, key: LocalAccount, node: int, round: int) -> Masker | Encryptor | None:
-    if (hiding := archive.agreement.terms.aggregation.hiding) is None:
+    """The node's party to a round's secure aggregation, or None if the agreement has none."""
+    hiding = archive.agreement.terms.aggregation.hiding
+    if hiding is None:
         return None
     circle, notebook = archive.circle(round), outbox.notebook(node)
-    return (
-        Masker(circle, notebook, key, node)
-        if hiding == "masking"
-        else Encryptor(circle, notebook, archive.trail.auditors[0])
-    )
+    if hiding == "masking":
+        return Masker(circle, notebook, key, node)
+    return Encryptor(circle, notebook, key, node, archive.trail.rounds[round - 1].auditors[0])

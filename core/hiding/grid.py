@@ -1,5 +1,6 @@
 """The one public scale on which a round's hidden updates are summed."""
 
+import logging
 import math
 from dataclasses import dataclass
 from typing import NamedTuple, Self
@@ -9,6 +10,8 @@ import numpy as np
 from fedledger.exact.aggregate import Aggregate
 from fedledger.layout import Array, Layout, Weights, flat
 from fedledger.update import MAX_EXPONENT, MIN_EXPONENT, Update
+
+log = logging.getLogger(__name__)
 
 _FIRST_BOUND = 16.0
 _HEADROOM = 32
@@ -37,8 +40,14 @@ class Grid:
         return cls(layout, min(max(exponent, MIN_EXPONENT + count.bit_length()), MAX_EXPONENT), count)
 
     def encode(self, update: Update) -> Array:
+        """Rounds an update to the grid. A value beyond its range is clipped, with a warning."""
         steps = np.ldexp(update.values.astype(np.float64), self.layout.spread(update.exponents - self._exponents))
-        values: Array = np.rint(steps, out=steps).clip(-_limit(self.count), _limit(self.count)).astype(np.int32)
+        np.rint(steps, out=steps)
+        limit = _limit(self.count)
+        clipped = np.count_nonzero(steps > limit) + np.count_nonzero(steps < -limit)
+        if clipped:
+            log.warning("%d values of an update lie beyond this round's scale for hiding, and are clipped", clipped)
+        values: Array = steps.clip(-limit, limit).astype(np.int32)
         return values
 
     def total(self, nodes: list[int], sums: Array) -> Total:

@@ -1,5 +1,6 @@
 """A node's side of pairwise masking. It trusts nothing that the aggregator relays."""
 
+import logging
 import secrets
 from functools import cached_property
 
@@ -18,6 +19,8 @@ from fedledger.layout import Array
 from fedledger.notebook import Notebook
 from fedledger.seeds import derive
 
+log = logging.getLogger(__name__)
+
 # Each key seals one message.
 _NONCE = bytes(12)
 
@@ -27,6 +30,10 @@ def survivors_statement(group: Roster, survivors: list[int]) -> bytes:
 
 
 class Masker(Party):
+    """One node in one round of masking."""
+
+    opening_stage = Stage.UNMASK
+
     def __init__(self, circle: Circle, notebook: Notebook, key: LocalAccount, node: int) -> None:
         stages = {
             Stage.ADVERTISE: self._advertise,
@@ -35,11 +42,11 @@ class Masker(Party):
             Stage.CONFIRM: self._confirm,
             Stage.UNMASK: self._unmask,
         }
-        super().__init__(circle, notebook, stages)
-        self._key = key
+        super().__init__(circle, notebook, key, stages)
         self._node = node
 
     def hide(self, values: Array) -> bytes:
+        """Masks an update that is on the round's grid."""
         group, words = self._group(), values.astype("<u4")
         masks.add_mask(words, self._secret("seed"))
         others = self.circle.neighbours(self._node) & group.adverts.keys() - {self._node}
@@ -49,7 +56,7 @@ class Masker(Party):
     def _advertise(self, _: bytes) -> bytes:
         mask_key, cipher_key = (masks.public_key(self._secret(name)) for name in ("mask", "cipher"))
         advert = Advert(mask_key=mask_key, cipher_key=cipher_key, seed_hash=sha256(self._secret("seed")))
-        signature = self.circle.statement("advert", advert.content).sign(self._key)
+        signature = self.circle.statement("advert", advert.content).sign(self.key)
         return advert.model_copy(update={"signature": to_hex(signature)}).encode()
 
     def _share(self, question: bytes) -> bytes:
@@ -57,11 +64,11 @@ class Masker(Party):
         if self._node not in roster.adverts:
             raise Malformed("the roster leaves this node out")
         seeds, keys = (masks.split(self._secret(name), self.circle, self._node) for name in ("seed", "mask"))
-        sealed = {
-            other: to_hex(self._cipher(roster, self._node, other).encrypt(_NONCE, seeds[other] + keys[other], None))
-            for other in seeds.keys() & roster.adverts.keys()
-        }
-        return Parcels(parcels=sealed).encode()
+        parcels = {}
+        for other in seeds.keys() & roster.adverts.keys():
+            sealed = self._cipher(roster, self._node, other).encrypt(_NONCE, seeds[other] + keys[other], None)
+            parcels[other] = to_hex(sealed + masks.share_hash(seeds[other]) + masks.share_hash(keys[other]))
+        return Parcels(parcels=parcels).encode()
 
     def _receive(self, question: bytes) -> bytes:
         delivery, roster = Parcels.decode(question), Roster.decode(self.asked(Stage.SHARE))
@@ -71,7 +78,7 @@ class Masker(Party):
     def _confirm(self, question: bytes) -> bytes:
         survivors, group = Parcels.decode(question).nodes, self._group()
         self._require_among(survivors, group)
-        return self.circle.statement("survivors", survivors_statement(group, survivors)).sign(self._key)
+        return self.circle.statement("survivors", survivors_statement(group, survivors)).sign(self.key)
 
     def _unmask(self, question: bytes) -> bytes:
         """For each neighbour it gives up a share of one secret, and only if a quorum was shown the same survivors.
@@ -92,6 +99,7 @@ class Masker(Party):
             try:
                 both = self._cipher(group, other, self._node).decrypt(_NONCE, from_hex(sealed[other]), None)
             except InvalidTag:
+                log.warning("round %d: the shares that node %d sent cannot be decrypted", self.circle.round, other)
                 continue
             released[other] = to_hex(both[:SECRET_SIZE] if other in survivors else both[SECRET_SIZE:])
         return Parcels(parcels=released | {self._node: to_hex(self._secret("seed"))}).encode()

@@ -15,6 +15,8 @@ from fedledger.seeds import derive
 from fedledger.stream import Stream
 
 SECRET_SIZE = 32
+# Two shares and their authentication tag. The hash of each share follows them, for the aggregator.
+SEALED_SIZE = 2 * SECRET_SIZE + 16
 # The largest prime that fits a secret's bytes.
 _MODULUS = 2**256 - 189
 # Masks are made in pieces that stay in the processor's cache.
@@ -97,6 +99,11 @@ def split(secret: bytes, circle: Circle, node: int) -> dict[int, bytes]:
     holders = sorted(circle.neighbours(node))
     shares = shamirs.shares(int.from_bytes(secret), len(holders), _MODULUS, circle.threshold)
     return {holder: share.value.to_bytes(SECRET_SIZE) for holder, share in zip(holders, shares, strict=True)}
+
+
+def share_hash(share: bytes) -> bytes:
+    """A dealer's commitment to a share, by which a wrong one is told from the true one."""
+    return hashlib.sha256(b"share" + share).digest()
 
 
 def combine(shares: dict[int, bytes], circle: Circle, node: int) -> bytes:

@@ -4,6 +4,8 @@ import logging
 from collections.abc import Callable
 from enum import StrEnum
 
+from eth_account.signers.local import LocalAccount
+
 from fedledger import notes
 from fedledger.agreement import Agreement
 from fedledger.answer import HEADER_SIZE, answer_size
@@ -27,15 +29,24 @@ class Stage(StrEnum):
     CONFIRM = "confirm"
     UNMASK = "unmask"
     DECRYPT = "decrypt"
+    ABORT = "abort"
 
 
 class Party:
-    """Answers each stage of a round once. Asked again, even something else, it gives the same reply."""
+    """A node or the key holder in one round. It answers each stage once; asked again, it gives the same reply.
 
-    def __init__(self, circle: Circle, notebook: Notebook, stages: dict[Stage, Callable[[bytes], bytes]]) -> None:
+    It either takes part in its `opening_stage`, which helps to open the sum, or signs that it did not. Never both.
+    """
+
+    opening_stage: Stage
+
+    def __init__(
+        self, circle: Circle, notebook: Notebook, key: LocalAccount, stages: dict[Stage, Callable[[bytes], bytes]]
+    ) -> None:
         self.circle = circle
         self.notebook = notebook
-        self._stages = {str(stage): reply for stage, reply in stages.items()}
+        self.key = key
+        self._stages = {str(stage): reply for stage, reply in (stages | {Stage.ABORT: self._abort}).items()}
 
     @property
     def ready(self) -> bool:
@@ -43,6 +54,7 @@ class Party:
         return self.notebook.read(self.circle.round, f"{Stage.RECEIVE}.question") is not None
 
     def respond(self, stage: str, question: bytes) -> bytes:
+        """Returns the reply to a stage's question, or `REFUSAL`."""
         round = self.circle.round
 
         def first_time() -> bytes:
@@ -56,6 +68,10 @@ class Party:
         try:
             if stage not in self._stages:
                 raise Malformed("there is no such stage")
+            if self.notebook.has_left(round):
+                raise Malformed("the round is over")
+            if stage == self.opening_stage and self.notebook.read(round, Stage.ABORT) is not None:
+                raise Malformed("it has signed that the sum stays closed")
             return self.notebook.once(round, stage, first_time)
         except Malformed as error:
             log.warning("round %d: refusing the stage %r: %s", round, stage, error)
@@ -67,10 +83,21 @@ class Party:
             raise Malformed(f"it had no part in the stage {stage} of hiding")
         return question
 
+    def _abort(self, _: bytes) -> bytes:
+        round, stage = self.circle.round, self.opening_stage
+        replied = self.notebook.read(round, stage) not in (None, REFUSAL)
+        # A crash may come between the note of a question and that of its reply.
+        accepted = self.notebook.read(round, f"{stage}.question") is not None
+        if replied or accepted:
+            raise Malformed("it cannot sign that it kept the sum closed")
+        return self.circle.statement(Stage.ABORT, b"").sign(self.key)
+
 
 def serve_question(client: AggregatorClient, round: int, respond: Callable[[str, bytes], bytes]) -> None:
+    """Fetches the aggregator's question to this party, if it has one, and sends the reply."""
     try:
-        if question := client.question(round):
+        question = client.question(round)
+        if question:
             client.reply(round, question[0], respond(*question))
     except Denied as error:
         log.warning("round %d: %s", round, error)
@@ -84,4 +111,4 @@ def largest_answer(agreement: Agreement) -> int:
 
 
 def largest_reply(agreement: Agreement, party: int) -> int:
-    return 256 * agreement.terms.round_size + (2**20 + 4 * agreement.layout.size if party == HOLDER else 1024)
+    return 512 * agreement.terms.round_size + (2**20 + 4 * agreement.layout.size if party == HOLDER else 1024)

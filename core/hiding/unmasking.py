@@ -1,8 +1,9 @@
 """The aggregator's side of pairwise masking, and the transcript from which an auditor gets the same sum."""
 
+import logging
 from collections.abc import Callable
-from contextlib import suppress
-from typing import Self
+from dataclasses import dataclass
+from typing import Self, TypeVar
 
 import numpy as np
 
@@ -11,13 +12,16 @@ from fedledger.errors import Malformed
 from fedledger.hiding import masks
 from fedledger.hiding.circle import Circle, TooFew
 from fedledger.hiding.masker import survivors_statement
-from fedledger.hiding.masks import SECRET_SIZE, Advert, Parcels, Roster
+from fedledger.hiding.masks import SEALED_SIZE, SECRET_SIZE, Advert, Parcels, Roster
 from fedledger.hiding.stages import Stage
 from fedledger.layout import Array, Weights
+
+log = logging.getLogger(__name__)
 
 _NAME = "masking|transcript"
 
 Exchange = Callable[[Stage, dict[int, bytes]], dict[int, bytes]]
+Reply = TypeVar("Reply", bound=Document)
 
 
 class Transcript(Document):
@@ -53,43 +57,67 @@ class Transcript(Document):
         return survivors, words.view("<i4")
 
 
-def set_up(circle: Circle, exchange: Exchange) -> Roster:
-    """The stages before training. Gives the nodes that mask with each other."""
-    adverts: dict[int, Advert] = {}
-    for node, reply in exchange(Stage.ADVERTISE, dict.fromkeys(circle.members, b"")).items():
-        with suppress(Malformed):
-            adverts |= {node: advert} if (advert := Advert.decode(reply)).vouched(circle, node) else {}
+@dataclass(frozen=True)
+class Setup:
+    """The nodes that mask with each other, and what each sent to each neighbour: sealed shares, and their hashes."""
+
+    group: Roster
+    sent: dict[int, dict[int, str]]
+
+    def is_share(self, dealer: int, holder: int, share: bytes, survived: bool) -> bool:
+        """Whether this is the share that `dealer` gave `holder`: of its seed if it survived, else of its mask key."""
+        hashes = from_hex(self.sent[dealer][holder])[SEALED_SIZE:]
+        expected = hashes[:SECRET_SIZE] if survived else hashes[SECRET_SIZE:]
+        return len(share) == SECRET_SIZE and masks.share_hash(share) == expected
+
+
+def set_up(circle: Circle, exchange: Exchange) -> Setup:
+    """Runs the stages before training."""
+    replies = exchange(Stage.ADVERTISE, dict.fromkeys(circle.members, b""))
+    adverts = {node: advert for node, advert in _decoded(Advert, replies).items() if advert.vouched(circle, node)}
     circle.require_enough(adverts)
     roster = Roster(adverts=adverts)
-    sent = _parcels(exchange(Stage.SHARE, dict.fromkeys(adverts, roster.encode())))
-    sent = {node: own for node, own in sent.items() if own.keys() == circle.neighbours(node) & adverts.keys()}
-    circle.require_enough(sent)
-    deliveries = {
-        node: Parcels(nodes=sorted(sent), parcels={it: sent[it][node] for it in circle.neighbours(node) & sent.keys()})
-        for node in sent
+    shared = _decoded(Parcels, exchange(Stage.SHARE, dict.fromkeys(adverts, roster.encode())))
+    sent = {
+        node: own.parcels
+        for node, own in shared.items()
+        if own.parcels.keys() == circle.neighbours(node) & adverts.keys()
     }
-    exchange(Stage.RECEIVE, {node: delivery.encode() for node, delivery in deliveries.items()})
-    return roster.of(sent)
+    circle.require_enough(sent)
+    deliveries = {}
+    for node in sent:
+        dealers = circle.neighbours(node) & sent.keys()
+        sealed = {dealer: to_hex(from_hex(sent[dealer][node])[:SEALED_SIZE]) for dealer in dealers}
+        deliveries[node] = Parcels(nodes=sorted(sent), parcels=sealed).encode()
+    exchange(Stage.RECEIVE, deliveries)
+    return Setup(roster.of(sent), sent)
 
 
-def recover(circle: Circle, group: Roster, hidden: dict[int, bytes], size: int, exchange: Exchange) -> Transcript:
-    """The stages after the masked updates have come."""
-    circle.require_enough(survivors := _survivors(group, hidden, size))
-    statement = survivors_statement(group, survivors)
+def recover(circle: Circle, setup: Setup, hidden: dict[int, bytes], size: int, exchange: Exchange) -> Transcript:
+    """Runs the stages after the masked updates have come, and returns the secrets that open their sum."""
+    survivors = _survivors(setup.group, hidden, size)
+    circle.require_enough(survivors)
+    statement = survivors_statement(setup.group, survivors)
     replies = exchange(Stage.CONFIRM, dict.fromkeys(survivors, Parcels(nodes=survivors).encode()))
     signatures = {node: to_hex(it) for node, it in replies.items() if circle.signed(node, "survivors", statement, it)}
     circle.require_enough(signatures)
-    released = _parcels(exchange(Stage.UNMASK, dict.fromkeys(signatures, Parcels(parcels=signatures).encode())))
-    secrets = {node: _secret(circle, node, advert, released) for node, advert in group.adverts.items()}
-    return Transcript(group=group, secrets=secrets)
+    replies = exchange(Stage.UNMASK, dict.fromkeys(signatures, Parcels(parcels=signatures).encode()))
+    released = _decoded(Parcels, replies)
+    secrets = {node: _secret(circle, setup, node, node in survivors, released) for node in setup.group.adverts}
+    return Transcript(group=setup.group, secrets=secrets)
 
 
-def _secret(circle: Circle, node: int, advert: Advert, released: dict[int, dict[int, str]]) -> str:
-    """A node that is still there gives its own seed. Any other secret comes from the neighbours' shares."""
-    held = {it: from_hex(released[it].get(node, "")) for it in circle.neighbours(node) & released.keys()}
-    shares = {holder: share for holder, share in held.items() if len(share) == SECRET_SIZE}
-    if (own := shares.pop(node, None)) and sha256(own) == advert.seed_hash:
+def _secret(circle: Circle, setup: Setup, node: int, survived: bool, released: dict[int, Parcels]) -> str:
+    """A node's seed, or a dropout's mask key. A node that is still there gives its own; else its neighbours do."""
+    holders = circle.neighbours(node) & released.keys()
+    held = {holder: from_hex(released[holder].parcels.get(node, "")) for holder in holders}
+    own = held.pop(node, b"")
+    if len(own) == SECRET_SIZE and sha256(own) == setup.group.adverts[node].seed_hash:
         return to_hex(own)
+    shares = {holder: share for holder, share in held.items() if setup.is_share(node, holder, share, survived)}
+    wrong = sorted(held.keys() - shares.keys())
+    if wrong:
+        log.warning("round %d: nodes %s gave no true share of node %d's secret", circle.round, wrong, node)
     if len(shares) < circle.threshold:
         raise TooFew(f"only {len(shares)} shares of node {node}'s secret came, and {circle.threshold} are needed")
     return to_hex(masks.combine(shares, circle, node))
@@ -102,10 +130,12 @@ def _survivors(group: Roster, hidden: dict[int, bytes], size: int) -> list[int]:
     )
 
 
-def _parcels(replies: dict[int, bytes]) -> dict[int, dict[int, str]]:
-    """A reply that cannot be read counts as none."""
+def _decoded(kind: type[Reply], replies: dict[int, bytes]) -> dict[int, Reply]:
+    """Decodes each node's reply. One that cannot be read counts as none."""
     read = {}
     for node, reply in replies.items():
-        with suppress(Malformed):
-            read[node] = Parcels.decode(reply).parcels
+        try:
+            read[node] = kind.decode(reply)
+        except Malformed as error:
+            log.warning("the reply of node %d is ignored: %s", node, error)
     return read

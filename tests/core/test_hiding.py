@@ -1,5 +1,7 @@
-"""Pairwise masking between real parties, and the homomorphic sum."""
+"""Pairwise masking between real parties."""
 
+import time
+from contextlib import nullcontext
 from dataclasses import replace
 
 import numpy as np
@@ -9,15 +11,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import stats
 
-from fedledger.document import to_hex
+from fedledger.aggregator.board import Board
+from fedledger.document import from_hex, sha256, to_hex
 from fedledger.errors import Malformed
-from fedledger.hiding import homomorphic, unmasking
+from fedledger.hiding import unmasking
+from fedledger.hiding.aborts import Aborts
 from fedledger.hiding.circle import Circle, TooFew, graph
 from fedledger.hiding.grid import Grid
 from fedledger.hiding.masker import Masker
-from fedledger.hiding.masks import Advert, Parcels, Roster
+from fedledger.hiding.masks import Advert, Parcels, Roster, public_key
 from fedledger.hiding.stages import REFUSAL, Stage
-from fedledger.model import unpack
 from fedledger.notebook import Notebook
 from fedledger.update import Update
 from fedledger.wire.messages import Domain
@@ -49,12 +52,13 @@ class Round:
         return {node: self.masker(node).respond(stage, questions[node]) for node in self.present(questions, stage)}
 
     def upload(self):
-        self.group = unmasking.set_up(self.circle, self.exchange)
+        self.setup = unmasking.set_up(self.circle, self.exchange)
+        self.group = self.setup.group
         self.hidden = {it: self.masker(it).hide(self.values[it]) for it in self.present(self.group.adverts, "upload")}
 
     def total(self):
         self.upload()
-        self.transcript = unmasking.recover(self.circle, self.group, self.hidden, SIZE, self.exchange)
+        self.transcript = unmasking.recover(self.circle, self.setup, self.hidden, SIZE, self.exchange)
         return self.transcript.unmask(self.circle, self.hidden, SIZE)
 
 
@@ -146,16 +150,79 @@ def test_the_public_scale_holds_a_last_change_finely_and_no_sum_overflows(count,
     assert count * int(np.abs(grid.encode(Update.quantise(layout, change * 1e6))).max()) < 2**31
 
 
-def test_the_homomorphic_sum_is_exact_and_leaves_out_what_it_cannot_read():
-    keys, other = (unpack(homomorphic.new_key()) for _ in range(2))
-    values = np.random.default_rng(0).integers(-(2**31) // 3 + 1, 2**31 // 3, (3, 5000))
-    values[:, :2] = 2**31 // 3, -(2**31 // 3)
-    hidden = {node: homomorphic.encrypt(keys["public"], own) for node, own in enumerate(values)}
-    assert max(map(len, hidden.values())) <= homomorphic.largest(5000)
-    hidden[3], hidden[4] = homomorphic.encrypt(other["public"], values[0]), hidden[0][:-9]
-    hidden[5], hidden[6] = homomorphic.encrypt(keys["public"], values[0, :4500]), hidden[0][:300] + hidden[0][:299:-1]
-    nodes, total = homomorphic.add(keys["public"], hidden, 5000)
-    assert nodes == [0, 1, 2]
-    assert (homomorphic.decrypt(keys["secret"], total) == values.sum(0)).all()
-    with pytest.raises(ValueError, match="secret"):
-        homomorphic.decrypt(keys["public"], total)
+def test_a_value_beyond_the_scale_is_clipped_with_a_warning(caplog):
+    layout = layout_of(SIZE)
+    zeros = {layout.tensors[0].name: np.zeros(SIZE, np.float32)}
+    grid, change = Grid.after(layout, zeros, zeros, 3), np.full(SIZE, -16.0)
+    assert grid.total([0], grid.encode(Update.quantise(layout, change))).mean.floats() == pytest.approx(change, 1e-4)
+    assert not caplog.records
+    grid.encode(Update.quantise(layout, change * 3))
+    assert f"{SIZE} values of an update lie beyond" in caplog.text
+
+
+def test_two_stories_need_a_third_of_the_nodes_to_sign_both():
+    for size in range(3, 129):
+        circle = Circle(Domain(1, "0x"), 1, {}, b"", size)
+        assert 3 * (2 * circle.quorum - size) >= size
+        assert circle.threshold == circle.quorum
+
+
+def test_the_transcript_opens_no_single_update(tmp_path):
+    round = Round(tmp_path, 6, {5: "upload"})
+    round.total()
+    for node, secret in round.transcript.secrets.items():
+        advert = round.group.adverts[node]
+        is_seed, is_key = sha256(from_hex(secret)) == advert.seed_hash, public_key(from_hex(secret)) == advert.mask_key
+        assert (is_seed, is_key) == (node != 5, node == 5)
+
+
+def test_a_node_either_unmasks_or_signs_that_it_did_not(tmp_path):
+    round = Round(tmp_path, 6)
+    round.upload()
+    early = round.exchange(Stage.ABORT, dict.fromkeys((0, 1), b""))
+    assert unmasking.recover(round.circle, round.setup, round.hidden, SIZE, round.exchange)
+    late = round.exchange(Stage.ABORT, dict.fromkeys(range(6), b""))
+    assert late == early | dict.fromkeys(range(2, 6), REFUSAL)
+    assert round.masker(0).respond(Stage.UNMASK, round.masker(2).asked(Stage.UNMASK)) == REFUSAL
+
+
+@pytest.mark.parametrize("count", [3, 4, 6, 24])
+def test_signatures_rule_out_a_sum_only_if_it_cannot_be_opened(tmp_path, monkeypatch, count):
+    if count == 24:
+        monkeypatch.setattr("fedledger.hiding.circle.graph", lambda _: (5, 4))
+    ruled_out = []
+    for signers in (count // 3, count // 3 + 1, count - 1):
+        round = Round(tmp_path / str(len(ruled_out)), count)
+        round.upload()
+        signed = round.exchange(Stage.ABORT, dict.fromkeys(range(signers), b""))
+        aborts = Aborts(signatures={node: to_hex(it) for node, it in signed.items()})
+        ruled_out.append(aborts.rule_out_unmasking(round.circle))
+        with pytest.raises(TooFew) if ruled_out[-1] else nullcontext():
+            unmasking.recover(round.circle, round.setup, round.hidden, SIZE, round.exchange)
+        assert not aborts.rule_out_unmasking(replace(round.circle, round=2))
+    assert ruled_out == [False, count != 24, True]
+
+
+def test_each_round_has_fresh_secrets_and_an_earlier_one_is_not_answered_again(tmp_path):
+    round = Round(tmp_path, 3)
+    first, earlier = Advert.decode(round.masker(0).respond(Stage.ADVERTISE, b"")), round.masker(0)
+    (tmp_path / "0/.DS_Store").touch()
+    round.circle = replace(round.circle, round=2)
+    second = Advert.decode(round.masker(0).respond(Stage.ADVERTISE, b""))
+    assert not {first.mask_key, first.cipher_key, first.seed_hash} & {*second.model_dump().values()}
+    assert not (tmp_path / "0/1").exists()
+    assert earlier.respond(Stage.ABORT, b"") == REFUSAL
+
+
+def test_a_stage_waits_a_sixth_of_the_deadline():
+    started = time.monotonic()
+    assert Board(deadline_seconds=3).ask(1, Stage.ADVERTISE, {0: b""}) == {}
+    assert 0.5 <= time.monotonic() - started < 3
+
+
+@pytest.mark.parametrize("size", [129, 1000])
+def test_the_sparse_graph_keeps_each_chance_of_failure_under_its_bound(size):
+    reach, threshold = graph(size)
+    too_few_stay = stats.hypergeom.cdf(threshold - 1, size - 1, size - 1 - size // 3, 2 * reach)
+    too_many_collude = stats.hypergeom.sf(threshold - 1, size - 1, size // 10, 2 * reach)
+    assert size * max(too_few_stay, too_many_collude) <= 2**-30

@@ -41,5 +41,7 @@ def test_a_deployment_sums_hidden_updates_and_verifies(tmp_path, monkeypatch, hi
         assert query("verify", url, "--key", "auditor", "--config", config)["verified"]
         assert query("verify", url, "--key", "second", "--config", config)["verified"] == (hiding == "masking")
         assert "a cheating node would not be seen" in (tmp_path / "report.html").read_text()
-        holders = [path.parent.name for path in tmp_path.rglob("*.sum-key")]
-        assert holders == ["auditor.node"] * (hiding == "homomorphic")
+        # It lacks the homomorphic keys, so it does not vote, and that must not end its watch.
+        command("audit", "watch", url, "--key", "second", "--config", config, "--report", "second.html")
+        holders = [path.parents[1].name for path in tmp_path.rglob("*.sum-key")]
+        assert holders == ["auditor.node"] * 2 * (hiding == "homomorphic")

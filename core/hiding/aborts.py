@@ -1,0 +1,55 @@
+"""Signed evidence that a skipped round's sum was not opened."""
+
+from typing import Self
+
+import numpy as np
+
+from fedledger.document import Document, Hex, from_hex
+from fedledger.hiding.circle import Circle
+from fedledger.hiding.stages import HOLDER, Stage
+from fedledger.layout import Weights
+
+_NAME = "hiding|aborts"
+
+
+class Aborts(Document):
+    """Each party's signed statement that it has not helped to open the round's sum, and never will."""
+
+    signatures: dict[int, Hex] = {}
+
+    @classmethod
+    def within(cls, findings: Weights) -> Self:
+        """Reads them from a round's findings. A round of protocol 1 has none."""
+        return cls.decode(findings[_NAME].tobytes()) if _NAME in findings else cls()
+
+    @property
+    def findings(self) -> Weights:
+        return {_NAME: np.frombuffer(self.encode(), np.uint8)}
+
+    def rule_out_unmasking(self, circle: Circle) -> bool:
+        """Whether a masked sum stayed closed, even if every node that did not sign gave up all that it held.
+
+        A sum needs the seeds of a quorum. A node that signed kept its seed, unless a threshold of its neighbours
+        gave up their shares of it.
+        """
+        others = self._nodes_that_did_not_sign(circle)
+        exposed = [
+            node
+            for node in circle.members
+            if node in others or len(circle.neighbours(node) & others) >= circle.threshold
+        ]
+        return len(exposed) < circle.quorum
+
+    def rule_out_decryption(self, circle: Circle, holder: str) -> bool:
+        """Whether an encrypted sum stayed closed: the key's holder signed, or too few nodes can have encrypted."""
+        signature = from_hex(self.signatures.get(HOLDER, "0x"))
+        if circle.statement(Stage.ABORT, b"").signer(signature) == holder:
+            return True
+        return len(self._nodes_that_did_not_sign(circle)) < circle.quorum
+
+    def _nodes_that_did_not_sign(self, circle: Circle) -> set[int]:
+        return {
+            node
+            for node in circle.members
+            if not circle.signed(node, Stage.ABORT, b"", from_hex(self.signatures.get(node, "0x")))
+        }
