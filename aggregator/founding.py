@@ -42,6 +42,7 @@ class Founding:
             homomorphic.library()
         # A fault found after the deployment could not be mended, since the agreement hashes the code.
         Evaluator(task, frozen).metrics(weights)
+        task.require_unedited()
         self._files = {store.round_file(0, store.MODEL): (first := encode_weights(weights))}
         if frozen:
             self._files[store.FROZEN] = encode_weights(frozen)

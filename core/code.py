@@ -8,9 +8,13 @@ from contextlib import contextmanager
 from modulefinder import ModuleFinder
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from fedledger.document import sha256
 from fedledger.errors import BadInput, Failure, TaskFault
+from fedledger.import_guard import import_guard
+from fedledger.protocol import PROTOCOL
+from fedledger.sources import Sources
 
 
 @contextmanager
@@ -25,33 +29,62 @@ def users_code(what: str) -> Iterator[None]:
 
 
 def load_module(path: Path, key: str = "task") -> ModuleType:
-    """Runs a file as a module. It may import the files beside it, as a script could."""
+    """Runs a file as a module. It may import the files beside it, as a script could.
+
+    From then on it can load only the files of the user's that `code_hash` covers, and only as they are now.
+    """
     _require(path, key)
+    import_guard().cover(Sources(path))
     name = f"fedledger_user_{sha256(bytes(path))[2:14]}"
     module = ModuleType(name)
     module.__file__ = str(path)
     sys.modules[name] = module
-    if str(path.parent) not in sys.path:
-        sys.path.insert(0, str(path.parent))
+    sys.path[:] = [str(path.parent), *(entry for entry in sys.path if entry != str(path.parent))]
     with users_code(path.name):
         # Compiled from source every time: cached bytecode is not what the agreement hashes.
         exec(compile(path.read_bytes(), path, "exec"), module.__dict__)
     return module
 
 
-def code_hash(paths: Sequence[Path]) -> str:
-    """One hash over these files and the files beside them that they import, whatever their line ends."""
-    sources = []
+def code_hash(paths: Sequence[Path], protocol: int = PROTOCOL) -> str:
+    """One hash over these files and the user's own files that they import, whatever their line ends. It runs none.
+
+    Protocol version 1 covered only the modules and regular packages beside each file. Those come first, and as they
+    did then, so a project that has no others has the same hash in every version.
+    """
+    listed = []
     for path in paths:
         _require(path, "task")
-        finder = ModuleFinder(path=[str(path.parent)])
-        with users_code(path.name):
-            finder.run_script(str(path))
-        for name, module in sorted(finder.modules.items()):
-            file = getattr(module, "__file__", None)
-            if file and file.endswith(".py"):
-                sources.append((name, importlib.util.decode_source(Path(file).read_bytes())))
-    return sha256(json.dumps(sources).encode())
+        beside = _beside(path)
+        listed += beside
+        if protocol > 1:
+            sources, known = Sources(path), {file for _, file in beside}
+            others = [(name, file) for file, name in (sources.followed | sources.packaged).items() if file not in known]
+            listed += sorted(others, key=lambda other: (other[0], _text(other[1])))
+    return sha256(json.dumps([(name, _text(file)) for name, file in listed]).encode())
+
+
+class _RegularModuleFinder(ModuleFinder):
+    """Skips a folder with no `__init__.py`, on which the standard library's finder fails."""
+
+    def find_module(self, *arguments: Any, **keywords: Any) -> Any:
+        try:
+            return super().find_module(*arguments, **keywords)
+        except AttributeError:
+            raise ImportError from None
+
+
+def _beside(path: Path) -> list[tuple[str, Path]]:
+    finder = _RegularModuleFinder(path=[str(path.parent)])
+    with users_code(path.name):
+        finder.run_script(str(path))
+    files = {name: getattr(module, "__file__", None) for name, module in finder.modules.items()}
+    return [(name, Path(file)) for name, file in sorted(files.items()) if file and file.endswith(".py")]
+
+
+def _text(file: Path) -> str:
+    with users_code(f"reading {file.name}"):
+        return importlib.util.decode_source(file.read_bytes())
 
 
 def _require(path: Path, key: str) -> None:

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
 
-from fedledger.code import load_module, users_code
+from fedledger.code import code_hash, load_module, users_code
 from fedledger.config import Config
 from fedledger.errors import BadInput
 from fedledger.learning.devices import chosen_device
@@ -28,9 +28,15 @@ class Task:
         # A task may draw random numbers as it is imported, to split its data say. All parties must draw the same.
         seed_everything(seed_for(self.terms.seed, "import"))
         self.module = load_module(config.task)
+        self._code = code_hash([config.task])
         for name, signature in _REQUIRED.items():
             if not self.has(name):
                 raise BadInput(f"task: {config.task} has no function {name}; add `{signature}`")
+
+    def require_unedited(self) -> None:
+        """Refuses to go on if the files that an agreement would hash are no longer those that were loaded."""
+        if code_hash([self.config.task]) != self._code:
+            raise BadInput(f"task: {self.config.task}, or a file that it imports, was edited just now; start again")
 
     def has(self, name: str) -> bool:
         return callable(getattr(self.module, name, None))

@@ -75,6 +75,7 @@ class Trainer:
     """Trains for any number of nodes, one at a time. A `trial` stops at the first step that changes a weight."""
 
     def __init__(self, task: Task, layout: Layout, frozen: Weights, trial: bool = False) -> None:
+        task.require_unedited()
         self._trial = trial
         self._task = task
         self._layout = layout
