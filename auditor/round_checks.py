@@ -5,6 +5,7 @@ from typing import Any
 from fedledger.aggregator.abstentions import count_abstentions
 from fedledger.aggregator.step import Judgement, restored
 from fedledger.auditor.audit import Audit, Replay, require
+from fedledger.auditor.hidden_sums import hidden_sum
 from fedledger.contracts import polls
 from fedledger.contracts.folding import NodeTrail, Penalty
 from fedledger.contracts.selection import is_public, require_drawn
@@ -158,4 +159,17 @@ def _agree(own: Measurement, recorded: Measurement) -> bool:
     )
 
 
-EACH_ROUND = (digest, record, selection, updates, screens, weights, aggregate, step, evidence, reports, epsilon)
+EACH_ROUND = (
+    digest,
+    record,
+    selection,
+    updates,
+    screens,
+    weights,
+    aggregate,
+    step,
+    evidence,
+    reports,
+    epsilon,
+    hidden_sum,
+)

@@ -9,6 +9,7 @@ from eth_account.signers.local import LocalAccount
 
 from fedledger.auditor import run_checks
 from fedledger.auditor.audit import Audit, Lacking, Replay, Skipped, require
+from fedledger.auditor.hidden_sums import HolderFault
 from fedledger.auditor.round_checks import EACH_ROUND, ChainInconsistent, opened_evidence
 from fedledger.auditor.target import Target
 from fedledger.auditor.verdict import Fault, Verdict, VerificationFailed
@@ -260,7 +261,7 @@ class Verifier:
                 round=self._round_of(error, round),
                 check=name,
                 cause=str(error),
-                of_a_round=of_a_round and not unavailable,
+                of_a_round=of_a_round and not unavailable and not isinstance(error, HolderFault),
                 unavailable=unavailable,
             )
             raise _Stopped from None

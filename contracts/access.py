@@ -20,7 +20,7 @@ def is_official(trail: Trail, address: str) -> bool:
 
 def judges(trail: Trail, address: str, round: RoundTrail) -> bool:
     """Whether an account was an auditor when a round was opened, so that its ballots on that round count."""
-    return address in trail.appointments[round.appointment].auditors
+    return address in round.auditors
 
 
 def is_after_their_time(trail: Trail, address: str, round: RoundTrail) -> bool:

@@ -93,8 +93,9 @@ class NodeTrail:
 class RoundTrail:
     """One round's history. It is void once it or an earlier one is overturned, or if its aggregator left it open.
 
-    `appointment` is the latest one when it was opened. `beacon` is a block hash from before then, which the aggregator
-    could not choose. `committed` holds the roots that reached the chain before it was finalised. `transactions` gives
+    `appointment` and `auditors` are those of its opening. `beacon` is a block hash from before then, which the
+    aggregator could not choose.
+    `committed` holds the roots that reached the chain before it was finalised. `transactions` gives
     each one's block. `impeached_by` lists the auditors who found a fault in it, and `unavailable_to` those who could
     not get its files. The entries are decoded when they are asked for.
     """
@@ -103,6 +104,7 @@ class RoundTrail:
     parent: int
     aggregator: str
     appointment: int
+    auditors: tuple[str, ...]
     beacon: str
     opened_at: int
     deadline: int
@@ -304,6 +306,7 @@ class Folded:
             parent=self.tip,
             aggregator=self.aggregator,
             appointment=self.appointment,
+            auditors=tuple(self.auditors),
             beacon=self.beacon,
             opened_at=event.block,
             deadline=fields["deadline"],

@@ -99,7 +99,10 @@ def _summarise(run: "Run") -> None:
         say("Privacy:   no guarantee; the config has no [privacy] table")
     if hiding := run.terms.aggregation.hiding:
         say(f"Hidden:    hiding = {hiding!r} gives up screens, robust rules, fraud proofs and tracing")
-    say(f"Audit:     verified, by {len(run.verdict.passed)} checks; the chain's head is {run.verdict.head}")
+    outcome = "verified" if run.verdict.verified else "partly checked"
+    say(f"Audit:     {outcome}, by {len(run.verdict.passed)} checks; the chain's head is {run.verdict.head}")
+    for check, reason in run.verdict.skipped.items():
+        say(f"Skipped:   {check} {reason}")
     say(f"Model:     {run.folder / 'model.safetensors'}")
     say(f"Report:    {run.folder / 'report.html'}")
 

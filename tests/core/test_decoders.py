@@ -81,6 +81,10 @@ def test_mutated_bytes_are_refused_or_read(capped, name):
 
 
 def test_mutated_ciphertexts_leave_the_sound_one_in_the_sum(capped):
-    public = unpack(homomorphic.new_key())["public"]
-    data = homomorphic.encrypt(public, np.arange(10))
-    assert homomorphic.add(public, dict(enumerate([data, *mutations(data, 200)])), 10)[0][0] == 0
+    keys = unpack(homomorphic.new_key())
+    data = homomorphic.encrypt(keys["public"], KEY.address, b"", np.arange(10))
+    hidden = dict(enumerate([data, *mutations(data, 200)]))
+    label = homomorphic.label_of(KEY.address, homomorphic.name_of(keys["public"]))
+    nodes, sums = homomorphic.open_sum(keys["secret"], label, hidden, dict.fromkeys(hidden, b""), 10)
+    assert nodes[0] == 0
+    assert (sums == len(nodes) * np.arange(10)).all()
