@@ -187,7 +187,7 @@ class Server:
         caller, trail = self._gate.caller(request), self._trail
         if node := trail.node_at.get(caller):
             return node.index
-        if caller != trail.auditors[0]:
+        if caller != (trail.open_round or trail).auditors[0]:
             raise HTTPException(403, "only a node or the first auditor takes part in hiding")
         return HOLDER
 

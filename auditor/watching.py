@@ -186,7 +186,8 @@ def watch(target: Target, key: LocalAccount, config: Config, report: Path, progr
 
 def _hold_the_key(target: Target, archive: Archive, key: LocalAccount) -> None:
     trail, hiding = archive.trail, archive.agreement.terms.aggregation.hiding
-    if hiding == "homomorphic" and key.address == trail.auditors[0] and (round := trail.open_round):
+    round = trail.open_round
+    if hiding == "homomorphic" and round and key.address == round.auditors[0]:
         client = target.client(trail)
         assert client and target.holder_folder
         serve_question(client, round.number, KeyHolder(target.holder_folder, archive, key, round.number).respond)

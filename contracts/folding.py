@@ -94,10 +94,9 @@ class RoundTrail:
     """One round's history. It is void once it or an earlier one is overturned, or if its aggregator left it open.
 
     `appointment` and `auditors` are those of its opening. `beacon` is a block hash from before then, which the
-    aggregator could not choose.
-    `committed` holds the roots that reached the chain before it was finalised. `transactions` gives
-    each one's block. `impeached_by` lists the auditors who found a fault in it, and `unavailable_to` those who could
-    not get its files. The entries are decoded when they are asked for.
+    aggregator could not choose. `committed` holds the roots that reached the chain before it was finalised.
+    `transactions` gives each one's block. `impeached_by` lists the auditors who found a fault in it, and
+    `unavailable_to` those who could not get its files. The entries are decoded when they are asked for.
     """
 
     number: int

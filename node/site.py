@@ -57,27 +57,30 @@ class Site:
         self._url: str | None = None
         self._answered = 0
         self._checked, self._refused = 0, False
-        self._first_round = 0
+        self._waiting_for: str | None = None
         self._was_suspended = False
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self._first_round = self._first_remembered_round()
         # A round or a stage of hiding must not pass while the node sleeps.
         self._poller = Poller(longest=min(15.0, max(0.1, config.terms.deadline_seconds / 60)))
 
     def run(self) -> None:
         """Takes part until the federation has finished."""
-        self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        waiting_for = None
         with exclusive(self._folder):
-            self._first_round = self._first_remembered_round()
             while not self._trail.finished:
-                try:
-                    self._step()
-                    waiting_for = None
-                except (Unreachable, Denied, NotStored, Corrupted) as error:
-                    if str(error) != waiting_for:
-                        waiting_for = str(error)
-                        log.info("waiting: %s", waiting_for)
+                self.step()
                 self._poller.wait(self._trail.changes)
         log.info("the federation has finished")
+
+    def step(self) -> None:
+        """Does whatever is due now. If something must be waited for, it says so once."""
+        try:
+            self._step()
+            self._waiting_for = None
+        except (Unreachable, Denied, NotStored, Corrupted) as error:
+            if str(error) != self._waiting_for:
+                self._waiting_for = str(error)
+                log.info("waiting: %s", self._waiting_for)
 
     def _first_remembered_round(self) -> int:
         """The first round of which this folder would hold any answer.

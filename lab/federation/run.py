@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from fedledger.aggregator.defence import Defence
 from fedledger.aggregator.tensorboard import Scalars
-from fedledger.auditor.disputes import dispute
+from fedledger.auditor.disputes import dispute, report_unavailable
 from fedledger.auditor.queries import Queries, screen_rows
 from fedledger.auditor.settling import settle
 from fedledger.auditor.target import Target
@@ -191,8 +191,12 @@ def _conclude(aggregator: "Aggregator", verdict: Verdict, report: bool) -> Run:
     """The auditor's disputes and votes, and the report."""
     folder, trail, archive = aggregator.folder, aggregator.trail, aggregator.archive
     federation, target, auditor = trail.federation, Target.named(folder.path), account(Keyring.of(folder).auditor)
-    if verdict.fault and verdict.fault.of_a_round and federation.read("challengeable", verdict.fault.round):
-        log.warning("%s", dispute(archive, auditor, verdict.fault.round))
+    fault = verdict.fault
+    if fault and (fault.of_a_round or fault.unavailable) and federation.read("challengeable", fault.round):
+        if fault.of_a_round:
+            log.warning("%s", dispute(archive, auditor, fault.round))
+        else:
+            log.warning("%s", report_unavailable(trail, auditor, fault.round))
         folder.write(folder.model, archive.model_file(trail.tip))
     settle(trail, auditor, verdict)
     folder.remember(Deployment(address=federation.address, head=(head := federation.connection.head())))

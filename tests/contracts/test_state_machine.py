@@ -1,4 +1,8 @@
-"""Every party, honest or not, in any order. FEDLEDGER_RUNS sets a longer search."""
+"""Every party, honest, dishonest or silent, in any order. FEDLEDGER_RUNS sets a longer search, of 50 steps a run.
+
+The owner is dishonest throughout. It has its own node, its own auditors, and an aggregator that cheats and then
+challenges itself through an accomplice. Honest parties accept officials only while most of the auditors are honest.
+"""
 
 import os
 from collections import Counter
@@ -7,9 +11,20 @@ from contextlib import suppress
 import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule, run_state_machine_as_test
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
 
+from fedledger.contracts import payouts
 from fedledger.contracts.federation import Reverted
+from fedledger.contracts.membership import conclude, undo_void_rounds
+from fedledger.contracts.values import FULL_REPUTATION
+from fedledger.errors import Failure
 from fedledger.record import Evidence, Part
 from fedledger.record import Test as Kind
 
@@ -17,6 +32,7 @@ from support.chain import (
     AGGREGATOR,
     AUDITORS,
     BOND,
+    DEADLINE,
     NODES,
     OWNER,
     PUPPETS,
@@ -30,21 +46,35 @@ from support.chain import (
 )
 
 RUNS = int(os.environ.get("FEDLEDGER_RUNS", 4))
-AGGREGATORS, JUDGES = (AGGREGATOR, SUCCESSOR), (*AUDITORS, *PUPPETS)
+CHEAT, ACCOMPLICE = SUCCESSOR, STRANGER
+AGGREGATORS, JUDGES = (AGGREGATOR, CHEAT), (*AUDITORS, *PUPPETS)
+HONEST_JUDGES = {AUDITORS[0].address, AUDITORS[1].address, PUPPETS[2].address}
 ANYONE = st.sampled_from([OWNER, STRANGER, *AGGREGATORS, AUDITORS[0], PUPPETS[0], NODES[0]])
-# Nodes 0 to 2 have keys. Node 3 reverts when it is paid, and node 4 calls back.
-KEYED, ANY_NODE = st.integers(0, 2), st.integers(0, 4)
+# Nodes 0 and 1 are honest, and 2 is the owner's. Node 3 calls back when it is paid, and in some runs 4 reverts.
+HONEST_NODES, KEYED, ANY_NODE = (0, 1), st.integers(0, 2), st.integers(0, 4)
+SOME_JUDGES = st.sampled_from([JUDGES, AUDITORS, AUDITORS[:2], PUPPETS, (AUDITORS[2], *PUPPETS[:2]), AUDITORS[:1]])
+REJECT, CONFIRM, FORFEIT = range(3)
 SEEN = Counter()
 
 
 class Parties(RuleBasedStateMachine):
     def __init__(self, network):
         super().__init__()
-        self.consortium = consortium = Consortium(network, nodes=5, admitted=False, rounds=20)
-        self.hostile = [Hostile(consortium.federation, reverts) for reverts in (True, False)]
+        self.network, self.consortium = network, None
+
+    @initialize(
+        rounds=st.sampled_from([6, 3, 20]), reverting=st.sampled_from([False, False, True]), cheat=st.booleans()
+    )
+    def deploy(self, rounds, reverting, cheat):
+        self.consortium = consortium = Consortium(self.network, nodes=5, admitted=False, rounds=rounds)
+        self.reverting = reverting
+        self.hostile = [Hostile(consortium.federation, reverts) for reverts in (False, reverting)]
         consortium.federation.admit(OWNER, [it.address for it in (*NODES[:3], *self.hostile)], staked=True)
-        self.accepted = {node: {it.address for it in AUDITORS} for node in range(5)}
         self.answers, self.staked = [], [STAKE] * 5
+        if cheat:
+            self.govern(OWNER, "replace", 0, PUPPETS[0])
+            for node in HONEST_NODES:
+                self.act_as_node(node, "acceptAuditors")
 
     def attempt(self, action, *arguments, **options):
         with suppress(Reverted):
@@ -57,33 +87,59 @@ class Parties(RuleBasedStateMachine):
             return self.attempt(self.consortium.send, NODES[node], function, *arguments, value=value)
         return self.attempt(self.hostile[node - 3].send, function, *arguments, value=value)
 
-    def auditors(self, count):
-        return [it for it in JUDGES if it.address in self.consortium.trail.auditors][:count]
+    def most_auditors_are_honest(self):
+        auditors = self.consortium.trail.auditors
+        return 2 * len(HONEST_JUDGES.intersection(auditors)) > len(auditors)
 
     @rule(
         times=st.integers(1, 4),
         accused=KEYED,
         test=st.sampled_from([Kind.EFFORT, Kind.TRIGGER]),
         part=st.sampled_from(Part),
+        only_its_own=st.booleans(),
     )
-    def rounds(self, times, accused, test, part):
-        consortium = self.consortium
-        self.attempt(consortium.send, consortium.aggregator, "postBond", value=BOND)
-        for _ in range(times * (not consortium.trail.finished and not consortium.trail.open_round)):
-            present = consortium.trail.nodes[accused].status == "active"
-            evidence = [Evidence(test=test, node=accused, score=5000)] * present
+    def rounds(self, times, accused, test, part, only_its_own):
+        """Screens err, so even the honest aggregator brings evidence against honest nodes."""
+        consortium, cheating = self.consortium, self.consortium.aggregator is CHEAT
+        if cheating or self.most_auditors_are_honest():
+            self.attempt(consortium.send, consortium.aggregator, "postBond", value=BOND)
+        for _ in range(times):
+            trail = consortium.trail
+            willing = [
+                node.index
+                for node in trail.nodes[:3]
+                if node.status == "active" and (node.index == 2 or node.accepted_at(trail.block) == trail.appointment)
+            ]
+            selected = [node for node in willing if node == 2 or not (cheating and only_its_own)]
+            evidence = [Evidence(test=test, node=accused, score=5000)] if accused in selected else []
+            parts = dict.fromkeys(selected[:1], part) if cheating or part is not Part.MISSING else {}
             with suppress(Reverted):
-                self.answers += [(it, consortium.aggregator) for it in consortium.round(*evidence, parts={0: part})]
+                answers = consortium.round(*evidence, selected=selected, parts=parts)
+                self.answers += [(answer, consortium.aggregator) for answer in answers]
+
+    @rule(resigning=ANY_NODE)
+    def leave_a_round_open(self, resigning):
+        if self.attempt(self.consortium.open, []):
+            self.as_node(resigning, "resign")
+
+    @precondition(lambda self: self.consortium.trail.open_round)
+    @rule()
+    def finalise_the_open_round(self):
+        self.attempt(self.consortium.finalise, self.consortium.trail.open_round.number, [])
 
     @precondition(lambda self: self.answers)
-    @rule(data=st.data())
-    def show_a_receipt(self, data):
-        answer, signer = data.draw(st.sampled_from(self.answers))
-        round = self.consortium.trail.rounds[answer.slot.round - 1]
+    @rule(data=st.data(), challenger=st.sampled_from([ACCOMPLICE, CHEAT]))
+    def show_a_receipt(self, data, challenger):
+        rounds = self.consortium.trail.rounds
+        ignored = [it for it in self.answers if it[0].slot.node in rounds[it[0].slot.round - 1].nodes(Part.MISSING)]
+        answer, signer = data.draw(st.sampled_from([*ignored[-3:], *self.answers[-2:]]))
+        round = rounds[answer.slot.round - 1]
         stood = not round.void
-        self.attempt(self.consortium.show_receipt, answer, signer)
+        self.attempt(self.consortium.show_receipt, answer, signer, challenger=challenger)
         self.consortium.trail.refresh()
-        assert not (stood and round.void) or answer.slot.node in round.nodes(Part.MISSING)
+        if stood and round.void:
+            assert answer.slot.node in round.nodes(Part.MISSING)
+            SEEN["self-challenges"] += 1
 
     @precondition(lambda self: self.answers)
     @rule(data=st.data())
@@ -95,109 +151,163 @@ class Parties(RuleBasedStateMachine):
                 consortium.finalise(number, [answer])
             consortium.finalise(number, [])
 
-    @rule(count=st.integers(1, 3), ballot=st.sampled_from([2, 1, 0]))
-    def vote(self, count, ballot):
+    @rule(judges=SOME_JUDGES, ballot=st.sampled_from([FORFEIT, CONFIRM, REJECT]))
+    def vote(self, judges, ballot):
+        """An honest auditor confirms what replays, as `audit watch` does, and takes no honest node's stake."""
         for node in self.consortium.trail.nodes:
-            for auditor in self.auditors(count * bool(node.penalties)):
-                self.attempt(self.consortium.send, auditor, "vote", node.index, node.penalties[-1].round, ballot)
+            for judge in judges if node.place == "escrow" else ():
+                spared = judge.address in HONEST_JUDGES and node.index in HONEST_NODES
+                own = min(ballot, CONFIRM) if spared else ballot
+                self.attempt(self.consortium.send, judge, "vote", node.index, node.penalties[-1].round, own)
 
+    @precondition(lambda self: self.consortium.trail.rounds)
     @rule(
-        count=st.integers(1, 3),
-        function=st.sampled_from(["approve", "impeach", "charge"]),
+        judges=SOME_JUDGES,
+        function=st.sampled_from(["approve", "impeach", "reportUnavailable", "charge"]),
         back=st.integers(0, 3),
         node=KEYED,
     )
-    def audit(self, count, function, back, node):
-        round = max(0, len(self.consortium.trail.rounds) - back)
-        for auditor in self.auditors(count):
-            self.attempt(
-                self.consortium.send,
-                auditor,
-                function,
-                *((node, round, bytes(32)) if function == "charge" else (round,)),
-            )
+    def audit(self, judges, function, back, node):
+        rounds = self.consortium.trail.rounds
+        round = rounds[max(0, len(rounds) - 1 - back)]
+        unjust = function == "impeach" and round.aggregator == AGGREGATOR.address
+        arguments = (node, round.number, bytes(32)) if function == "charge" else (round.number,)
+        for judge in judges:
+            if not (unjust and judge.address in HONEST_JUDGES):
+                self.attempt(self.consortium.send, judge, function, *arguments)
 
-    @rule(seconds=st.sampled_from([0, WINDOW, WAIT]))
-    def conclude_cases_after(self, seconds):
+    @rule(seconds=st.sampled_from([0, WINDOW, WAIT]), silent=st.booleans())
+    def conclude_cases_after(self, seconds, silent):
         self.consortium.wait(seconds)
-        for node in self.consortium.trail.nodes:
+        for node in () if silent else self.consortium.trail.nodes:
             if node.penalties:
-                auditors, banned = set(self.consortium.trail.auditors), node.status == "banned"
-                self.attempt(self.consortium.send, STRANGER, "conclude", node.index)
-                self.consortium.trail.refresh()
-                if node.status == "banned" and not banned:
-                    agreeing = {it for it, ballot in node.penalties[-1].ballots.items() if ballot != "reject"}
-                    assert 2 * len(agreeing & self.accepted[node.index]) > len(auditors)
+                conclude(self.consortium.trail, STRANGER, node.index)
 
     @rule(node=ANY_NODE, function=st.sampled_from(["withdraw", "resign", "join", "appeal", "acceptAuditors"]))
     def act_as_node(self, node, function):
-        due = STAKE * (function == "join" and self.consortium.trail.nodes[node].place != "staked")
-        if self.as_node(node, function, *["why"] * (function == "appeal"), value=due) and function in (
-            "join",
-            "acceptAuditors",
-        ):
+        trail = self.consortium.trail
+        if function in ("join", "acceptAuditors") and node in HONEST_NODES and not self.most_auditors_are_honest():
+            return
+        due = STAKE if function == "join" and trail.nodes[node].place != "staked" else 0
+        arguments = {"appeal": ["why"], "acceptAuditors": [trail.appointment]}.get(function, [])
+        if self.as_node(node, function, *arguments, value=due):
             self.staked[node] += due
-            self.accepted[node] |= set(self.consortium.trail.auditors)
 
-    @rule(account=st.sampled_from([*AGGREGATORS, STRANGER]))
+    @rule(account=st.sampled_from([*AGGREGATORS, STRANGER, OWNER]))
     def collect(self, account):
-        self.attempt(self.consortium.send, account, "reclaimBond")
-        self.attempt(self.consortium.send, account, "collect")
+        payouts.collect(self.consortium.trail, account)
 
     @rule(
         caller=st.just(OWNER) | ANYONE,
+        what=st.sampled_from(["extend", "seat", "replace", "readmit"]),
         seat=st.integers(0, 2),
-        what=st.sampled_from(["readmit", "seat", "replace", "extend"]),
+        auditor=st.sampled_from(JUDGES),
     )
-    def govern(self, caller, seat, what):
-        consortium, successor = self.consortium, AGGREGATORS[self.consortium.aggregator is AGGREGATOR]
+    def govern(self, caller, what, seat, auditor):
+        consortium = self.consortium
+        successor = CHEAT if consortium.aggregator is AGGREGATOR else AGGREGATOR
         call = {
             "readmit": ("readmit", seat),
             "extend": ("extend", 3),
-            "seat": ("seatAuditor", seat, PUPPETS[seat].address),
+            "seat": ("seatAuditor", seat, auditor.address),
             "replace": ("replaceAggregator", successor.address),
         }
-        if self.attempt(consortium.send, caller, *call[what]):
+        if self.attempt(consortium.send, caller, *call[what], value=STAKE // 7 if what == "extend" else 0):
             assert caller is OWNER
             consortium.aggregator = successor if what == "replace" else consortium.aggregator
+            SEEN[what] += 1
 
     @rule(
         caller=ANYONE,
-        call=st.sampled_from([("finish",), ("impeach", 1), ("vote", 0, 1, 2), ("approve", 1), ("withdraw",)]),
+        call=st.sampled_from([("finish",), ("reportUnavailable", 1), ("vote", 2, 1, 2), ("approve", 1), ("withdraw",)]),
     )
     def overreach(self, caller, call):
         trail = self.consortium.trail
-        entitled = {"finish": [trail.aggregator], "withdraw": trail.node_at}.get(call[0], trail.auditors)
+        entitled = {"finish": [trail.aggregator], "withdraw": trail.node_at}.get(call[0], trail.approvals)
         assert caller.address in entitled or not self.attempt(self.consortium.send, caller, *call)
+
+    @invariant()
+    def no_honest_party_loses_its_stake_or_bond(self):
+        trail = self.consortium.trail
+        assert "pool" not in [trail.nodes[node].place for node in HONEST_NODES]
+        assert AGGREGATOR.address not in trail.bonds_lost.values()
+        SEEN["steps"] += 1
 
     @invariant()
     def the_books_balance(self):
         consortium, trail = self.consortium, self.consortium.trail
         held = sum(STAKE for node in trail.nodes if node.place in ("staked", "escrow"))
         held += sum(BOND for place in trail.bonds.values() if place == "staked")
-        held += sum(consortium.read("credit", it.address) for it in (*AGGREGATORS, STRANGER))
+        held += sum(consortium.read("credit", it.address) for it in (*AGGREGATORS, STRANGER, OWNER))
         assert consortium.balance(consortium.federation.address) == held + consortium.read("pool")
-        assert sum(member.points for member in consortium.federation.members(0, 5)) == consortium.read("totalPoints")
         assert "0x" + consortium.read("modelHash").hex() == trail.model_hash(trail.tip)
-        assert consortium.balance(self.hostile[1].address) == trail.nodes[4].withdrawn_stake
+        greedy = trail.nodes[3]
+        assert consortium.balance(greedy.address) == greedy.withdrawn_stake + greedy.withdrawn_reward
         for node in trail.nodes:
             forfeits = [it for it in node.penalties if it.stage == "forfeited"]
             assert len(forfeits) == (node.place == "pool") == (node.status == "banned")
             assert node.withdrawn_stake == self.staked[node.index] - STAKE * (node.place != "outside")
             assert not any(trail.rounds[it.round - 1].void for it in forfeits)
-        SEEN["steps"] += 1
+
+    @invariant()
+    def only_standing_rounds_count(self):
+        consortium, trail = self.consortium, self.consortium.trail
+        members = consortium.federation.members(0, 5)
+        assert sum(member.points for member in members) == consortium.read("totalPoints")
+        if trail.saved_scores and trail.saved_scores[-1].round > trail.tip:
+            return
+        for node, member in zip(trail.nodes, members, strict=True):
+            reputation, points = FULL_REPUTATION // 2, 0
+            for round in trail.line:
+                if node.index in round.nodes(Part.INCLUDED):
+                    reputation += (FULL_REPUTATION - reputation) // 8
+                    points += reputation
+                elif node.index in round.nodes(Part.EXCLUDED):
+                    reputation -= reputation // 8
+            assert member.reputation == reputation
+            # The contract shows those of the latest reward period alone.
+            assert member.points <= points
+
+    def withdraw(self, node):
+        with suppress(Failure):
+            if node < 3:
+                payouts.withdraw(self.consortium.trail, NODES[node])
+            else:
+                self.as_node(node, "resign")
+                self.as_node(node, "withdraw")
 
     def teardown(self):
-        trail = self.consortium.trail
+        """Honest parties get their money while all others are silent. Once those have withdrawn, none is left."""
+        consortium = self.consortium
+        if consortium is None:
+            return
+        for _ in range(2):
+            consortium.wait(DEADLINE + WAIT)
+            for node in HONEST_NODES:
+                self.withdraw(node)
+        payouts.collect(consortium.trail, AGGREGATOR)
+        trail = consortium.trail
+        assert [trail.nodes[node].withdrawn_stake for node in HONEST_NODES] == self.staked[:2]
+        assert trail.bonds[AGGREGATOR.address] == "outside"
+
+        undo_void_rounds(trail, STRANGER)
+        for _ in range(2):
+            for node in range(2, 5):
+                self.withdraw(node)
+            consortium.wait(DEADLINE + WAIT)
+        for account in (CHEAT, STRANGER, OWNER):
+            payouts.collect(consortium.trail, account)
+        unpayable = STAKE + consortium.read("pool") if self.reverting else 0
+        assert consortium.balance(consortium.federation.address) == unpayable
+
         SEEN.update(str(it.stage) for node in trail.nodes for it in node.penalties)
-        SEEN.update(
-            overturns=sum(bool(it.overturned_by) for it in trail.rounds),
-            withdrawals=sum(it.place == "outside" for it in trail.nodes),
-        )
+        SEEN.update(overturns=sum(bool(it.overturned_by) for it in trail.rounds), bonds_lost=len(trail.bonds_lost))
+        SEEN["emptied"] += not self.reverting
 
 
-def test_money_is_conserved_and_no_role_exceeds_its_rights(network):
+def test_no_honest_party_loses_money_and_none_stays_in_the_contract(network):
     SEEN.clear()
     run_state_machine_as_test(lambda: Parties(network), settings=settings(max_examples=RUNS, stateful_step_count=50))
     print(dict(SEEN))
     assert SEEN["steps"] > RUNS
+    assert SEEN["emptied"]

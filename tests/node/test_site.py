@@ -1,0 +1,113 @@
+"""What a node checks for itself, since it trusts neither the owner nor the aggregator."""
+
+import shutil
+from unittest.mock import patch
+
+import pytest
+
+from fedledger.aggregator import loop
+from fedledger.auditor import VerificationFailed, verify
+from fedledger.contracts import federation as client
+from fedledger.contracts import selection
+from fedledger.contracts.values import ChainTerms
+from fedledger.document import NO_HASH
+from fedledger.errors import BadInput, Failure, Stalled
+from fedledger.seeds import Secrets
+
+from support.chain import AGGREGATOR, AUDITORS
+from support.deployment import deployment
+from support.projects import LINEAR
+
+LOCAL = '[privacy]\nmode = "local"\nepsilon = 8.0'
+
+
+def audit(live):
+    return verify(live.rpc.url, address=live.federation.address, key=AUDITORS[0], config=live.config.path)
+
+
+def updates_held(live):
+    return [node for node, answer in live.aggregator.inbox.answers(live.trail.open_round).items() if answer.update]
+
+
+def test_the_aggregators_secrets_have_no_say_in_who_is_drawn(tmp_path):
+    with deployment(tmp_path, "nodes = 6\nnodes_per_round = 2\nrounds = 2") as live:
+        trail, terms = live.trail, live.config.terms
+        tries = [Secrets.generate().of_round(1, 0) for _ in range(33)]
+        assert len({tuple(selection.draw(trail, terms, 1, trail.block, seeds)) for seeds in tries}) == 1
+        live.train()
+        assert audit(live).verified
+
+
+def test_nodes_refuse_a_round_that_did_not_draw_them_and_the_audit_faults_it(tmp_path):
+    with deployment(tmp_path, "nodes = 4\nnodes_per_round = 2\nrounds = 1") as live:
+        trail = live.trail
+        drawn = selection.draw(trail, live.config.terms, 1, trail.block, None)
+        wanted = [node for node in range(4) if node not in drawn]
+        live.federation.open_round(AGGREGATOR, 1, trail.block, [NO_HASH] * 3, wanted)
+        live.train(1)
+        assert live.trail.rounds[0].entries == []
+        with pytest.raises(VerificationFailed, match="check selection"):
+            audit(live)
+
+
+def test_a_node_that_lost_its_folder_counts_every_round_that_selected_it(tmp_path):
+    """The aggregator skips each round after it has the node's update, and then selects the node past its budget."""
+    with deployment(tmp_path, f"nodes = 3\nrounds = 2\nquorum = 3\n{LOCAL}", LINEAR) as live:
+        live.train(2, sites=live.sites[:1])
+        assert [round.trained for round in live.trail.line] == [False, False]
+        shutil.rmtree(tmp_path / "node-0")
+        restarted = live.site(0)
+        live.federation.open_round(AGGREGATOR, 3, live.trail.block, [NO_HASH] * 3, [0])
+        with patch.object(selection, "require_drawn"):
+            restarted.step()
+        assert 0 in live.aggregator.inbox.answers(live.trail.open_round)
+        assert updates_held(live) == []
+
+
+def test_a_node_that_lost_its_folder_does_not_answer_the_open_round_again(tmp_path):
+    with deployment(tmp_path, "nodes = 3\nrounds = 1") as live:
+        live.federation.open_round(AGGREGATOR, 1, live.trail.block, [NO_HASH] * 3, [0, 1, 2])
+        live.site(0, folder="new folder").step()
+        live.sites[1].step()
+        assert updates_held(live) == [1]
+
+
+def test_a_node_does_not_stake_on_other_terms_than_its_config_states(tmp_path):
+    honest = ChainTerms.of
+    never_repaid = patch.object(ChainTerms, "of", lambda agreement: honest(agreement)._replace(wait_seconds=2**31))
+    with never_repaid, pytest.raises(BadInput, match="wait_seconds"), deployment(tmp_path, "nodes = 3\nrounds = 1"):
+        pass
+
+
+def test_a_node_does_not_stake_with_a_contract_that_runs_other_code(tmp_path):
+    swapped = ("Referee", "Membership", "Penalties", "Penalties", "Disputes")
+    with (
+        patch.object(client, "MODULES", swapped),
+        pytest.raises(Failure, match="Payouts module is not fedledger's"),
+        deployment(tmp_path, "nodes = 3\nrounds = 1"),
+    ):
+        pass
+
+
+def test_skipped_rounds_never_finish_a_run_and_the_nodes_learn_why_it_stopped(tmp_path):
+    with deployment(tmp_path, f"nodes = 3\nrounds = {loop.MAX_SKIPPED}") as live:
+        with pytest.raises(Stalled):
+            live.train(sites=[])
+        assert not live.trail.finished
+        assert "no quorum" in live.trail.halted
+        live.sites[0].step()
+        assert "the aggregator has stopped" in live.sites[0]._waiting_for
+        live.train()
+        assert live.trail.halted is None
+        assert live.trail.trained_rounds == loop.MAX_SKIPPED
+        assert audit(live).verified
+
+
+@pytest.mark.parametrize(("rounds", "words"), [(0, "starting model"), (1, "after 1 of the 3 agreed rounds")])
+def test_a_run_that_the_aggregator_ends_early_does_not_verify(tmp_path, rounds, words):
+    with deployment(tmp_path, "nodes = 3\nrounds = 3") as live:
+        if rounds:
+            live.train(rounds)
+        live.federation.send(AGGREGATOR, "finish")
+        with pytest.raises(VerificationFailed, match=words):
+            audit(live)
