@@ -252,7 +252,7 @@ class Connection:
             if error.says("indexing"):
                 raise NotIndexed(transaction) from None
             raise
-        if not isinstance(found, dict):
+        if not isinstance(found, dict) or found.get("blockNumber") is None:
             raise NotIndexed(transaction)
         return found
 

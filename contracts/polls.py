@@ -20,7 +20,7 @@ def holds(trail: Trail, transaction: str | None, round: int, notes: dict[int, No
     """Whether that transaction made the poll of just these votes."""
     if not transaction:
         return False
-    connection, block = trail.federation.connection, None
+    connection = trail.federation.connection
     try:
         sent = connection.transaction(transaction)
     except NotIndexed:
@@ -32,7 +32,7 @@ def holds(trail: Trail, transaction: str | None, round: int, notes: dict[int, No
         sent = connection.transaction(transaction, block)
     if sent["to"] or sent["input"] != to_hex(_creation(trail, round, notes)):
         return False
-    return int(connection.receipt(transaction, block)["status"], 16) == 1
+    return int(connection.receipt(transaction, int(sent["blockNumber"], 16))["status"], 16) == 1
 
 
 def _creation(trail: Trail, round: int, notes: dict[int, Notes]) -> bytes:

@@ -55,33 +55,37 @@ class Submission:
         self._fees = self._market_fees()
         self._gas = gas or self._estimate()
         self._versions: list[str] = []
+        self._raises = 0
+        self._trouble = "it is not mined yet"
         self._may_be_held = False
         self._counted_at: int | None = None
 
     def confirm(self) -> dict[str, Any]:
         """Broadcasts the transaction and returns its confirmed receipt. After `Unreachable` it may be called again."""
-        poller = Poller(0.02, 2.0)
-        give_up_at = time.monotonic() + (1 + RESENDS) * RESEND_SECONDS
-        resend_at, trouble = 0.0, "its fees were raised"
-        if self._versions:
-            resend_at = time.monotonic() + 1
-        while time.monotonic() < give_up_at:
+        poller, started = Poller(0.02, 2.0), time.monotonic()
+        resend_at, warned = started, False
+        while time.monotonic() < started + (1 + RESENDS) * RESEND_SECONDS:
             try:
-                if time.monotonic() >= resend_at and self._broadcast():
-                    resend_at = time.monotonic() + RESEND_SECONDS
-                receipt = self._receipt()
+                receipt = self._receipt() if self._versions else None
                 if receipt and int(receipt["blockNumber"], 16) <= self._connection.confirmed():
                     return receipt
                 if receipt:
+                    self._trouble = (
+                        "too few blocks follow it; on a chain without empty blocks, ask for no confirmations"
+                    )
+                elif time.monotonic() >= resend_at and self._broadcast():
                     resend_at = time.monotonic() + RESEND_SECONDS
-                    trouble = "too few blocks followed it; if the chain mines on demand, unset FEDLEDGER_CONFIRMATIONS"
+                    continue
             except NotSent:
                 raise
             except Unreachable as error:
                 log.debug("still waiting for a transaction of %s: %s", self._key.address, error)
-                trouble = str(error)
+                self._trouble = str(error)
+            if not warned and time.monotonic() > started + RESEND_SECONDS / 2:
+                log.warning("waiting for transaction %s: %s", self._versions[-1], self._trouble)
+                warned = True
             poller.wait()
-        raise Unreachable(f"the chain has not confirmed transaction {self._versions[-1]}: {trouble}")
+        raise Unreachable(f"the chain has not confirmed transaction {self._versions[-1]}: {self._trouble}")
 
     def _estimate(self) -> int:
         if not self._connection.embedded:
@@ -103,13 +107,19 @@ class Submission:
 
     def _raise_fees(self) -> None:
         """Nodes take a replacement only if each fee is a tenth higher. Free gas stays free."""
-        step = 1 if any(self._fees.values()) else 0
-        self._fees = {
-            name: max(fee, self._fees.get(name, 0) * 5 // 4 + step) for name, fee in self._market_fees().items()
-        }
+        offered = self._fees
+        if self._may_raise:
+            offered = {name: fee * 5 // 4 + 1 for name, fee in offered.items()}
+        self._fees = {name: max(fee, offered.get(name, 0)) for name, fee in self._market_fees().items()}
+        self._raises += 1
+
+    @property
+    def _may_raise(self) -> bool:
+        """The limit keeps a node that calls every fee too low from running the fees up."""
+        return self._raises < RESENDS and any(self._fees.values())
 
     def _broadcast(self) -> bool:
-        """Sends a version, and returns whether the node now holds one or has used its nonce."""
+        """Sends a version, and returns whether to wait before sending another."""
         if self._may_be_held:
             self._raise_fees()
         fields: dict[str, Any] = {"nonce": self._nonce, "gas": self._gas, "chainId": self._connection.chain_id}
@@ -123,14 +133,15 @@ class Submission:
         try:
             self._connection.request_once("eth_sendRawTransaction", to_hex(signed.raw_transaction))
         except RpcError as error:
-            if error.says(*_UNDERPRICED):
+            self._trouble = str(error)
+            if error.says(*_UNDERPRICED) and self._may_raise:
                 self._raise_fees()
-                return not any(self._fees.values())
+                return False
             if error.says(*_NEVER_MINED):
                 # An earlier version may have got through, and spent the money that this one lacks.
                 if first or self._count("pending") <= self._nonce:
                     raise self._refusal(error) from None
-            elif not error.says(*_HELD_OR_MINED):
+            elif not error.says(*_HELD_OR_MINED, *_UNDERPRICED):
                 log.debug("a transaction of %s will be sent again: %s", self._key.address, error)
                 return False
         self._may_be_held = True

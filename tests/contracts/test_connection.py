@@ -5,6 +5,8 @@ import time
 import pytest
 from eth.vm.forks.prague.state import PragueState
 from eth_account import Account
+from eth_account.typed_transactions import TypedTransaction
+from hexbytes import HexBytes
 from web3.exceptions import ContractLogicError
 
 from fedledger.contracts import connection as connections
@@ -163,6 +165,27 @@ def test_sending_again_after_an_outage_waits_for_the_first_transaction(node, mon
         gateway.script = None
         connection.send(OWNER, PAYMENT)
     assert node.connection.balance(STRANGER.address) == before + 1
+
+
+def test_a_node_that_calls_every_fee_too_low_cannot_run_the_fees_up(node, monkeypatch):
+    def refuse(call):
+        if call["method"] != "eth_sendRawTransaction":
+            return None
+        offers.append(TypedTransaction.from_bytes(HexBytes(call["params"][0])).as_dict()["maxFeePerGas"])
+        return {"error": {"code": -32000, "message": "transaction underpriced"}}
+
+    offers = []
+    monkeypatch.setattr("fedledger.contracts.submission.RESEND_SECONDS", 0.15)
+    with proxy(node.url, script=refuse) as gateway, pytest.raises(Unreachable, match="underpriced"):
+        Connection.to(gateway.url).send(OWNER, PAYMENT)
+    assert offers[0] < offers[-1] < 6 * offers[0]
+
+
+def test_a_poll_that_was_sent_and_never_mined_does_not_hold(node, played):
+    pending = {"result": {"hash": "0x" + "12" * 32, "to": None, "input": "0x", "blockNumber": None}}
+    with proxy(node.url, script=lambda call: pending if call["method"] == "eth_getTransactionByHash" else None) as it:
+        trail = Trail(Federation(Connection.to(it.url), played.federation.address))
+        assert not polls.holds(trail, "0x" + "12" * 32, 1, {})
 
 
 def test_thirty_payments_through_a_failing_gateway_are_thirty(node):
