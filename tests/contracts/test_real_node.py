@@ -2,6 +2,7 @@
 
 import threading
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
@@ -84,14 +85,17 @@ def test_logs_are_paged_and_requests_tried_again_behind_a_limited_gateway(node):
     consortium, refusals = Consortium(node), []
     for _ in range(3):
         consortium.round()
+    logs = node.connection.logs(consortium.federation.address, 0, node.connection.height())
+    # No client can ask for less than one block.
+    limit = max(Counter(log["blockNumber"] for log in logs).values())
 
     class Gateway(BaseHTTPRequestHandler):
         def do_POST(self):
             request = httpx.Response(200, content=self.rfile.read(int(self.headers["Content-Length"]))).json()
             answer = httpx.post(node.url, json=request)
-            if request["method"] == "eth_getLogs" and len(answer.json()["result"]) > 12:
+            if request["method"] == "eth_getLogs" and len(answer.json()["result"]) > limit:
                 refusals.append("too many")
-                error = {"code": -32005, "message": "query returned more than 12 results"}
+                error = {"code": -32005, "message": f"query returned more than {limit} results"}
                 answer = httpx.Response(200, json={"jsonrpc": "2.0", "id": request["id"], "error": error})
             elif request["id"] % 3 == 0 and request["id"] not in refusals:
                 refusals.append(request["id"])

@@ -39,7 +39,9 @@ def test_a_deployment_sums_hidden_updates_and_verifies(tmp_path, monkeypatch, hi
 
         assert [row["included"] for row in query("rounds", url)] == [[0, 1, 2]] * 2
         assert query("verify", url, "--key", "auditor", "--config", config)["verified"]
-        assert query("verify", url, "--key", "second", "--config", config)["verified"] == (hiding == "masking")
+        status = 0 if hiding == "masking" else 3
+        second = command("audit", "verify", url, "--key", "second", "--config", config, status=status)
+        assert ("needs the first auditor's sum keys" in second.stdout) == (hiding == "homomorphic")
         assert "a cheating node would not be seen" in (tmp_path / "report.html").read_text()
         # It lacks the homomorphic keys, so it does not vote, and that must not end its watch.
         command("audit", "watch", url, "--key", "second", "--config", config, "--report", "second.html")

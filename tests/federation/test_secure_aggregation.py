@@ -79,7 +79,7 @@ def test_a_sum_that_was_opened_and_then_skipped_never_verifies(tmp_path, monkeyp
     monkeypatch.setattr(Hiding, "reveal", dislike)
     rewrite_replies(monkeypatch, rewrite)
     finished = run(tmp_path, hiding)
-    assert (opened, included(finished)) == ([EVERYONE], [EVERYONE, []])
+    assert (opened, included(finished)) == ([EVERYONE], [EVERYONE, [], EVERYONE])
     assert not finished.verdict.verified
     assert "saw the sum of round 2" in finished.verdict.skipped["hidden-sum"]
 
@@ -96,7 +96,7 @@ def test_a_sum_that_was_opened_and_then_skipped_never_verifies(tmp_path, monkeyp
 def test_a_round_that_dropouts_stopped_verifies(tmp_path, monkeypatch, hiding, parties, stage):
     go_silent(monkeypatch, parties, stage)
     finished = run(tmp_path, hiding)
-    assert included(finished) == [EVERYONE, []]
+    assert included(finished) == [EVERYONE, [], EVERYONE]
     assert finished.verdict.verified
     assert "hidden-sum" in finished.verdict.passed
 
