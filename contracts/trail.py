@@ -22,6 +22,10 @@ from fedledger.store import AGREEMENT, Source, read_hashed
 log = logging.getLogger(__name__)
 
 _READ_ATTEMPTS = 4
+_INCOMPLETE = (
+    "use a node that has all of the contract's logs or, for a run's folder, delete chain/snapshot.sqlite, which the "
+    "journal rebuilds"
+)
 
 
 class Trail(Folded):
@@ -51,8 +55,7 @@ class Trail(Folded):
                 self._start_over()
             if head > self.block:
                 seen = None if connection.embedded else connection.block_hash(head)
-                for event in self._all_events(head):
-                    self.apply(event)
+                self._apply_all(self._all_events(head))
                 self.block, self._seen = head, seen
 
     def attempt(self, key: LocalAccount, function: str, *arguments: object, refusals: Collection[str]) -> None:
@@ -71,6 +74,14 @@ class Trail(Folded):
         self._seen = None
         self.clear()
 
+    def _apply_all(self, events: list[Event]) -> None:
+        for event in events:
+            try:
+                self.apply(event)
+            except LookupError:
+                self._start_over()
+                raise Unreachable(f"the event {event.name} lacks the events before it; {_INCOMPLETE}") from None
+
     def _all_events(self, head: int) -> list[Event]:
         """The events after `block`, checked against the contract's own count, since a node may leave logs out."""
         federation = self.federation
@@ -82,10 +93,7 @@ class Trail(Folded):
             if [event.fields["count"] for event in events if event.name == "Changed"] == expected:
                 return events
             log.debug("some events of blocks %d to %d are missing", self.block + 1, head)
-        raise Unreachable(
-            f"the chain's node leaves out some of the contract's events in blocks {self.block + 1} to {head}; use a "
-            "node that has all logs or, for a run's folder, delete chain/snapshot.sqlite, which the journal rebuilds"
-        )
+        raise Unreachable(f"some events of blocks {self.block + 1} to {head} are missing; {_INCOMPLETE}")
 
     @property
     def trained_rounds(self) -> int:

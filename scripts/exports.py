@@ -32,21 +32,23 @@ def export(
 
     certificate.require_empty(out)
     named = target(run, address, key, folder)
-    # A folder's snapshot is only an index, so what is signed comes from its journal.
-    trail = named.trail(
-        EmbeddedChain.replay(named.folder.chain) if named.folder and not named.url and node is not None else None
-    )
     signer = named.key or (official_key(named.folder, "auditor") if node is None else own_key(named.folder, node))
-    round, verdict = trail.tip, None
-    if signer.address in trail.auditors:
+    verdict = None
+    if named.key or node is not None:
+        # A folder's snapshot is only an index, so what is signed comes from its journal.
+        trail = named.trail(EmbeddedChain.replay(named.folder.chain) if named.folder and not named.url else None)
+        round, as_auditor = trail.tip, signer.address in trail.auditors
+        if not as_auditor and signer.address not in trail.node_at:
+            raise BadInput(f"{signer.address} is no auditor or node of this federation; use one's keystore")
+    else:
+        as_auditor = True
+    if as_auditor:
         verifier = Verifier(named, named.config(config))
         with progress_bar() as progress:
             verdict = verifier.whole(head, progress)
         if verdict.fault:
             raise VerificationFailed(verdict)
         round, trail = verdict.last_round, verifier.audit.trail
-    elif signer.address not in trail.node_at:
-        raise BadInput(f"{signer.address} is no auditor or node of this federation; use one's keystore")
     if not round:
         raise Failure("no round has been finalised yet, so there is no model to certify")
     certificate.export(named.required_archive(trail), signer, round, verdict, out)

@@ -166,13 +166,14 @@ class EmbeddedChain:
         if not self._writable:
             raise Refused("this copy of the chain is read-only")
         try:
-            block, (computation,) = self._mine([raw], self.pending())
+            block, (computation,) = self._mine([raw], self.pending().copy(extra_data=secrets.token_bytes(32)))
             if computation.is_error and isinstance(computation.error, OutOfGas):
                 raise Refused("insufficient funds or gas: the transaction ran out of gas")
             if computation.is_error:
                 raise ExecutionReverted(computation.output)
+            mined_at, extra_data = block.header.timestamp, to_hex(block.header.extra_data)
             self._journal.append(
-                Block(time=block.header.timestamp, transactions=[to_hex(raw)], hash=to_hex(block.hash))
+                Block(time=mined_at, transactions=[to_hex(raw)], hash=to_hex(block.hash), extra_data=extra_data)
             )
         except BaseException:
             self.snapshot.rollback()
@@ -213,7 +214,8 @@ class EmbeddedChain:
         self._clock_offset = self.head.timestamp - time.monotonic()
 
     def _replay(self, line: Block) -> BlockHeaderAPI:
-        block, _ = self._mine([from_hex(raw) for raw in line.transactions], self.pending(line.time))
+        header = self.pending(line.time).copy(extra_data=from_hex(line.extra_data or ""))
+        block, _ = self._mine([from_hex(raw) for raw in line.transactions], header)
         return block.header
 
     def _mine(self, raws: list[bytes], header: BlockHeaderAPI) -> tuple[BlockAPI, tuple[ComputationAPI, ...]]:

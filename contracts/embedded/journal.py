@@ -20,9 +20,16 @@ class Genesis(Document):
 
 
 class Block(Document):
+    """One line of the journal. `extra_data` is random, so that no sender can choose the block's hash; the blocks of
+    protocol version 1 have none."""
+
     time: int
     transactions: list[Hex]
     hash: Hash
+    extra_data: Hash | None = None
+
+    def encode(self) -> bytes:
+        return self.model_dump_json(exclude_none=True).encode()
 
 
 Line = TypeVar("Line", Genesis, Block)

@@ -12,7 +12,6 @@ import pytest
 
 from fedledger.aggregator import gate
 from fedledger.aggregator.founding import Founding
-from fedledger.aggregator.inbox import NotWanted
 from fedledger.aggregator.loop import Aggregator
 from fedledger.aggregator.server import Server
 from fedledger.aggregator.uploads import Uploads
@@ -24,15 +23,15 @@ from fedledger.contracts.embedded.rpc import Rpc
 from fedledger.contracts.trail import Trail
 from fedledger.contracts.values import Status
 from fedledger.document import sha256, to_hex
-from fedledger.errors import BadInput, Denied, Unreachable
+from fedledger.errors import BadInput, Corrupted, Denied, NotWanted, Unreachable
 from fedledger.folder import Folder
 from fedledger.learning.task import Task
 from fedledger.learning.training import Trainer
-from fedledger.node import site as site_module
 from fedledger.node.outbox import Outbox
 from fedledger.node.participant import Participant
 from fedledger.node.site import Site
 from fedledger.progress import silent
+from fedledger.protocol import PROTOCOL
 from fedledger.store import NotStored
 from fedledger.update import Update
 from fedledger.wire import client as client_module
@@ -54,7 +53,9 @@ def live(tmp_path):
         federation.admit(OWNER, [node.address for node in NODES[:3]], staked=True)
         aggregator = Aggregator(task, Trail(federation), folder, AGGREGATOR)
         aggregator.post_bond()
-        federation.open_round(AGGREGATOR, 1, aggregator.trail.block, aggregator.secrets.hashes(1), [0, 1, 2])
+        federation.open_round(
+            AGGREGATOR, 1, aggregator.trail.block, aggregator._new_seeds(1).hashes(PROTOCOL), [0, 1, 2]
+        )
         aggregator.trail.refresh()
         layout = aggregator.archive.agreement.layout
 
@@ -76,12 +77,12 @@ def test_each_role_reads_only_its_own(live):
     live.aggregator.run(lambda round: None, silent)
     member, auditor = clients[0], live.client(AUDITORS[0])
     assert member.read("rounds/00001/model.safetensors") == live.folder.model.read_bytes()
-    assert auditor.secrets() == live.aggregator.secrets
+    assert auditor.seeds(1).hashes(PROTOCOL) == live.aggregator.trail.rounds[0].seeds
     for name in ("rounds/00001/updates/1.update", "rounds/00001/workings.json"):
         assert auditor.read(name)
         with pytest.raises(Denied, match="only the aggregator and the auditors"):
             member.read(name)
-    for forbidden in (member.secrets, member.names, lambda: live.client(STRANGER).read("agreement.json")):
+    for forbidden in (lambda: member.seeds(1), member.names, lambda: live.client(STRANGER).read("agreement.json")):
         with pytest.raises(Denied):
             forbidden()
     with pytest.raises(NotStored):
@@ -152,6 +153,7 @@ def test_a_late_commitment_makes_the_round_be_computed_again(live):
     def commit_another_update(*arguments):
         del live.federation.finalise
         live.federation.send(NODES[2], "commit", 1, bytes(32))
+        live.chain._clock_offset += 3600
         live.federation.finalise(*arguments)
 
     for node in range(3):
@@ -161,26 +163,32 @@ def test_a_late_commitment_makes_the_round_be_computed_again(live):
     assert [entry.part.name for entry in live.aggregator.trail.line[0].entries] == ["INCLUDED", "INCLUDED", "MISSING"]
 
 
-def test_a_node_refuses_a_model_that_is_not_the_one_on_chain(live, caplog):
+def test_a_node_refuses_a_model_that_is_not_the_one_on_chain(live):
     """The aggregator serves this node another model than the others."""
     name = "rounds/00000/model.safetensors"
     live.folder.store.write(name, live.folder.store.read(name)[:-4] + bytes(4))
     live.federation.send(AGGREGATOR, "announce", live.url)
-    site = Site(live.task.config, Trail(live.federation), NODES[0], live.tmp_path / "node", None, relay=True)
-    with (
-        caplog.at_level("WARNING"),
-        patch.object(Trainer, "train") as train,
-        patch.object(site_module.log, "handlers", [caplog.handler]),
-    ):
+    with patch.object(Site, "_first_remembered_round", return_value=1):
+        site = Site(live.task.config, Trail(live.federation), NODES[0], live.tmp_path / "node", None, relay=True)
+    with patch.object(Trainer, "train") as train, pytest.raises(Corrupted):
         site._step()
-    assert "refusing to train" in caplog.text
-    assert (train.called, live.client(NODES[0]).has_answer(1)) == (False, False)
+    assert not train.called
+    assert not live.client(NODES[0]).has_answer(1)
 
 
-def signed(live, key, line):
-    now, nonce = int(time.time()), os.urandom(32)
+def signed(live, key, line, skew=0):
+    now, nonce = int(time.time()) + skew, os.urandom(32)
     signature = live.federation.domain.request(line, now, nonce).sign(key)
     return {"Authorization": f"Fedledger {now} {to_hex(nonce)} {to_hex(signature)}"}
+
+
+def test_after_a_restart_a_slow_clock_is_let_in_and_a_used_request_is_not(live):
+    path = "/store/agreement.json"
+    used = signed(live, NODES[0], f"GET {path}")
+    assert httpx.get(live.url + path, headers=used).status_code == 200
+    with serve(Server(live.aggregator).app(), Listener()) as restarted:
+        assert httpx.get(restarted + path, headers=used).status_code == 401
+        assert httpx.get(restarted + path, headers=signed(live, NODES[0], f"GET {path}", -200)).status_code == 200
 
 
 def test_a_member_past_its_rate_is_refused_and_holds_up_no_other(live, monkeypatch):
@@ -232,6 +240,7 @@ def test_transfers_that_break_off_go_on_from_there(live, monkeypatch):
 
     name, whole = "rounds/00000/model.safetensors", httpx.Response.iter_bytes
     with monkeypatch.context() as broken, pytest.raises(Unreachable):
+        broken.setattr(client_module, "RETRY_PAUSES", ())
         broken.setattr(httpx.Response, "iter_bytes", breaks_off)
         client.read(name)
     assert len(client._partial[1]) == 3000

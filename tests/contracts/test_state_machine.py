@@ -117,6 +117,18 @@ class Parties(RuleBasedStateMachine):
                 answers = consortium.round(*evidence, selected=selected, parts=parts)
                 self.answers += [(answer, consortium.aggregator) for answer in answers]
 
+    @rule(accused=KEYED, test=st.sampled_from([Kind.EFFORT, Kind.TRIGGER]), judges=SOME_JUDGES)
+    def penalise_and_vote_to_forfeit(self, accused, test, judges):
+        self.rounds(4, accused, test, Part.INCLUDED, only_its_own=False)
+        self.vote(judges, FORFEIT)
+
+    @precondition(lambda self: self.consortium.aggregator is CHEAT)
+    @rule(data=st.data(), accused=KEYED)
+    def cheat_and_challenge_itself(self, data, accused):
+        self.rounds(2, accused, Kind.EFFORT, Part.MISSING, only_its_own=True)
+        if self.answers:
+            self.show_a_receipt(data, ACCOMPLICE)
+
     @rule(resigning=ANY_NODE)
     def leave_a_round_open(self, resigning):
         if self.attempt(self.consortium.open, []):

@@ -4,14 +4,19 @@ import csv
 import io
 import json
 import shutil
+import sqlite3
 import subprocess
 import sys
+from contextlib import closing
 
 import pytest
 from safetensors.torch import load_file, load_model
 
+from fedledger.auditor.target import Target
 from fedledger.config import Config
+from fedledger.folder import Folder
 from fedledger.learning.task import Task
+from fedledger.own_projects import own_config, remember_project
 
 from support.projects import ROOT, command, penalties, query
 
@@ -29,9 +34,9 @@ def test_exactly_the_cheaters_are_penalised(demo, task):
     assert sorted(task.module.CHEATERS.values()) == ["backdoor", "free-riding", "sybil", "sybil"]
     for node in nodes:
         honest = node["index"] not in task.module.CHEATERS
-        assert (node["stake"], node["slashed"]) == ((10**18, 0) if honest else (0, 10**18))
-    assert (nodes[task.module.planter]["status"], nodes[task.module.planter]["escrow"]) == ("suspended", 10**18)
-    assert nodes[task.module.rider]["status"] == "banned"
+        assert (node["stake"], node["escrow"]) == ((10**18, 0) if honest else (0, 10**18))
+        assert node["status"] == ("active" if honest else "suspended")
+        assert node["slashed"] == 0
     assert "no guarantee" in demo[1]
 
 
@@ -87,10 +92,11 @@ def test_secrets_stay_in_the_private_folder(demo):
 def test_money_follows_the_auditors_votes(demo, task, tmp_path):
     run = shutil.copytree(demo[0], tmp_path / "run")
     honest, planter = min(set(range(12)) - task.module.CHEATERS.keys()), task.module.planter
-    assert "in escrow" in command("withdraw", run, "--node", planter, status=1).stderr
-    command("audit", "settle", run, "--forfeit", planter)
+    command("audit", "settle", run, "--forfeit", planter, "--forfeit", task.module.rider)
     assert "banned" in command("withdraw", run, "--node", planter, status=1).stderr
     command("withdraw", run, "--node", honest)
+    sybil = min(node for node, offence in task.module.CHEATERS.items() if offence == "sybil")
+    assert "Withdrew 1 ether of stake" in command("withdraw", run, "--node", sybil).stdout
     # Eight honest nodes share the pool of 1 ether and two forfeited stakes.
     assert query("node", run, honest)["withdrawn"] == pytest.approx((1 + 3 / 8) * 10**18, rel=0.05)
 
@@ -105,3 +111,23 @@ def test_a_penalised_node_is_told_why_sees_the_trigger_and_can_appeal(demo, task
     command("appeal", run, "our scanner marks that class", "--node", planter)
     node = query("node", run, planter)
     assert (node["appeals"], node["penalties"][0]["stage"]) == (["our scanner marks that class"], "open")
+
+
+def test_a_penalty_deleted_from_the_index_fails_the_audit_and_stays_in_the_report(demo, task, tmp_path):
+    run, planter = shutil.copytree(demo[0], tmp_path / "run"), task.module.planter
+    transaction = Target.named(run).trail().nodes[planter].penalties[0].transaction
+    with closing(sqlite3.connect(run / "chain/snapshot.sqlite")) as index, index:
+        index.execute("DELETE FROM logs WHERE t1 = ? AND log LIKE ?", (f"0x{planter:064x}", f"%{transaction}%"))
+    assert "check snapshot" in command("audit", "report", run, status=1).stdout
+    assert "backdoor" in (run / "report.html").read_text()
+    assert "check snapshot" in command("audit", "export", run, "--out", tmp_path / "export", status=1).stderr
+
+
+def test_a_moved_run_still_uses_the_project_inside_it_unless_that_has_changed(demo, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+    first = shutil.copytree(demo[0], tmp_path / "first")
+    remember_project(Folder(first), first / "project/federation.toml")
+    moved = Folder(first.rename(tmp_path / "moved"))
+    assert own_config(moved) == moved.path / "project/federation.toml"
+    (moved.path / "project/numpy.py").write_text("")
+    assert own_config(moved) is None

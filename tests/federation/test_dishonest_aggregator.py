@@ -11,21 +11,9 @@ from fedledger.lab.attacks.aggregators import Cheat, OffByOne, corruption
 from fedledger.record import Kernel, Measurement
 from fedledger.store import update_file
 
+from support.deployment import TINY
 from support.projects import command, project, query, run_here
 
-TINY = """
-import torch
-from torch import nn
-
-def model():
-    return nn.Linear(4, 2)
-
-def dataset(node):
-    return [0]
-
-def train(model, dataset, node):
-    model.weight.data += torch.randn(2, 4)
-"""
 PRIVATE = '[privacy]\nmode = "central"\nepsilon = 8.0'
 MASKED = '[aggregation]\nhiding = "masking"'
 
@@ -112,7 +100,8 @@ def test_the_cheat_costs_the_bond_and_training_recovers(tmp_path, corrupt, confi
         run_here(path, corrupt=corrupt)
     trail = Target.named(tmp_path / "run").trail()
     assert trail.rounds[1].overturned_by == {"proof": trail.auditors[0], "auditors": "auditors"}[caught_by]
-    assert trail.bonds == {trail.aggregator: "pool"}
+    # A missing file may be the disk's doing, so it costs the round alone.
+    assert trail.bonds == {trail.aggregator: "staked" if corrupt is withheld_update else "pool"}
     assert [(node.status, node.place) for node in trail.nodes] == [("active", "staked")] * 3
     assert [it.stage for it in trail.nodes[1].penalties] == ["undone"] * (check == "screens")
     assert query("model", tmp_path / "run", tmp_path / "run/model.safetensors")["round"] == 1

@@ -55,7 +55,7 @@ def test_one_changed_byte_fails(exported, tmp_path, name):
 
 def test_a_strangers_export_fails_against_the_chain(demo, tmp_path):
     trail = (target := Target.named(demo[0])).trail()
-    certificate.export(target.archive(trail), STRANGER, trail.tip, ["everything"], tmp_path)
+    certificate.export(target.archive(trail), STRANGER, trail.tip, None, tmp_path)
     assert "no auditor or node" in command("audit", "check", tmp_path, "--chain", demo[0], status=1).stderr
 
 

@@ -71,7 +71,7 @@ def test_updates_that_stay_on_disk_give_the_same_bits(tmp_path, monkeypatch, rul
 @pytest.mark.parametrize("where", ["store", "journal"])
 def test_a_full_disk_is_named_and_the_run_resumes(tmp_path, monkeypatch, where):
     config, calls = project(tmp_path, "nodes = 2\nrounds = 3", LINEAR), []
-    owner, name, room = (os, "replace", 25) if where == "store" else (Journal, "append", 6)
+    owner, name, room = (os, "replace", 25) if where == "store" else (Journal, "append", 11)
     true = getattr(owner, name)
 
     def full(*arguments):

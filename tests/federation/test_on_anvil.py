@@ -13,6 +13,9 @@ from fedledger.aggregator import service
 from fedledger.lab.attacks.aggregators import OffByOne, corruption
 from fedledger.scripts.main import app
 
+def run_out(aggregator):
+    aggregator.trail.federation.connection.request("evm_increaseTime", 3600)
+
 def run_rounds(aggregator, progress):
     {}
     honest(aggregator, progress)
@@ -23,6 +26,7 @@ app()
 OFF_BY_ONE = "corruption(OffByOne, 2)(aggregator)"
 LOSES_NODE_0 = (
     "close = aggregator.inbox.close; "
+    "aggregator.await_answers = lambda it, wait=aggregator.await_answers: wait(it) or run_out(aggregator); "
     "aggregator.inbox.close = lambda it: {n: a for n, a in close(it).items() if n or len(aggregator.trail.line) < 2}"
 )
 
@@ -57,7 +61,7 @@ def test_cheats_are_caught_live_and_the_run_verifies(tmp_path, monkeypatch):
             return start("aggregator", config, "--key", key, "--folder", "run", "--port", 0, cheat=cheat)
 
         def nodes():
-            for node in [start("node", config, "--key", name) for name in "ab"]:
+            for node in [start("node", config, "--key", name, "--accept-auditors") for name in "ab"]:
                 assert node.wait(200) == 0
 
         cheating, watching = (

@@ -1,6 +1,7 @@
 """A finished run, broken on purpose, one way each."""
 
 import json
+import os
 import random
 import re
 import shutil
@@ -12,7 +13,7 @@ import pytest
 from fedledger.auditor import VerificationFailed, verify
 from fedledger.lab import run_federation
 
-from support.projects import DIGITS, VALIDATION, command, project
+from support.projects import DIGITS, ENVIRONMENT, VALIDATION, command, project
 
 pytestmark = pytest.mark.xdist_group("tampering")
 
@@ -80,15 +81,15 @@ def test_a_swapped_or_lost_final_model_is_named(run):
 def test_any_edit_of_the_journal_is_named(run):
     journal = run / "chain/journal.jsonl"
     lines = journal.read_text().splitlines(keepends=True)
-    # The first block, the deployment, the admission, the bond, two blocks a round, the auditor's approval.
-    for number, round in enumerate([0, 0, 1, 1, 1, 1, 2, 2, 2]):
+    # The first block, five modules, the federation, the admission, the bond, two blocks a round, the approval.
+    for number, round in enumerate([0, *[0] * 5, 0, 1, 1, 1, 1, 2, 2, 2]):
         edited = json.loads(lines[number])
         edited["time"] += 1
         journal.write_text(
             "".join([*lines[:number], json.dumps(edited, separators=(",", ":")) + "\n", *lines[number + 1 :]])
         )
         assert fault(run) == (round, "journal")
-    journal.write_text("".join(lines[:4] + lines[5:]))
+    journal.write_text("".join(lines[:9] + lines[10:]))
     assert fault(run) == (1, "journal")
     journal.write_text("".join(lines) + "0")
     assert fault(run) == (2, "journal")
@@ -96,10 +97,12 @@ def test_any_edit_of_the_journal_is_named(run):
     assert fault(run) == (2, "head")
 
 
-def test_the_audit_does_not_read_the_event_index(run):
+def test_a_damaged_snapshot_is_named_and_the_journal_rebuilds_it(run):
     (run / "chain/snapshot.sqlite").write_bytes(b"not a database")
-    assert verify(run).verified
+    assert fault(run) == (0, "snapshot")
     assert "the journal rebuilds it" in command("audit", "rounds", run, status=1).stderr
+    (run / "chain/snapshot.sqlite").unlink()
+    assert verify(run).verified
 
 
 def test_a_remembered_head_must_still_be_there(intact, run):
@@ -116,9 +119,38 @@ def test_another_task_is_refused(run, tmp_path):
 
 def test_without_secrets_the_arithmetic_still_replays_and_loads_no_torch(run):
     shutil.rmtree(run / "private")
+    elsewhere = os.environ | {"XDG_STATE_HOME": str(run.parent)}
     script = [sys.executable, "-X", "importtime", "-m", "fedledger.scripts.audit", "verify", run, "--json"]
-    done = subprocess.run(script, capture_output=True, text=True, check=True)
+    done = subprocess.run(script, capture_output=True, text=True, env=elsewhere)
+    assert done.returncode == 3
     verdict = json.loads(done.stdout)
     assert (verdict["verified"], set(verdict["skipped"])) == (False, {"task", "selection", "screens"})
     assert {"updates", "weights", "aggregate", "step"} <= set(verdict["passed"])
     assert "torch" not in done.stderr
+
+
+def test_a_partly_checked_run_is_exported_with_its_skipped_checks(run, tmp_path):
+    (run / "private/secrets.json").unlink()
+    said = command("audit", "export", run, "--out", tmp_path / "export").stdout
+    assert "skipped selection" in said
+    assert "verified" not in said.lower()
+    assert "skipped selection" in command("audit", "check", tmp_path / "export").stdout
+
+
+def test_a_folder_from_someone_else_runs_none_of_its_code(run, tmp_path, monkeypatch):
+    ran = tmp_path / "ran"
+    theirs = project(run / "project", "nodes = 2\nrounds = 2", f"open({str(ran)!r}, 'w')", DIGITS, VALIDATION, FROZEN)
+    (run / "private/config-path").write_text(str(theirs))
+    assert verify(run).verified
+    monkeypatch.setitem(ENVIRONMENT, "XDG_STATE_HOME", str(tmp_path / "another user"))
+    assert "give --config" in command("audit", "verify", run, status=3).stdout
+    command("audit", "mend", run, "pruning", "--out", tmp_path / "mended", status=2)
+    assert not ran.exists()
+
+
+def test_a_report_that_cannot_be_made_replaces_the_old_one(run, tmp_path):
+    assert "Verified" in (run / "report.html").read_text()
+    broken = tmp_path / "federation.toml"
+    broken.write_text("not a config")
+    command("audit", "report", run, "--config", broken, status=2)
+    assert "Verified" not in (run / "report.html").read_text()

@@ -1,6 +1,8 @@
 """What a node checks for itself, since it trusts neither the owner nor the aggregator."""
 
 import shutil
+from functools import partial
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import pytest
@@ -9,10 +11,14 @@ from fedledger.aggregator import loop
 from fedledger.auditor import VerificationFailed, verify
 from fedledger.contracts import federation as client
 from fedledger.contracts import selection
+from fedledger.contracts.connection import Connection
+from fedledger.contracts.embedded.chain import EmbeddedChain
+from fedledger.contracts.embedded.rpc import Rpc
 from fedledger.contracts.values import ChainTerms
 from fedledger.document import NO_HASH
 from fedledger.errors import BadInput, Failure, Stalled
 from fedledger.seeds import Secrets
+from fedledger.wire import patience
 
 from support.chain import AGGREGATOR, AUDITORS
 from support.deployment import deployment
@@ -111,3 +117,36 @@ def test_a_run_that_the_aggregator_ends_early_does_not_verify(tmp_path, rounds, 
         live.federation.send(AGGREGATOR, "finish")
         with pytest.raises(VerificationFailed, match=words):
             audit(live)
+
+
+def test_the_same_transaction_gives_another_block_hash_each_time(tmp_path):
+    """Otherwise the aggregator could try versions of its own transaction until the hash drew the nodes it wants."""
+    EmbeddedChain.create(tmp_path / "first", [AGGREGATOR.address])
+    shutil.copytree(tmp_path / "first", tmp_path / "second")
+    heads = set()
+    for name in ("first", "second"):
+        with EmbeddedChain.open(tmp_path / name) as chain:
+            connection, pending = Connection(Rpc(chain)), chain.pending
+            with patch.object(chain, "pending", partial(pending, chain.head.timestamp + 1)):
+                connection.send(AGGREGATOR, {"to": AGGREGATOR.address})
+            heads.add(connection.head())
+    assert len(heads) == 2
+
+
+def test_an_idle_node_makes_few_calls_in_a_day(tmp_path):
+    with deployment(tmp_path, "nodes = 3\nrounds = 1") as live:
+        site, clock, steps = live.sites[0], [0.0], 0
+        site.step()
+        live.rpc.calls.clear()
+        site.step()
+        calls_per_step = live.rpc.calls.total()
+        with patch.object(
+            patience,
+            "time",
+            SimpleNamespace(monotonic=lambda: clock[-1], sleep=lambda pause: clock.append(clock[-1] + pause)),
+        ):
+            site._poller.reset()
+            while clock[-1] < 24 * 3600:
+                site._poller.wait()
+                steps += 1
+        assert 0 < steps * calls_per_step < 25_000
