@@ -5,7 +5,7 @@ An honest site with miscoded labels or wrong units does the same, so this costs 
 
 import math
 from statistics import median_low
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 
@@ -19,10 +19,15 @@ from fedledger.exact.step import next_model
 from fedledger.layout import Array, moved
 from fedledger.record import ONE, Kernel, Measurement, Recipe, fixed
 
+if TYPE_CHECKING:
+    from fedledger.learning.losses import ValidationLoss
+
 # The harm that a node may do, as a share of the loss of guessing.
-_LIMIT = 0.1
+_LIMIT = 0.08
 # The share of a node's running worth that each of its turns keeps.
 _MEMORY = 0.75
+# The share that is not counted of any harm from shifting all outputs alike, as a site with another prevalence does.
+_FORGIVEN = 0.5
 # The batches of the validation set that a round may run in all. Each update gets one at least.
 _BATCHES = 20
 
@@ -97,19 +102,30 @@ def _worths(view: RoundView, trusted: list[int]) -> Array | None:
     weights = [int(node in trusted) for node in updates.nodes]
     recipe = Recipe(kernel=Kernel.WEIGHTED_SUM, weights=weights, clips=[UNCLIPPED] * len(updates))
     mean = next_model(view.model, combine(updates, recipe))
-    loss = ValidationLoss(view.clean, max(1, _BATCHES // len(updates)))
-    mean_loss, guessing = loss.with_guessing(mean)
-    scale = max(abs(mean_loss), abs(guessing))
+    loss = ValidationLoss(view.clean, mean, max(1, _BATCHES // len(updates)))
+    scale = _scale(view, loss)
     if not 0 < scale < math.inf:
         return None
     gains = []
     for row, weight in enumerate(weights):
-        part = share * updates[row].parameters(layout)
-        if weight:
-            gains.append(loss.of(moved(layout, mean, -part)) - mean_loss)
-        else:
-            gains.append(mean_loss - loss.of(moved(layout, mean, part)))
+        # A trusted update is taken out of the mean, and any other is put in.
+        sign = -1 if weight else 1
+        plain, recentred = loss.of(moved(layout, mean, sign * share * updates[row].parameters(layout)))
+        gains.append(sign * (loss.reference - (1 - _FORGIVEN) * plain - _FORGIVEN * recentred))
     worths = np.clip(np.array(gains) / share / scale, -1, 1)
     # Where most updates raise the loss, as when the model overfits or all add noise, only what exceeds that counts.
     excess: Array = worths + max(0, median_low(-worths))
     return excess
+
+
+def _scale(view: RoundView, loss: "ValidationLoss") -> float:
+    """The loss of guessing, which does not shrink as the model improves.
+
+    Where the model is no better than that, as on a set with no positive case or under a model that computes its own
+    loss, the starting model's loss stands in.
+    """
+    largest = max(abs(loss.reference), abs(loss.guessing))
+    if not 0 < largest < math.inf:
+        return largest
+    skill = view.settled("skill", [(loss.guessing - loss.reference) / largest])[0]
+    return largest if skill > 0 else max(largest, abs(loss.of(view.clean.start)[0]))

@@ -104,7 +104,7 @@ def _widest_gap(steps: Array) -> int:
     places = np.sort(steps % 1)
     gaps = np.diff(places, append=places[0] + 1)
     widest = gaps.argmax()
-    return round((places[widest] + gaps[widest] / 2) * _SHIFTS) % _SHIFTS
+    return round(float(places[widest] + gaps[widest] / 2) * _SHIFTS) % _SHIFTS
 
 
 def _hash(task: Task, encode: Callable[[object], Iterator[bytes]]) -> str:

@@ -8,67 +8,85 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from fedledger.layout import Weights
 from fedledger.learning.validation import Validation
 
+# Each batch's outputs and targets.
+Results = list[tuple[Any, Any]]
+
 
 class ValidationLoss:
-    """The task's loss on the first few batches of the validation set. It is infinite where the model fails."""
+    """The task's loss on the first few batches of the validation set, for a reference model and for models near it.
 
-    def __init__(self, validation: Validation, batches: int) -> None:
+    A loss is infinite where the model fails.
+    """
+
+    def __init__(self, validation: Validation, reference: Weights, batches: int) -> None:
         self._validation = validation
         self._batches = validation.batches[:batches]
         self._absent = _absent_classes(validation, len(self._batches))
+        self._means: list[list[Tensor]] = []
+        # The loss of guessing is that of giving every example the reference's mean output.
+        self.reference, self.guessing = self._losses(reference, self._guessed)
 
-    def of(self, weights: Weights) -> float:
-        """The loss of a model."""
-        return self._losses(weights, [_own_output])[0]
+    def of(self, weights: Weights) -> tuple[float, float]:
+        """A model's loss; and its loss once all of its outputs are shifted alike to have the reference's mean."""
+        return self._losses(weights, self._recentred)
 
-    def with_guessing(self, weights: Weights) -> tuple[float, float]:
-        """The loss of a model, and the loss of guessing: of giving every example that model's mean output.
+    def _guessed(self, batch: int, outputs: Any) -> Any:
+        means = [part.mean(0, keepdim=True) for part in tree_leaves(outputs) if _per_example(part)]
+        self._means[batch:] = [means]
+        return _mapped(outputs, means, lambda part, mean: mean.expand_as(part).contiguous())
 
-        A model that computes its own loss has no outputs to average. The starting model's loss then stands in.
-        """
-        own, guessing = self._losses(weights, [_own_output, _mean_output])
-        return own, self.of(self._validation.start) if guessing == own else guessing
+    def _recentred(self, batch: int, outputs: Any) -> Any:
+        return _mapped(outputs, self._means[batch], lambda part, mean: part - part.mean(0, keepdim=True) + mean)
 
-    def _losses(self, weights: Weights, answers: list[Callable[[Any], Any]]) -> list[float]:
-        """One loss for each way to turn the model's outputs into answers."""
+    def _losses(self, weights: Weights, alter: Callable[[int, Any], Any]) -> tuple[float, float]:
+        """The loss of a model's outputs, and that of the altered outputs. The first stands in if the second fails."""
         validation = self._validation
 
         @torch.no_grad()
-        def measure() -> list[float]:
+        def run() -> Results:
             model = validation.holding(weights)
-            totals, examples = [0.0] * len(answers), 0
-            for batch in self._batches:
-                outputs, targets = validation.forward(model, copy.deepcopy(batch))
-                if self._absent is not None:
-                    outputs = _without(outputs, self._absent)
+            return [self._judged(*validation.forward(model, copy.deepcopy(batch))) for batch in self._batches]
+
+        results = validation.unless_model_fails(run)
+        if results is None:
+            return math.inf, math.inf
+        altered = self._mean_loss(lambda: [(alter(batch, it[0]), it[1]) for batch, it in enumerate(results)])
+        own = self._mean_loss(lambda: results)
+        return own, altered if math.isfinite(altered) else own
+
+    def _judged(self, outputs: Any, targets: Any) -> tuple[Any, Any]:
+        return outputs if self._absent is None else _without(outputs, self._absent), targets
+
+    def _mean_loss(self, results: Callable[[], Results]) -> float:
+        @torch.no_grad()
+        def measure() -> float:
+            total = examples = 0.0
+            for outputs, targets in results():
                 size = len(targets) if isinstance(targets, Tensor) and targets.ndim else 1
-                for place, answer in enumerate(answers):
-                    totals[place] += size * float(validation.loss(answer(outputs), targets))
+                total += size * float(self._validation.loss(outputs, targets))
                 examples += size
-            return [total / examples for total in totals]
+            return total / examples
 
-        losses = validation.unless_model_fails(measure) or [math.inf] * len(answers)
-        return [loss if math.isfinite(loss) else math.inf for loss in losses]
-
-
-def _own_output(outputs: Any) -> Any:
-    return outputs
+        loss = self._validation.unless_model_fails(measure)
+        return loss if loss is not None and math.isfinite(loss) else math.inf
 
 
-def _mean_output(outputs: Any) -> Any:
-    """Each example's outputs, replaced by the batch's mean."""
+def _per_example(part: object) -> bool:
+    return isinstance(part, Tensor) and part.is_floating_point() and part.ndim > 0
 
-    def averaged(part: Any) -> Any:
-        if isinstance(part, Tensor) and part.is_floating_point() and part.ndim:
-            return part.mean(0, keepdim=True).expand_as(part).contiguous()
-        return part
 
-    return tree_map(averaged, outputs)
+def _mapped(outputs: Any, means: list[Tensor], alter: Callable[[Tensor, Tensor], Tensor]) -> Any:
+    """The outputs, with each float tensor among them altered by its mean. A model's outputs may be nested."""
+    parts, structure = tree_flatten(outputs)
+    places = [place for place, part in enumerate(parts) if _per_example(part)]
+    for place, mean in zip(places, means, strict=True):
+        parts[place] = alter(parts[place], mean)
+    return tree_unflatten(parts, structure)
 
 
 @lru_cache(maxsize=2)

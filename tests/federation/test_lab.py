@@ -35,7 +35,8 @@ def test_cheaters_are_caught_under_the_right_name_and_poison_costs_only_weight(t
     )
     rows = rows_of(tmp_path, f"{FEDERATION}rounds = 8\nattacks = {attacks}")
     assert [row["cheaters_caught"] for row in rows.values()] == [0, 3, 3, 3, 0, 0]
-    assert [row["cheaters_slashed"] for row in rows.values()] == [0, 3, 3, 0, 0, 0]
+    # Statistics suspend, and never forfeit.
+    assert [row["cheaters_slashed"] for row in rows.values()] == [0] * 6
     for name in ("sign-flip", "label-flip"):
         assert (rows[name]["cheaters_penalised"], rows[name]["cheaters_left_out"] > 0.8) == (0, True)
     assert rows["pixel start=3"]["attack_success"] < rows["pixel start=3"]["unattacked_success"] + 0.05
