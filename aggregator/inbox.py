@@ -10,10 +10,13 @@ from fedledger.contracts.folding import NodeTrail, RoundTrail
 from fedledger.contracts.values import Status
 from fedledger.errors import NotWanted
 from fedledger.folder import Folder
+from fedledger.record import Part
 from fedledger.store import round_file, update_file
 
 
 class Inbox:
+    """Checks and stores each node's answer, and signs its receipt."""
+
     def __init__(self, archive: Archive, folder: Folder, key: LocalAccount) -> None:
         self._archive = archive
         self._trail = archive.trail
@@ -27,8 +30,10 @@ class Inbox:
         self.conflicts: dict[int, tuple[Answer, Answer]] = {}
 
     def answers(self, round: RoundTrail) -> dict[int, Answer]:
+        """The round's answers, less any whose node has put another commitment on chain."""
         with self._lock:
-            return dict(self._load(round))
+            answers = self._load(round)
+            return {node: it for node, it in answers.items() if it.root == round.commitments.get(node, it.root)}
 
     def closed(self, round: RoundTrail) -> bool:
         return round.number <= self._closed
@@ -58,7 +63,7 @@ class Inbox:
         return domain.receipt(number, node.index, answer.root).sign(self._key)
 
     def close(self, round: RoundTrail) -> dict[int, Answer]:
-        """Gives the round's answers, less any whose node has put another commitment on chain.
+        """Takes no more answers to a round, and returns those that count.
 
         The closing is written down: a receipt signed after a restart, for a round already on its way to the chain,
         would cost the bond.
@@ -67,11 +72,15 @@ class Inbox:
             if round.number > self._closed:
                 self._folder.close_round(round.number)
                 self._closed = round.number
-            answers = self._load(round)
-            for node in [node for node, it in answers.items() if it.root != round.commitments.get(node, it.root)]:
-                self._store.remove(update_file(round.number, node))
-                del answers[node]
-            return dict(answers)
+        return self.answers(round)
+
+    def discard_unused(self, round: RoundTrail) -> None:
+        """Removes the answers that a finalised round passed over for another commitment.
+
+        They are kept until then, since a reorganisation could drop that commitment, and their receipts would stand.
+        """
+        for node in round.nodes(Part.MISSING):
+            self._store.remove(update_file(round.number, node))
 
     def _load(self, round: RoundTrail) -> dict[int, Answer]:
         if round.number != self._round:

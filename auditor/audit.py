@@ -44,6 +44,10 @@ class Lacking(Skipped):
     """A check cannot run for want of something that the caller could supply."""
 
 
+class Blameless(Failure):
+    """A round must not stand, but the aggregator may not be to blame."""
+
+
 def require(condition: object, fault: str) -> None:
     if not condition:
         raise Failure(fault)
@@ -72,6 +76,12 @@ class Audit:
         if archive := self.target.archive(self.trail):
             return archive
         raise Lacking("needs a member's key")
+
+    def read_again(self, moved: bool) -> None:
+        """Forgets the pruning marker, which may have changed, and the aggregator's address if that has."""
+        vars(self).pop("pruned", None)
+        if moved:
+            vars(self).pop("archive", None)
 
     @property
     def inner_archive(self) -> Archive:

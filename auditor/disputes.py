@@ -8,10 +8,13 @@ from eth_account.signers.local import LocalAccount
 from pydantic import ValidationError
 
 from fedledger.auditor.proofs import Proof, find_proof
+from fedledger.auditor.verdict import Fault
 from fedledger.contracts.archive import Archive
 from fedledger.contracts.federation import MAX_CALLDATA_BYTES, Reverted, calldata
 from fedledger.contracts.folding import RoundTrail
 from fedledger.contracts.membership import undo_void_rounds
+from fedledger.contracts.replies import RpcError
+from fedledger.contracts.submission import NotSent
 from fedledger.contracts.trail import Trail
 from fedledger.contracts.values import Place, compact
 from fedledger.errors import BadInput, Denied, Failure, Malformed, NotServed
@@ -23,8 +26,14 @@ from fedledger.store import NotStored
 log = logging.getLogger(__name__)
 
 
+class TooLate(Failure):
+    """The round is void already, or its challenge window has closed."""
+
+
 @dataclass(frozen=True)
 class Dispute:
+    """What came of one objection to a round."""
+
     round: int
     by: Literal["proof", "auditors"]
     overturned: bool
@@ -38,22 +47,29 @@ class Dispute:
         return f"Voted to overturn round {self.round}; that takes a majority of the auditors"
 
 
+def object_to(archive: Archive, key: LocalAccount, fault: Fault) -> Dispute:
+    """Objects to a round for a fault that the caller's own replay found. Only the aggregator's own costs its bond."""
+    if fault.of_a_round:
+        return dispute(archive, key, fault.round)
+    return report_unavailable(archive.trail, key, fault.round)
+
+
 def dispute(archive: Archive, key: LocalAccount, number: int) -> Dispute:
-    """For a round that the caller's own replay has faulted."""
+    """Proves a fault of the aggregator to the contract where it can, and otherwise votes."""
     trail, round = archive.trail, _challengeable(archive.trail, number)
     try:
         proof = find_proof(archive, round)
-    except (Malformed, NotStored, NotServed, Denied, ValidationError) as error:
-        log.warning("round %d: no proof can be built, so the auditors must vote: %s", number, error)
-        proof = None
-    if proof and _convinces(trail, round, proof):
-        return _prove(trail, key, round, proof)
+        if proof and _convinces(trail, round, proof):
+            return _prove(trail, key, round, proof)
+    except (Malformed, NotStored, NotServed, Denied, ValidationError, NotSent, RpcError) as error:
+        log.warning("round %d: no proof can be given, so the auditors must vote: %s", number, error)
     return impeach(trail, key, number)
 
 
 def report_unavailable(trail: Trail, key: LocalAccount, number: int) -> Dispute:
-    """Votes to overturn a round whose files this auditor could not get. The aggregator keeps its bond."""
+    """Votes to overturn a round, as one whose files did not arrive. The aggregator keeps its bond."""
     _challengeable(trail, number)
+    trail.require_auditor(key.address)
     return _outcome(trail, key, number, "auditors", trail.federation.send(key, "reportUnavailable", number)["gasUsed"])
 
 
@@ -84,9 +100,9 @@ def _challengeable(trail: Trail, number: int) -> RoundTrail:
     require_current(trail.federation.protocol, "disputing it")
     round = trail.finalised(number)
     if round.void:
-        raise Failure(f"round {number} is overturned already")
+        raise TooLate(f"round {number} is overturned already")
     if not trail.federation.read("challengeable", number):
-        raise Failure(f"round {number} can no longer be challenged")
+        raise TooLate(f"round {number} can no longer be challenged")
     return round
 
 

@@ -4,15 +4,11 @@ import numpy as np
 
 from fedledger.answer import hidden_updates
 from fedledger.auditor import holding
-from fedledger.auditor.audit import Replay, Skipped
-from fedledger.errors import BadInput, Failure, Malformed
+from fedledger.auditor.audit import Blameless, Replay, Skipped
+from fedledger.errors import BadInput, Malformed
 from fedledger.hiding.aborts import Aborts
 from fedledger.hiding.signed_sum import SignedSum
 from fedledger.record import Kernel
-
-
-class HolderFault(Failure):
-    """The key's holder signed a wrong sum. The run fails its audit, but the aggregator does not answer for it."""
 
 
 def hidden_sum(replay: Replay) -> None:
@@ -53,7 +49,7 @@ def _require_true_sum(replay: Replay) -> None:
     except (Malformed, BadInput, OSError) as error:
         raise Skipped(f"cannot use the sum key of round {circle.round}: {error}") from None
     if own.nodes != signed.nodes or not np.array_equal(own.sums, signed.sums):
-        raise HolderFault(
+        raise Blameless(
             f"auditor {holder} signed a sum that its key does not give, so the model is wrong from this round on; "
             "the aggregator is not at fault"
         )

@@ -4,13 +4,13 @@ from typing import Any
 
 from fedledger.aggregator.abstentions import count_abstentions
 from fedledger.aggregator.step import Judgement, restored
-from fedledger.auditor.audit import Audit, Replay, require
+from fedledger.auditor.audit import Audit, Blameless, Replay, require
 from fedledger.auditor.hidden_sums import hidden_sum
 from fedledger.contracts import polls
 from fedledger.contracts.folding import NodeTrail, Penalty
 from fedledger.contracts.selection import is_public, require_drawn
 from fedledger.contracts.values import SealedEvidence
-from fedledger.errors import Failure
+from fedledger.errors import Failure, Malformed
 from fedledger.exact.step import next_model
 from fedledger.model import model_hash
 from fedledger.record import ONE, Measurement, Part, close
@@ -39,8 +39,15 @@ def record(replay: Replay) -> None:
 def selection(replay: Replay) -> None:
     """The agreed draw selects these nodes."""
     audit = replay.audit
-    seeds = None if is_public(audit.trail) else replay.seeds
-    require_drawn(audit.trail, audit.archive.agreement.terms, replay.round, seeds)
+    trail, terms = audit.trail, audit.archive.agreement.terms
+    if not is_public(trail):
+        require_drawn(trail, terms, replay.round, replay.seeds)
+        return
+    try:
+        require_drawn(trail, terms, replay.round)
+    except Malformed as error:
+        # The draw rests on block hashes and numbers, which a reorganisation can change after the aggregator has signed.
+        raise Blameless(str(error)) from None
 
 
 def updates(replay: Replay) -> None:

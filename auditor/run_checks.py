@@ -6,7 +6,7 @@ from fedledger import store
 from fedledger.accounting import MICRO
 from fedledger.auditor.audit import Audit, Skipped, require
 from fedledger.contracts.bytecode import require_genuine
-from fedledger.contracts.selection import has_budget
+from fedledger.contracts.selection import budget_is_spent
 from fedledger.errors import Failure
 from fedledger.model import decode_weights, same_bits
 from fedledger.record import Part
@@ -83,8 +83,11 @@ def completion(audit: Audit) -> None:
     done = trail.trained_rounds if trail.federation.protocol > 1 else len(trail.line)
     if done < agreed:
         terms, next_round = audit.archive.agreement.terms, len(trail.rounds) + 1
-        spent = any(not has_budget(trail, terms, node, next_round) for node in trail.nodes)
-        require(spent, f"the aggregator ended the run after {done} of the {agreed} agreed rounds")
+        # The aggregator decided at some block after its last round, and nodes may have come or gone since.
+        last = trail.line[-1].finalised_at
+        blocks = {last} | {block for node in trail.nodes for block, _ in node.statuses if last < block < trail.finished}
+        spent = any(budget_is_spent(trail, terms, next_round, block) for block in blocks)
+        require(spent, f"the run was ended after {done} of the {agreed} agreed rounds")
 
 
 def latest_model(audit: Audit) -> None:

@@ -23,6 +23,8 @@ def settle(trail: Trail, key: LocalAccount, verdict: Verdict, forfeit: Collectio
     trail.refresh()
     trail.require_auditor(key.address)
     undo_void_rounds(trail, key)
+    if key.address in trail.signed_off and not trail.finished:
+        trail.federation.send(key, "setWatching", True)
     waiting = {node.index: node.penalties[-1] for node in trail.nodes if node.place is Place.ESCROW}
     unknown = sorted(set(forfeit) - waiting.keys())
     if unknown:
@@ -53,7 +55,7 @@ def settle(trail: Trail, key: LocalAccount, verdict: Verdict, forfeit: Collectio
 def _ballot(penalty: Penalty, verdict: Verdict, deliberate: bool) -> Ballot | None:
     if all(map(verdict.replayed, {penalty.round, *penalty.grounds})):
         return Ballot.FORFEIT if deliberate else Ballot.CONFIRM
-    if verdict.fault and verdict.fault.of_a_round and verdict.fault.round <= penalty.round:
+    if verdict.fault and (verdict.fault.of_a_round or verdict.fault.blameless) and verdict.fault.round <= penalty.round:
         return Ballot.REJECT
     return None
 

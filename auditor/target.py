@@ -20,6 +20,7 @@ from fedledger.errors import BadInput, NotServed
 from fedledger.folder import Folder
 from fedledger.own_projects import own_config
 from fedledger.store import Source
+from fedledger.wire.addresses import require_safe
 from fedledger.wire.client import AggregatorClient
 from fedledger.wire.keys import address_of
 
@@ -110,4 +111,8 @@ class Target:
             return None
         if trail.url is None:
             raise NotServed("the aggregator has not announced its address yet; start it, or give --folder")
+        try:
+            require_safe(trail.url)
+        except BadInput as error:
+            raise NotServed(f"the aggregator has announced an address that cannot be used: {error}") from None
         return AggregatorClient(trail.url, trail.federation.domain, self.key)

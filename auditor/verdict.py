@@ -11,7 +11,8 @@ class Fault(Document):
     """A check that failed. Round 0 stands for the agreement and the starting model.
 
     The aggregator answers for a fault `of_a_round`, which rests on what it signed. A fault is `unavailable` if a file
-    was missing or was not the one committed to, which may as well be the doing of a disk, a proxy or the network.
+    was missing or was not the one committed to, which may as well be the doing of a disk, a proxy or the network. A
+    `blameless` fault is certain, and overturns its round, but may be another's doing, so it costs no bond.
     """
 
     round: int
@@ -19,6 +20,7 @@ class Fault(Document):
     cause: str
     of_a_round: bool
     unavailable: bool = False
+    blameless: bool = False
 
     def __str__(self) -> str:
         return f"round {self.round}, check {self.check}: {self.cause}"

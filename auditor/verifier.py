@@ -8,8 +8,7 @@ from pathlib import Path
 from eth_account.signers.local import LocalAccount
 
 from fedledger.auditor import run_checks
-from fedledger.auditor.audit import Audit, Lacking, Replay, Skipped, require
-from fedledger.auditor.hidden_sums import HolderFault
+from fedledger.auditor.audit import Audit, Blameless, Lacking, Replay, Skipped, require
 from fedledger.auditor.round_checks import EACH_ROUND, ChainInconsistent, opened_evidence
 from fedledger.auditor.target import Target
 from fedledger.auditor.verdict import Fault, Verdict, VerificationFailed
@@ -66,7 +65,7 @@ class Verifier:
         self._target = target
         self._given_trail = trail
         self._config = config
-        self._begun = False
+        self.begun = False
         self._remembered: str | None = None
         self._chain: EmbeddedChain | None = None
         self._replayed: list[RoundTrail] = []
@@ -92,7 +91,7 @@ class Verifier:
         if head and not re.fullmatch(r"(0x)?[0-9a-fA-F]{64}", head):
             raise BadInput(f"{head} is not a block hash; --head takes 0x and 64 hexadecimal digits")
         with suppress(_Stopped):
-            if self._begun:
+            if self.begun:
                 self.audit.names, self.audit.latest_model = self._files()
                 self._read_on()
                 self._require_heads(head)
@@ -107,19 +106,23 @@ class Verifier:
         the checks on the run as a whole."""
         if self._fault and self._fault.unavailable:
             self._fault = None
-            if self._begun:
-                # The aggregator may have pruned the file since its marker was read.
-                vars(self.audit).pop("pruned", None)
+            if self.begun:
+                self.audit.read_again(moved=False)
         with suppress(_Stopped):
-            if not self._begun:
+            if not self.begun:
                 self._begin(None)
             if self._fault is None:
                 self._replay(progress, through)
         return self._verdict(None)
 
+    def follow_the_aggregator(self) -> None:
+        """Reads from the aggregator's new address from now on, and keeps all that was replayed."""
+        if self.begun:
+            self.audit.read_again(moved=True)
+
     def outdated(self) -> bool:
         """Whether the chain has since dropped a round that this has judged."""
-        if not self._begun:
+        if not self.begun:
             return False
         trail = self.audit.trail
         with suppress(_Stopped):
@@ -135,7 +138,7 @@ class Verifier:
         for check in run_checks.BEFORE_ROUNDS:
             with self._check(check, 0):
                 check(audit)
-        self._begun = True
+        self.begun = True
 
     def _read_on(self) -> None:
         if self._chain:
@@ -261,7 +264,8 @@ class Verifier:
                 round=self._round_of(error, round),
                 check=name,
                 cause=str(error),
-                of_a_round=of_a_round and not unavailable and not isinstance(error, HolderFault),
+                of_a_round=of_a_round and not unavailable and not isinstance(error, Blameless),
+                blameless=isinstance(error, Blameless),
                 unavailable=unavailable,
             )
             raise _Stopped from None

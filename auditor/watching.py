@@ -8,8 +8,9 @@ from pathlib import Path
 
 from eth_account.signers.local import LocalAccount
 
+from fedledger.abstention import out_of_memory
 from fedledger.aggregator.accusing import withhold_pay
-from fedledger.auditor.disputes import dispute, report_unavailable
+from fedledger.auditor.disputes import TooLate, object_to, report_unavailable
 from fedledger.auditor.holding import KeyHolder
 from fedledger.auditor.queries import Queries
 from fedledger.auditor.report.page import require_free, write_report
@@ -23,7 +24,7 @@ from fedledger.contracts.archive import Archive
 from fedledger.contracts.federation import Reverted
 from fedledger.contracts.folding import RoundTrail
 from fedledger.contracts.trail import Trail
-from fedledger.errors import BadInput, Corrupted, Denied, NotServed, Unreachable
+from fedledger.errors import BadInput, Corrupted, Denied, NotServed, TaskFault, Unreachable
 from fedledger.hiding.stages import serve_question
 from fedledger.progress import Progress
 from fedledger.protocol import require_current
@@ -49,26 +50,30 @@ class _Page:
     def update(self, verdict: Verdict, trail: Trail) -> None:
         started, news = time.monotonic(), (verdict.last_round, verdict.fault, trail.block)
         if news != self._shown and (started >= self._next or verdict.fault or trail.finished):
-            write_report(self._path, verdict, Queries(self._target, trail))
+            try:
+                write_report(self._path, verdict, Queries(self._target, trail))
+            except Exception as error:
+                # The page shows what the aggregator wrote, which must not be able to stop the auditor.
+                log.warning("the report has only the verdict: %s: %s", type(error).__name__, error)
+                write_report(self._path, verdict, None)
             self._shown, self._next = news, started + 20 * (time.monotonic() - started)
 
 
 @dataclass(frozen=True)
-class _Outage:
-    """A round that could not be replayed since `since`, by this machine's clock. `vote_at` is in the chain's time."""
+class _Patience:
+    """When to stop waiting for a round's replay, by this machine's clock and by the chain's."""
 
-    round: int
-    since: float
-    patience: float
-    vote_at: float
+    monotonic: float
+    chain_time: float
 
 
 class Watcher:
     """One auditor's service.
 
-    It disputes a round at once only for a fault in what the aggregator signed. If a round's files do not arrive, for
-    whatever reason, it keeps asking for half of the time that was left to challenge it. It then votes to overturn the
-    round, which costs the aggregator nothing but the round.
+    It disputes a round at once only for a fault in what the aggregator signed. If a round cannot be replayed, because
+    files do not arrive or make no sense, it keeps trying for half of the time that was left to challenge it. It then
+    votes to overturn the round, which costs the aggregator nothing but the round. Nothing that the aggregator serves
+    or posts ends the service.
     """
 
     def __init__(self, target: Target, key: LocalAccount, config: Config, report: Path, progress: Progress) -> None:
@@ -84,91 +89,122 @@ class Watcher:
         self.trail.require_auditor(key.address)
         self._verifier = Verifier(target, config, self.trail)
         self._url = self.trail.url
-        self._outage: _Outage | None = None
+        self._patience: dict[int, _Patience] = {}
         self._said: str | None = None
 
     def step(self) -> bool:
         """Replays and votes on whatever is new. Returns whether this auditor's work is done."""
         try:
-            try:
-                return self._catch_up()
-            except _UNAVAILABLE as error:
-                self._wait_for_files(str(error))
-        except (Unreachable, Reverted) as error:
-            # A revert means that another auditor acted first.
+            self.trail.refresh()
+            replaced = self._key.address not in self.trail.auditors
+            if replaced and not access.is_official(self.trail, self._key.address):
+                return True
+            verdict = self._replay()
+            return verdict is not None and self._act_on(verdict)
+        except (Unreachable, Reverted, TooLate, *_UNAVAILABLE) as error:
+            # A refusal by the contract means that another auditor acted first.
             self._say_waiting(str(error))
-        return False
+            return False
 
-    def _catch_up(self) -> bool:
-        trail, key = self.trail, self._key
-        trail.refresh()
-        if self._verifier.outdated() or trail.url != self._url:
-            self._verifier, self._url = Verifier(self._target, self._config, trail), trail.url
-        own = [round for round in trail.line if not access.is_after_their_time(trail, key.address, round)]
-        replaced = key.address not in trail.auditors
-        if replaced and not access.is_official(trail, key.address):
-            return True
-        last = own[-1].number if own else 0
-        verdict = self._verifier.follow(self._progress, through=last)
+    def _replay(self) -> Verdict | None:
+        """The verdict on the rounds of this auditor's time, or None if one of them cannot be replayed now."""
+        trail = self.trail
+        if self._verifier.outdated():
+            self._verifier = Verifier(self._target, self._config, trail)
+        if trail.url != self._url:
+            self._url = trail.url
+            self._verifier.follow_the_aggregator()
+        own = (it for it in reversed(trail.line) if not access.is_after_their_time(trail, self._key.address, it))
+        try:
+            verdict = self._verifier.follow(self._progress, through=next((it.number for it in own), 0))
+        except _UNAVAILABLE as error:
+            self._cannot_replay(str(error))
+            return None
+        except (Unreachable, BadInput):
+            raise
+        except Exception as error:
+            if not self._verifier.begun and isinstance(error, TaskFault):
+                raise
+            if out_of_memory(error.__cause__ or error):
+                raise Unreachable(f"this auditor has too little memory to replay a round: {error}") from None
+            log.debug("the replay raised", exc_info=True)
+            self._cannot_replay(f"the replay raised {type(error).__name__}: {error}")
+            return None
         if verdict.fault and self._verifier.outdated():
-            return False
+            return None
         if verdict.fault and verdict.fault.unavailable:
-            self._wait_for_files(str(verdict.fault))
-            return False
-        self._outage = None
+            self._cannot_replay(str(verdict.fault))
+            return None
+        return verdict
+
+    def _act_on(self, verdict: Verdict) -> bool:
+        """Objects, votes and approves, and returns whether this auditor's work is done."""
+        trail, key = self.trail, self._key
+        seated = key.address in trail.auditors
         if verdict.fault:
-            self._page.update(verdict, trail)
-            self._object(verdict, verdict.fault)
+            try:
+                self._object(verdict, verdict.fault)
+            finally:
+                self._page.update(verdict, trail)
             return False
+        self._patience.clear()
         audit = self._verifier.audit
-        if trail.finished and verdict.replayed(trail.tip) and not replaced:
+        if seated and trail.finished and verdict.replayed(trail.tip):
             withhold_pay(audit.archive, key, audit.step)
         self._settle(verdict)
         _hold_the_key(self._target, audit.archive, key)
-        if not replaced:
-            self._page.update(verdict, trail)
-        pending = trail.open_round is not None and access.judges(trail, key.address, trail.open_round)
-        return (replaced and not pending) or (bool(trail.finished) and verdict.last_round == trail.tip)
+        if not seated:
+            later = trail.rounds[verdict.last_round :]
+            return not any(access.judges(trail, key.address, round) and not round.void for round in later)
+        self._page.update(verdict, trail)
+        if not trail.finished or verdict.last_round != trail.tip:
+            return False
+        if key.address not in trail.signed_off:
+            trail.federation.send(key, "setWatching", False)
+        return True
 
     def _object(self, verdict: Verdict, fault: Fault) -> None:
-        """Disputes a faulty round. A fault that no vote can undo ends the service."""
         trail = self.trail
-        if not fault.of_a_round:
+        if not (fault.of_a_round or fault.blameless):
+            # The contract, the agreement or this auditor's own task is wrong, and no vote mends that.
             raise VerificationFailed(verdict)
-        if not trail.federation.read("challengeable", fault.round, block=trail.block):
-            self._settle(verdict)
-            raise VerificationFailed(verdict)
-        if self._key.address not in trail.rounds[fault.round - 1].impeached_by:
+        round = trail.rounds[fault.round - 1]
+        objected = round.impeached_by if fault.of_a_round else round.unavailable_to
+        open_to_challenge = trail.federation.read("challengeable", fault.round, block=trail.block)
+        if open_to_challenge and self._key.address not in objected:
             log.warning("%s", fault)
-            log.warning("%s", dispute(self._verifier.audit.archive, self._key, fault.round))
+            log.warning("%s", object_to(self._verifier.audit.archive, self._key, fault))
         self._settle(verdict)
+        if not round.void:
+            self._cannot_replay(f"{fault}; the round still stands")
+            if trail.finished and not trail.federation.read("challengeable", trail.tip):
+                raise VerificationFailed(verdict)
 
     def _settle(self, verdict: Verdict) -> None:
         for node, ballot in settle(self.trail, self._key, verdict).items():
             log.info("voted to %s on node %d", ballot, node)
 
-    def _wait_for_files(self, cause: str) -> None:
+    def _cannot_replay(self, cause: str) -> None:
+        """Starts the clock for each round that is waiting for its replay, and objects to those whose time is up."""
         self._say_waiting(cause)
-        round = self._first_unjudged()
-        if round is None or self._key.address in round.unavailable_to:
-            self._outage = None
-            return
         federation = self.trail.federation
         now = federation.connection.now()
-        if self._outage is None or self._outage.round != round.number:
-            patience = (federation.read("challengeDeadline", round.number, block=self.trail.block) - now) / 2
-            self._outage = _Outage(round.number, time.monotonic(), patience, now + patience)
-        elif now >= self._outage.vote_at or time.monotonic() - self._outage.since >= self._outage.patience:
-            log.warning("round %d: its files have not arrived in half of the time to challenge it", round.number)
-            log.warning("%s", report_unavailable(self.trail, self._key, round.number))
+        for round in self._unjudged():
+            patience = self._patience.get(round.number)
+            if patience is None:
+                half = (federation.read("challengeDeadline", round.number, block=self.trail.block) - now) / 2
+                self._patience[round.number] = _Patience(time.monotonic() + half, now + half)
+            elif not round.void and (now >= patience.chain_time or time.monotonic() >= patience.monotonic):
+                log.warning("round %d could not be replayed in half of the time to challenge it", round.number)
+                log.warning("%s", report_unavailable(self.trail, self._key, round.number))
 
-    def _first_unjudged(self) -> RoundTrail | None:
-        """The first round of this auditor's time that it has not replayed or approved, and can still object to."""
+    def _unjudged(self) -> list[RoundTrail]:
+        """The rounds of this auditor's time that it has not replayed, approved or objected to, and still can."""
         trail, address = self.trail, self._key.address
         done = max(self._verifier.last_round, trail.approvals[address])
         waiting = [round for round in trail.line if round.number > done and access.judges(trail, address, round)]
         first = bisect_left(waiting, True, key=lambda round: bool(trail.federation.read("challengeable", round.number)))
-        return waiting[first] if first < len(waiting) else None
+        return [round for round in waiting[first:] if address not in (*round.impeached_by, *round.unavailable_to)]
 
     def _say_waiting(self, cause: str) -> None:
         if cause != self._said:

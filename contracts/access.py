@@ -1,7 +1,7 @@
 """Who may read updates, and the seeds and files that depend on them.
 
-The aggregator may. An auditor may read the rounds of its own time, since nodes train only under officials that they
-have accepted. Of earlier rounds it may read the updates of the nodes that have accepted it since.
+An aggregator or an auditor may read the rounds of its own time, since nodes train only under officials that they have
+accepted. Of earlier rounds it may read the updates of the nodes that have accepted it since.
 """
 
 from fedledger.contracts.folding import RoundTrail
@@ -24,22 +24,22 @@ def judges(trail: Trail, address: str, round: RoundTrail) -> bool:
 
 
 def is_after_their_time(trail: Trail, address: str, round: RoundTrail) -> bool:
-    """Whether a round was opened after this auditor was replaced."""
-    return not any(address in named.auditors for named in trail.appointments[round.appointment :])
+    """Whether a round was opened after this official was replaced."""
+    return not any(named.names(address) for named in trail.appointments[round.appointment :])
 
 
 def may_read_update(trail: Trail, address: str, round: RoundTrail, node: int) -> bool:
     """Whether an official may read one node's update."""
-    if address == trail.aggregator or judges(trail, address, round):
+    if address == round.aggregator or judges(trail, address, round):
         return True
     if is_after_their_time(trail, address, round) or node >= len(trail.nodes):
         return False
-    return any(address in trail.appointments[accepted].auditors for _, accepted in trail.nodes[node].acceptances)
+    return any(trail.appointments[accepted].names(address) for _, accepted in trail.nodes[node].acceptances)
 
 
 def may_read_round(trail: Trail, address: str, round: RoundTrail) -> bool:
     """Whether an official may read a round's seeds, scores and aggregate, which depend on all of its updates."""
-    if address == trail.aggregator or judges(trail, address, round):
+    if address == round.aggregator or judges(trail, address, round):
         return True
     if round.outcome is None or is_after_their_time(trail, address, round):
         return False

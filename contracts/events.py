@@ -85,5 +85,5 @@ def _finalised(topics: bytes, data: bytes) -> dict[str, Any]:
     return {"round": int.from_bytes(topics), "outcome": dict(enumerate(outcome)), "entries": data[320:]}
 
 
-_WORDS = {"uint": int.from_bytes, "bytes32": bytes, "address": lambda word: to_hex(word[12:])}
+_WORDS = {"uint": int.from_bytes, "bool": any, "bytes32": bytes, "address": lambda word: to_hex(word[12:])}
 _PER_NODE: dict[str, Reader] = {"RoundOpened": _opened, "RoundFinalised": _finalised}

@@ -93,10 +93,10 @@ class NodeTrail:
 class RoundTrail:
     """One round's history. It is void once it or an earlier one is overturned, or if its aggregator left it open.
 
-    `appointment` and `auditors` are those of its opening. `beacon` is a block hash from before then, which the
-    aggregator could not choose. `committed` holds the roots that reached the chain before it was finalised.
+    `appointment` and `auditors` are those of its opening. `opening_hash` is that of the block `opened_at`.
+    `committed` holds the roots that reached the chain before it was finalised.
     `transactions` gives each one's block. `impeached_by` lists the auditors who found a fault in it, and
-    `unavailable_to` those who could not get its files. The entries are decoded when they are asked for.
+    `unavailable_to` those who object without blaming the aggregator. The entries are decoded when they are asked for.
     """
 
     number: int
@@ -104,8 +104,8 @@ class RoundTrail:
     aggregator: str
     appointment: int
     auditors: tuple[str, ...]
-    beacon: str
     opened_at: int
+    opening_hash: str
     deadline: int
     basis: int
     seeds: tuple[str, ...]
@@ -166,6 +166,10 @@ class Appointment(NamedTuple):
     aggregator: str
     auditors: tuple[str, ...]
 
+    def names(self, address: str) -> bool:
+        """Whether an account is one of these officials."""
+        return address == self.aggregator or address in self.auditors
+
 
 class SavedScores(NamedTuple):
     """What `restoreScores` needs to take back one round's points."""
@@ -181,7 +185,9 @@ class Folded:
 
     `line` holds the standing rounds in order. `finished` is the block in which the run ended, and `halted` the reason
     that the aggregator gave for stopping. `appointments` is indexed by the contract's numbers, which start at 1.
-    `bonds_lost` gives the aggregator of each transaction that took a bond. `beacon` is that of the next round.
+    `bonds_lost` gives the aggregator of each transaction that took a bond.
+    `aggregator_accepted` is the latest appointment that the aggregator has accepted. `signed_off` holds the auditors
+    who have stopped watching.
     """
 
     hashes: Hashes
@@ -200,13 +206,15 @@ class Folded:
         self.node_at: dict[str, NodeTrail] = {}
         self.rounds: list[RoundTrail] = []
         self.line: list[RoundTrail] = []
-        self.beacon = NO_HASH
+        self.aggregator_accepted = 0
+        self.signed_off: set[str] = set()
         self.saved_scores: list[SavedScores] = []
         self.repairs: dict[str, Repair] = {}
         self.finished: int | None = None
         self.halted: str | None = None
         self.extended_to: int | None = None
         self._last_strike_in = ""
+        self._admission_hashes: dict[int, str] = {}
 
     @property
     def appointment(self) -> int:
@@ -216,6 +224,15 @@ class Folded:
     def appointment_at(self, block: int) -> int:
         """The number of the latest appointment by that block."""
         return bisect_right(self.appointments, block, key=lambda named: named.block) - 1
+
+    def beacon(self, round: int, basis: int) -> str:
+        """A block hash that was fixed before a round was opened, and that the aggregator could not choose.
+
+        It is that of the last round's opening or, for round 1, of the last admission by block `basis`.
+        """
+        if round > 1:
+            return self.rounds[round - 2].opening_hash
+        return next((digest for block, digest in reversed(self._admission_hashes.items()) if block <= basis), NO_HASH)
 
     @property
     def tip(self) -> int:
@@ -243,6 +260,8 @@ class Folded:
             case "BondMoved":
                 aggregator = to_checksum_address(fields["aggregator"])
                 self.bonds[aggregator] = named(Place, fields["place"])
+                if self.bonds[aggregator] is Place.STAKED:
+                    self.aggregator_accepted = self.appointment
                 if self.bonds[aggregator] is Place.POOL:
                     self.bonds_lost[event.transaction] = aggregator
             case "AuditorNamed":
@@ -253,10 +272,18 @@ class Folded:
                 node = self.node_at.get(to_checksum_address(fields["account"]))
                 if node:
                     node.acceptances.append((event.block, fields["appointment"]))
+                else:
+                    self.aggregator_accepted = fields["appointment"]
+            case "WatchingChanged" if fields["watching"]:
+                self.signed_off.discard(to_checksum_address(fields["auditor"]))
+            case "WatchingChanged":
+                self.signed_off.add(to_checksum_address(fields["auditor"]))
             case "Approved":
                 self.approvals[to_checksum_address(fields["auditor"])] = fields["round"]
             case "Finished":
                 self.finished, self.halted = event.block, None
+                if self.open_round:
+                    self.open_round.void = True
             case "Halted":
                 self.halted = fields["reason"]
             case "ScoresSaved":
@@ -270,8 +297,7 @@ class Folded:
                 self.repairs[to_hex(fields["modelHash"])] = repair
             case "NodeAdmitted":
                 self._admit(fields["node"], to_checksum_address(fields["account"]), event.block)
-                if not self.rounds:
-                    self.beacon = event.block_hash
+                self._admission_hashes[event.block] = event.block_hash
             case "Impeached":
                 self.rounds[fields["round"] - 1].impeached_by.append(to_checksum_address(fields["auditor"]))
             case "ReportedUnavailable":
@@ -306,7 +332,7 @@ class Folded:
             aggregator=self.aggregator,
             appointment=self.appointment,
             auditors=tuple(self.auditors),
-            beacon=self.beacon,
+            opening_hash=event.block_hash,
             opened_at=event.block,
             deadline=fields["deadline"],
             basis=fields["basis"],
@@ -314,7 +340,7 @@ class Folded:
             selected=list(fields["selected"]),
         )
         self.rounds.append(round)
-        self.beacon, self.halted = event.block_hash, None
+        self.halted = None
         for node in round.selected:
             if node < len(self.nodes):
                 self.nodes[node].selections.append(round.number)

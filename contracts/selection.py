@@ -34,10 +34,39 @@ def has_budget(trail: Trail, terms: Terms, node: NodeTrail, round: int) -> bool:
     return bisect_left(spent, round) < trail.federation.terms.turns
 
 
+def quorum(trail: Trail, terms: Terms, block: int) -> int:
+    """The fewest nodes that a round may select, given the nodes that were active at a block."""
+    active = sum(node.status_at(block) is Status.ACTIVE for node in trail.nodes)
+    return terms.quorum_of(min(terms.round_size, active))
+
+
+def budget_is_spent(trail: Trail, terms: Terms, round: int, block: int) -> bool:
+    """Whether enough nodes were active at a block for a round, but too few of them had privacy budget left."""
+    active = [node for node in trail.nodes if node.status_at(block) is Status.ACTIVE]
+    with_budget = sum(has_budget(trail, terms, node, round) for node in active)
+    return with_budget < quorum(trail, terms, block) <= len(active)
+
+
+def awaited(trail: Trail) -> str | None:
+    """Whose consent the contract needs before another round can open, in words, or None."""
+    active = sum(node.status is Status.ACTIVE for node in trail.nodes)
+    accepted = len(consenting(trail, trail.block))
+    if trail.aggregator_accepted < trail.appointment:
+        return f"the officials are now {trail.officials}; to go on under them, start again with --accept-auditors"
+    if 2 * accepted <= active:
+        return (
+            f"{accepted} of {active} nodes have accepted the new officials; each does so with "
+            "`fedledger node --accept-auditors`"
+        )
+    if 2 * len(trail.signed_off.intersection(trail.auditors)) >= len(trail.auditors):
+        return "the auditors stopped watching when the run finished; they must start `fedledger audit watch` again"
+    return None
+
+
 def draw(trail: Trail, terms: Terms, round: int, basis: int, seeds: RoundSeeds | None) -> list[int]:
     """The nodes that a round must select, be it the next one or an earlier one. A public draw needs no seeds."""
     if is_public(trail):
-        seed = trail.rounds[round - 1].beacon if round <= len(trail.rounds) else trail.beacon
+        seed = trail.beacon(round, basis)
     else:
         assert seeds
         seed = seeds.sampling
@@ -49,7 +78,11 @@ def draw(trail: Trail, terms: Terms, round: int, basis: int, seeds: RoundSeeds |
 def require_drawn(trail: Trail, terms: Terms, round: RoundTrail, seeds: RoundSeeds | None = None) -> None:
     """Raises unless a round selected the nodes that the draw gives."""
     earliest = trail.rounds[round.parent - 1].finalised_at if round.parent else 0
-    if not earliest <= round.basis < round.opened_at:
+    current = trail.federation.protocol > 1
+    new_officials = current and trail.appointment_at(round.basis) != round.appointment
+    if new_officials or not earliest <= round.basis < round.opened_at:
         raise Malformed("nodes were drawn from an outdated list")
+    if current and len(round.selected) < quorum(trail, terms, round.basis):
+        raise Malformed("fewer nodes were selected than make a quorum")
     if draw(trail, terms, round.number, round.basis, seeds) != round.selected:
         raise Malformed("other nodes were selected than the seed draws")

@@ -30,7 +30,10 @@ def open_signed_state(trail: Trail, data: bytes, subject: str, name: str) -> tup
     signer = trail.federation.domain.statement(round, subject, state).signer(signature)
     if signer not in trail.bonds or data != _packed(round, state, signature):
         raise Corrupted(f"{name} is not signed by an aggregator")
-    return round, decode_weights(state)
+    try:
+        return round, decode_weights(state)
+    except Malformed as error:
+        raise Corrupted(f"{name}: {error}") from None
 
 
 def _packed(round: int, state: bytes, signature: bytes) -> bytes:

@@ -13,7 +13,7 @@ from fedledger.config import Config
 from fedledger.contracts.events import Event, read_events
 from fedledger.contracts.federation import Federation, Reverted
 from fedledger.contracts.folding import Folded, NodeTrail, RoundTrail
-from fedledger.contracts.values import ChainTerms, Place, RoundData, Status
+from fedledger.contracts.values import ChainTerms, Place, RoundData, Status, wei
 from fedledger.document import from_hex, to_hex
 from fedledger.errors import BadInput, Malformed, Unreachable
 from fedledger.protocol import require_readable
@@ -169,6 +169,9 @@ class Trail(Folded):
         differing = [name for name, value in stated.items() if enforced[name] != value]
         if self.federation.policy() != Policy():
             differing.append("the limits for strikes")
+        creation = self.federation.connection.transaction(self.deployment, self.deployed_at)
+        if int(creation["value"], 16) != wei(config.terms.money.rewards):
+            differing.append("rewards")
         if differing:
             raise BadInput(
                 f"the contract enforces other terms than {config.path} states, in: {', '.join(differing)}; "

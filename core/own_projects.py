@@ -38,11 +38,15 @@ def own_config(folder: Folder) -> Path | None:
     if not folder.deployed or not _record(folder).is_file():
         return None
     project = _Project.decode(_record(folder).read_bytes())
+    candidates = [project.config]
     moved = folder.config_path()
-    inside = moved and moved.name == project.config.name and folder.path in moved.resolve().parent.parents
-    if moved and inside and _hash_of_files(moved.parent) == project.contents:
-        return moved
-    return project.config if project.config.is_file() else None
+    if project.contents and moved and moved.name == project.config.name and folder.path in moved.resolve().parents:
+        candidates.insert(0, moved)
+    for config in candidates:
+        # A project inside a run's folder may have been replaced along with the folder.
+        if config.is_file() and (project.contents is None or _hash_of_files(config.parent) == project.contents):
+            return config
+    return None
 
 
 def _record(folder: Folder) -> Path:

@@ -108,9 +108,9 @@ def dispute(
                 "a file that is missing or altered may be the doing of a disk or the network, so no vote was cast; if "
                 "you know that the aggregator withholds it, give --withheld"
             )
-        if not (verdict.fault and verdict.fault.of_a_round):
+        if not (verdict.fault and (verdict.fault.of_a_round or verdict.fault.blameless)):
             raise Failure(f"nothing to dispute up to round {round}")
-        say(str(disputes.dispute(Archive(trail, verifier.audit.archive.source), signer, verdict.fault.round)))
+        say(str(disputes.object_to(Archive(trail, verifier.audit.archive.source), signer, verdict.fault)))
 
 
 if __name__ == "__main__":

@@ -135,7 +135,7 @@ contract Federation is LargeRounds {
         if (
             called == Disputes.approve.selector || called == Disputes.challenge.selector
                 || called == Disputes.impeach.selector || called == Disputes.reportUnavailable.selector
-                || called == Disputes.recordRepair.selector
+                || called == Disputes.recordRepair.selector || called == Disputes.setWatching.selector
         ) return _disputes;
         revert NoSuchFunction();
     }

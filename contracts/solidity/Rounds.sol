@@ -15,17 +15,20 @@ abstract contract Rounds is State {
     );
     event Committed(uint16 indexed round, uint32 node, bytes32 root);
     event RoundFinalised(uint16 indexed round, Outcome outcome, Entry[] entries);
-    event Finished();
     event Halted(string reason);
 
+    error OfficialsNotAccepted();
+    error AuditorsSignedOff();
     error CannotCommit();
+    error SkippedRoundUsesUpdates();
     error EntriesDifferFromCommitments();
     error NotTheAgreedKernel();
     error TooManyPairs();
     error EvidenceMustBeSealed();
     error NotInThisRound(uint32 node);
 
-    /// @notice Opens the next round. The scores of any void rounds must have been restored first.
+    /// @notice Opens the next round. The aggregator and most active nodes must have accepted today's officials, most
+    /// auditors must not have signed off, and the scores of any void rounds must have been restored.
     /// @param basis The block whose active nodes `selected` was drawn from.
     /// @param seeds Hashes of the round's sampling, screen and noise seeds.
     function openRound(uint16 round, uint64 basis, bytes32[3] calldata seeds, uint32[] calldata selected)
@@ -35,11 +38,13 @@ abstract contract Rounds is State {
     {
         _requirePhase(Phase.Between, round - 1);
         require(_bonds[msg.sender].posted, NotBonded());
+        require(_bonds[msg.sender].accepted == _appointments, OfficialsNotAccepted());
+        require(2 * _consentingNodes > _activeNodes, OfficialsNotAccepted());
+        require(_signedOff == 0 || _majority(~_signedOff, _appointments), AuditorsSignedOff());
         require(!_voidScoresRemain(), VoidScoresRemain());
-        uint48 time = uint48(block.timestamp);
-        uint48 deadline = time + _terms.roundSeconds;
-        _progress =
-            Progress(Phase.Open, round, uint24(selected.length), 0, _progress.epsilon, deadline, time, _appointments);
+        uint48 deadline = uint48(block.timestamp) + _terms.roundSeconds;
+        (_progress.phase, _progress.round, _progress.deadline) = (Phase.Open, round, deadline);
+        (_progress.selected, _progress.committed, _progress.appointment) = (uint24(selected.length), 0, _appointments);
         emit RoundOpened(round, modelHash(), deadline, basis, seeds, selected);
     }
 
@@ -68,6 +73,7 @@ abstract contract Rounds is State {
         require(outcome.epsilon >= _progress.epsilon && outcome.epsilon <= _terms.epsilon, BudgetSpent());
         bytes memory words = Entries.encoded(entries);
         uint8 period = _openPeriod();
+        if (outcome.kernel == Kernel.Skipped) _requireUnused(entries);
         uint256 answered = _enter(round, period, entries, signatures);
         require(answered >= _progress.selected || block.timestamp >= _progress.deadline, StillWaiting());
         _record(outcome, period, entries.length, words);
@@ -153,11 +159,15 @@ abstract contract Rounds is State {
         (uint16 round, uint40 time) = (outcome.round, uint40(block.timestamp));
         Round storage parent = _rounds[_tip()];
         bytes32 digest = keccak256(bytes.concat(abi.encode(parent.modelHash, outcome, 10 * 32, count), words));
-        uint16 trained = parent.trained + (outcome.kernel == Kernel.Skipped ? 0 : 1);
+        uint16 trained = parent.trained;
+        if (outcome.kernel != Kernel.Skipped) {
+            ++trained;
+            (_progress.lastTrained, _progress.lastActive) = (round, time);
+        }
         _line[++_depth] = round;
         _rounds[round] =
             Round(digest, outcome.modelHash, msg.sender, time, _depth, trained, _progress.appointment, period);
-        (_progress.phase, _progress.epsilon, _progress.lastActive) = (Phase.Between, outcome.epsilon, time);
+        (_progress.phase, _progress.epsilon, _progress.lastFinalised) = (Phase.Between, outcome.epsilon, round);
         bytes memory data = bytes.concat(abi.encode(outcome, 9 * 32, count), words);
         (bytes32 name, uint256 topic) = (RoundFinalised.selector, round);
         assembly ("memory-safe") {
@@ -181,9 +191,10 @@ abstract contract Rounds is State {
         }
     }
 
-    function _finish() private {
-        _progress.phase = Phase.Finished;
-        emit Finished();
+    function _requireUnused(Entry[] calldata entries) private pure {
+        for (uint256 i; i < entries.length; ++i) {
+            require(entries[i].part < Part.Excluded, SkippedRoundUsesUpdates());
+        }
     }
 
     function _requireInRound(uint32 node, uint16 round) private view {

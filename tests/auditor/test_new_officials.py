@@ -1,13 +1,16 @@
 """An official that the owner names reads nothing until the nodes accept it, and a replaced one reads nothing later."""
 
+from unittest.mock import patch
+
 import pytest
 
 from fedledger.auditor import verify
 from fedledger.auditor.verdict import NOT_ACCEPTED
+from fedledger.contracts import selection
 from fedledger.contracts.membership import accept_officials
 from fedledger.errors import Denied, Unreachable
 
-from support.chain import AUDITORS, NODES, OWNER, PUPPETS, SUCCESSOR
+from support.chain import AGGREGATOR, AUDITORS, NODES, OWNER, PUPPETS, SUCCESSOR
 from support.deployment import deployment
 
 CENTRAL = '[privacy]\nmode = "central"\nepsilon = 8.0'
@@ -29,6 +32,7 @@ def test_the_owner_reads_no_update_and_no_seed_by_seating_itself(tmp_path):
         live.train(1)
         live.federation.send(OWNER, "seatAuditor", 1, OWNER.address)
         accept(live, 0)
+        accept_officials(live.trail, AGGREGATOR)
         owner = live.client(OWNER)
         assert owner.read("rounds/00001/updates/0.update")
         for name in ("updates/1.update", "workings.json", "aggregate.safetensors"):
@@ -44,14 +48,26 @@ def test_the_owner_reads_no_update_and_no_seed_by_seating_itself(tmp_path):
         assert audit(live, OWNER).verified
 
 
+def test_the_owner_reads_nothing_by_naming_itself_the_aggregator(tmp_path):
+    with deployment(tmp_path, "nodes = 3\nrounds = 1") as live:
+        live.train()
+        live.federation.send(OWNER, "replaceAggregator", OWNER.address)
+        owner = live.client(OWNER)
+        for secret in (lambda: owner.read("rounds/00001/updates/0.update"), lambda: owner.seeds(1)):
+            with pytest.raises(Denied, match="accepted"):
+                secret()
+
+
 def test_a_node_sends_nothing_to_an_aggregator_that_it_has_not_accepted(tmp_path):
     with deployment(tmp_path, "nodes = 3\nrounds = 2") as live:
         live.federation.send(OWNER, "replaceAggregator", SUCCESSOR.address)
         live.start_aggregator(SUCCESSOR)
+        accept(live, 0, 1)
         live.federation.open_round(SUCCESSOR, 1, live.trail.block, ["0x" + "00" * 32] * 3, [0, 1, 2])
-        for site in live.sites:
-            site.step()
-        assert live.aggregator.inbox.answers(live.trail.open_round) == {}
+        with patch.object(selection, "require_drawn"):
+            for site in live.sites:
+                site.step()
+        assert list(live.aggregator.inbox.answers(live.trail.open_round)) == [0, 1]
 
 
 def test_a_new_auditor_replays_from_its_own_time_when_an_earlier_node_has_left(tmp_path):
@@ -60,6 +76,7 @@ def test_a_new_auditor_replays_from_its_own_time_when_an_earlier_node_has_left(t
         live.federation.send(NODES[2], "resign")
         live.federation.send(OWNER, "seatAuditor", 0, PUPPETS[0].address)
         accept(live, 0, 1)
+        accept_officials(live.trail, AGGREGATOR)
         new, old = live.watcher(PUPPETS[0]), live.watcher(AUDITORS[0])
         assert not new.step()
         live.train(sites=live.sites[:2])

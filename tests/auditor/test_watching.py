@@ -1,18 +1,20 @@
 """`audit watch` blames only what the aggregator signed. FEDLEDGER_ROUNDS sets the length of the run through proxies."""
 
 import os
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import pytest
 
 from fedledger.aggregator.screens.free_riding import FreeRiding
-from fedledger.auditor import verify
+from fedledger.auditor import verify, watching
 from fedledger.contracts import pruning
 from fedledger.contracts.federation import calldata
 from fedledger.lab.attacks.aggregators import OffByOne, corruption
+from fedledger.model import pack
 from fedledger.record import Measurement
+from fedledger.wire.client import AggregatorClient
 
-from support.chain import AGGREGATOR, AUDITORS
+from support.chain import AGGREGATOR, AUDITORS, STRANGER
 from support.deployment import deployment
 
 DAY = 24 * 3600
@@ -141,3 +143,63 @@ def test_scores_in_pruned_rounds_are_never_confirmed(tmp_path):
         assert live.trail.nodes[1].penalties[0].ballots == {}
         assert live.trail.approvals[AUDITORS[0].address] == 0
         assert verdict.unreplayed == [1, 2, 3, 4, 5]
+
+
+@pytest.mark.parametrize("trick", ["unusable address", "junk marker", "junk list", "replay raises"])
+def test_nothing_that_the_aggregator_serves_ends_the_watch(tmp_path, monkeypatch, trick):
+    with deployment(tmp_path, "nodes = 3\nrounds = 1") as live:
+        live.train()
+        if trick == "unusable address":
+            live.federation.send(AGGREGATOR, "announce", "ftp://127.0.0.1")
+        elif trick == "junk marker":
+            signature = live.federation.domain.statement(1, "pruned", b"junk").sign(AGGREGATOR)
+            marker = pack({"round": (1).to_bytes(2), "state": b"junk", "signature": signature})
+            live.folder.store.write("pruned.safetensors", marker)
+        elif trick == "junk list":
+            monkeypatch.setattr(AggregatorClient, "_json", lambda *_: 5)
+        else:
+            monkeypatch.setattr(FreeRiding, "measure", Mock(side_effect=TypeError("crafted findings")))
+        watcher = live.watcher()
+        assert not watcher.step()
+        live.wait(DAY * 0.6)
+        watcher.step()
+        assert (live.trail.tip, live.trail.bonded) == (0, True)
+
+
+def test_an_auditor_that_runs_out_of_memory_objects_to_nothing(tmp_path, monkeypatch):
+    with deployment(tmp_path, "nodes = 3\nrounds = 1") as live:
+        live.train()
+        monkeypatch.setattr(FreeRiding, "measure", Mock(side_effect=MemoryError))
+        watcher = live.watcher()
+        for _ in range(2):
+            assert not watcher.step()
+            live.wait(DAY * 0.4)
+        assert not watcher.step()
+        assert objections(live.trail) == []
+
+
+def test_moving_its_address_wins_the_aggregator_no_time(tmp_path):
+    with deployment(tmp_path, "nodes = 3\nrounds = 2") as live:
+        live.train()
+        watcher = live.watcher()
+        for turn in range(4):
+            live.http.statuses = {"rounds/00001" if turn == 0 else "rounds/00002": 404}
+            live.federation.send(AGGREGATOR, "announce", live.http.url + "/" * (turn % 2))
+            watcher.step()
+            live.wait(DAY * 0.2)
+        assert live.trail.tip == 1
+
+
+def test_an_auditor_whose_colleague_was_quicker_watches_on(tmp_path):
+    with deployment(tmp_path, "nodes = 3\nrounds = 2") as live:
+        corruption(OffByOne, 2)(live.aggregator)
+        live.train()
+        watcher, honest = live.watcher(), watching.object_to
+
+        def after_a_colleague(archive, key, fault):
+            honest(archive, STRANGER, fault)
+            return honest(archive, key, fault)
+
+        with patch.object(watching, "object_to", after_a_colleague):
+            assert not watcher.step()
+        assert live.trail.rounds[1].overturned_by == STRANGER.address

@@ -112,9 +112,7 @@ def test_an_overturn_undoes_penalties_and_strikes_and_the_run_goes_on_to_its_len
     impeach(consortium, 2, AUDITORS[1:2])
     consortium.wait(WINDOW)
     undo_void_rounds(consortium.trail, STRANGER)
-    consortium.send(OWNER, "replaceAggregator", SUCCESSOR.address)
-    consortium.send(SUCCESSOR, "postBond", value=BOND)
-    consortium.aggregator = SUCCESSOR
+    consortium.replace_aggregator(SUCCESSOR)
     consortium.round(IDLE.model_copy(update={"node": 2}))
     for _ in range(3):
         consortium.round()
@@ -140,21 +138,63 @@ def test_a_replaced_aggregator_still_answers_for_its_rounds(consortium):
     assert consortium.trail.bonds == {AGGREGATOR.address: "pool", SUCCESSOR.address: "staked"}
 
 
-def test_the_owners_new_auditors_overturn_only_rounds_of_their_time_and_take_no_bond(consortium):
+def test_the_owners_new_auditors_judge_no_earlier_round(consortium):
     consortium.round()
-    for seat, puppet in enumerate(PUPPETS):
-        consortium.send(OWNER, "seatAuditor", seat, puppet.address)
+    consortium.seat(PUPPETS)
+    impeach(consortium, 1, PUPPETS)
+    assert (consortium.trail.tip, consortium.trail.bonded) == (1, True)
+
+
+def test_no_round_opens_until_the_aggregator_and_most_nodes_accept_the_officials(consortium):
+    consortium.seat(PUPPETS[:1])
+    for accepting in (NODES[0], NODES[0], NODES[1], AGGREGATOR, NODES[2]):
+        with refused("OfficialsNotAccepted"):
+            consortium.open()
+        consortium.accept(accepting)
+    consortium.round()
+    consortium.seat(PUPPETS[1:2])
+    consortium.accept(*NODES[:4])
+    with refused("OfficialsNotAccepted"):
+        consortium.open()
+
+
+def test_auditors_slipped_in_before_the_bond_was_posted_cannot_take_it(consortium):
+    consortium.seat(PUPPETS)
+    consortium.replace_aggregator(SUCCESSOR, accepting=[])
+    consortium.seat(AUDITORS)
+    consortium.accept(SUCCESSOR, *NODES[:4])
     consortium.round()
     impeach(consortium, 1, PUPPETS)
-    assert consortium.trail.tip == 2
-    impeach(consortium, 2, PUPPETS[:2])
-    assert (consortium.trail.tip, consortium.trail.bonded) == (1, True)
+    assert consortium.trail.bonded
+
+
+def test_a_run_that_is_opened_again_waits_for_the_auditors_who_stopped_watching(network):
+    consortium = Consortium(network, rounds=1)
+    with refused("WrongPhase"):
+        consortium.send(AUDITORS[0], "setWatching", False)
+    consortium.round()
+    for auditor in AUDITORS[:2]:
+        consortium.send(auditor, "setWatching", False)
+    consortium.send(OWNER, "extend", 1)
+    with refused("AuditorsSignedOff"):
+        consortium.open()
+    consortium.send(AUDITORS[0], "setWatching", True)
+    consortium.round()
+    assert consortium.trail.signed_off == {AUDITORS[1].address}
+
+
+def test_the_bond_waits_for_a_void_round_that_can_still_be_impeached(consortium):
+    consortium.round()
+    for auditor in AUDITORS[:2]:
+        consortium.send(auditor, "reportUnavailable", 1)
+    consortium.send(AGGREGATOR, "finish")
+    with refused("StillWaiting"):
+        consortium.send(AGGREGATOR, "reclaimBond")
 
 
 def test_the_owner_cannot_shield_a_round_by_replacing_its_auditors(consortium):
     consortium.round()
-    for seat, puppet in enumerate(PUPPETS):
-        consortium.send(OWNER, "seatAuditor", seat, puppet.address)
+    consortium.seat(PUPPETS)
     impeach(consortium, 1)
     assert (consortium.trail.tip, consortium.trail.bonded) == (0, False)
 

@@ -162,8 +162,7 @@ def test_the_owners_new_auditors_take_no_stake_until_the_node_accepts_them(conso
             consortium.federation.vote(puppet, 1, 4, Ballot.FORFEIT)
 
     convict(consortium, IDLE)
-    for seat, puppet in enumerate(PUPPETS):
-        consortium.send(OWNER, "seatAuditor", seat, puppet.address)
+    consortium.seat(PUPPETS)
     vote_as_puppets()
     assert outcome(consortium) == ("suspended", "escrow")
     consortium.send(NODES[1], "acceptAuditors", consortium.trail.appointment)
@@ -267,8 +266,7 @@ def test_a_node_cannot_escape_its_last_strike_by_leaving_before_the_round_is_fin
 
 def test_a_replaced_auditor_still_protects_a_node_that_accepted_no_other(consortium):
     convict(consortium, IDLE)
-    for seat, puppet in enumerate(PUPPETS):
-        consortium.send(OWNER, "seatAuditor", seat, puppet.address)
+    consortium.seat(PUPPETS)
     vote(consortium, Ballot.REJECT, Ballot.REJECT)
     assert standing(consortium) == ("active", "staked")
     for puppet in PUPPETS:

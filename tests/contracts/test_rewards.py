@@ -7,7 +7,7 @@ from fedledger.contracts.federation import Reverted
 from fedledger.contracts.membership import undo_void_rounds
 from fedledger.contracts.values import Ballot, SealedEvidence, wei
 from fedledger.document import NO_HASH
-from fedledger.record import Abstentions, Evidence, Part
+from fedledger.record import Abstentions, Evidence, Kernel, Part
 from fedledger.record import Test as Kind
 
 from support.chain import (
@@ -78,15 +78,44 @@ def test_an_extension_under_new_officials_takes_nothing_that_was_earned_before(n
     consortium = Consortium(network, rounds=1)
     consortium.round()
     consortium.send(OWNER, "extend", 8, value=7)
-    for seat, puppet in enumerate(PUPPETS):
-        consortium.send(OWNER, "seatAuditor", seat, puppet.address)
-    consortium.send(OWNER, "replaceAggregator", SUCCESSOR.address)
-    consortium.send(SUCCESSOR, "postBond", value=BOND)
-    consortium.aggregator = SUCCESSOR
+    consortium.seat(PUPPETS)
+    consortium.replace_aggregator(SUCCESSOR)
     for _ in range(8):
         consortium.round(selected=[0])
     consortium.wait(WAIT)
     assert rewards(consortium) == [FUNDING // 4 + 7, *[FUNDING // 4] * 3]
+
+
+def test_new_officials_can_neither_dilute_nor_hold_up_what_was_earned_before_them(network):
+    consortium = Consortium(network, rounds=4)
+    for _ in range(3):
+        consortium.round()
+    approve(consortium)
+    for node in (1, 2, 3):
+        consortium.send(NODES[node], "resign")
+    consortium.seat(PUPPETS)
+    consortium.replace_aggregator(SUCCESSOR, accepting=NODES[:1])
+    consortium.wait(WINDOW)
+    consortium.open()
+    assert rewards(consortium, [1, 2, 3]) == [FUNDING * 3 // 16] * 3
+
+
+def test_skipped_rounds_earn_nothing_and_put_off_no_reward(consortium):
+    consortium.round()
+    consortium.wait(WAIT - 60)
+    consortium.kernel = Kernel.SKIPPED
+    number, answers = consortium.open([0])
+    with pytest.raises(Reverted, match="SkippedRoundUsesUpdates"):
+        consortium.finalise(number, answers)
+    consortium.finalise(number, answers, parts={0: Part.UNUSED})
+    consortium.wait(60)
+    assert rewards(consortium, [1]) == [FUNDING // 4]
+
+
+def test_no_round_is_trained_for_funding_that_the_owner_has_taken_back(consortium):
+    consortium.wait(WAIT)
+    assert payouts.collect(consortium.trail, OWNER) == FUNDING
+    assert consortium.trail.finished
 
 
 def test_an_extension_does_not_put_off_the_rewards_of_earlier_rounds(network):

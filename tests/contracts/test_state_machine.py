@@ -73,8 +73,7 @@ class Parties(RuleBasedStateMachine):
         self.answers, self.staked = [], [STAKE] * 5
         if cheat:
             self.govern(OWNER, "replace", 0, PUPPETS[0])
-            for node in HONEST_NODES:
-                self.act_as_node(node, "acceptAuditors")
+            self.all_who_will_accept_the_officials()
 
     def attempt(self, action, *arguments, **options):
         with suppress(Reverted):
@@ -128,6 +127,14 @@ class Parties(RuleBasedStateMachine):
         self.rounds(2, accused, Kind.EFFORT, Part.MISSING, only_its_own=True)
         if self.answers:
             self.show_a_receipt(data, ACCOMPLICE)
+
+    @rule()
+    def all_who_will_accept_the_officials(self):
+        consortium = self.consortium
+        for node in range(5):
+            self.act_as_node(node, "acceptAuditors")
+        if consortium.aggregator is CHEAT or self.most_auditors_are_honest():
+            consortium.accept(consortium.aggregator)
 
     @rule(resigning=ANY_NODE)
     def leave_a_round_open(self, resigning):

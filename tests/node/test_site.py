@@ -20,7 +20,7 @@ from fedledger.errors import BadInput, Failure, Stalled
 from fedledger.seeds import Secrets
 from fedledger.wire import patience
 
-from support.chain import AGGREGATOR, AUDITORS
+from support.chain import AGGREGATOR, AUDITORS, NODES, OWNER
 from support.deployment import deployment
 from support.projects import LINEAR
 
@@ -54,6 +54,17 @@ def test_nodes_refuse_a_round_that_did_not_draw_them_and_the_audit_faults_it(tmp
         assert live.trail.rounds[0].entries == []
         with pytest.raises(VerificationFailed, match="check selection"):
             audit(live)
+
+
+def test_an_admission_just_before_round_1_opens_does_not_change_its_draw(tmp_path):
+    with deployment(tmp_path, "nodes = 6\nnodes_per_round = 2\nrounds = 1", admitted=5) as live:
+        basis, terms = live.trail.block, live.config.terms
+        drawn = selection.draw(live.trail, terms, 1, basis, None)
+        beacon = live.trail.beacon(1, basis)
+        live.federation.admit(OWNER, [NODES[5].address])
+        live.federation.open_round(AGGREGATOR, 1, basis, [NO_HASH] * 3, drawn)
+        assert live.trail.beacon(1, basis) == beacon
+        selection.require_drawn(live.trail, terms, live.trail.rounds[0])
 
 
 def test_a_node_that_lost_its_folder_counts_every_round_that_selected_it(tmp_path):

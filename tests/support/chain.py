@@ -154,6 +154,21 @@ class Consortium:
         update = Update.quantise(LAYOUT, np.random.default_rng([round, node]).normal(size=LAYOUT.size))
         return Answer.sign(LAYOUT, Slot(self.federation.domain, round, node), update, signer or NODES[node])
 
+    def accept(self, *keys):
+        """These parties accept today's officials."""
+        for accepting in keys:
+            self.send(accepting, "acceptAuditors", self.trail.appointment)
+
+    def replace_aggregator(self, successor, accepting=NODES[:4]):
+        self.send(OWNER, "replaceAggregator", successor.address)
+        self.send(successor, "postBond", value=BOND)
+        self.aggregator = successor
+        self.accept(*accepting)
+
+    def seat(self, auditors):
+        for seat, auditor in enumerate(auditors):
+            self.send(OWNER, "seatAuditor", seat, auditor.address)
+
     def open(self, selected=None):
         """Gives the round's number, and each selected node's answer to it."""
         trail = self.trail

@@ -48,7 +48,7 @@ class Paused(Exception):
 class Deployment:
     """Every party dials the chain through the proxy `rpc`, and the aggregator through the proxy `http`."""
 
-    def __init__(self, held, folder, config, task):
+    def __init__(self, held, folder, config, task, admitted):
         self._held, self.path = held, folder
         self.config = Config.load(project(folder, config, *task))
         EmbeddedChain.create(folder / "chain", EVERYONE)
@@ -62,7 +62,7 @@ class Deployment:
             Connection(rpc), self.folder, OWNER, AGGREGATOR.address, [AUDITORS[0].address]
         )
         self._trail = Trail(self.federation)
-        count = self.config.terms.nodes
+        count = admitted or self.config.terms.nodes
         self.federation.admit(OWNER, [node.address for node in NODES[:count]])
         self.sites = [self.site(index) for index in range(count)]
         for site in self.sites:
@@ -126,6 +126,6 @@ class Deployment:
 
 
 @contextmanager
-def deployment(folder, config, *task):
+def deployment(folder, config, *task, admitted=None):
     with ExitStack() as held:
-        yield Deployment(held, folder, config, task or [TINY])
+        yield Deployment(held, folder, config, task or [TINY], admitted)

@@ -9,6 +9,7 @@ import {Place} from "../Types.sol";
 /// @notice The module through which rounds are approved or overturned, and through which an aggregator loses its bond.
 contract Disputes is State {
     event Approved(address indexed auditor, uint16 round);
+    event WatchingChanged(address indexed auditor, bool watching);
     event Impeached(uint16 indexed round, address auditor);
     event ReportedUnavailable(uint16 indexed round, address auditor);
     event ChallengeFailed(uint16 indexed round, address challenger);
@@ -26,6 +27,15 @@ contract Disputes is State {
         require(_stands(round), NoSuchRound());
         _approvedThrough[bit] = round;
         emit Approved(msg.sender, round);
+    }
+
+    /// @notice Says that an auditor stops watching a finished run, or watches again. A run that is opened again waits
+    /// for most of its auditors, so that no round passes unseen.
+    function setWatching(bool watching) external counted {
+        uint64 bit = _callingAuditor();
+        if (!watching) _requirePhase(Phase.Finished, _progress.round);
+        _signedOff = watching ? _signedOff & ~bit : _signedOff | bit;
+        emit WatchingChanged(msg.sender, watching);
     }
 
     /// @notice A true proof overturns the round and earns half the bond; a false one costs the deposit. The other
@@ -55,22 +65,21 @@ contract Disputes is State {
     }
 
     /// @notice An auditor's ballot that a round has a fault which no contract can recompute. Most of the auditors of
-    /// the round's time overturn it. Most of those that the aggregator has accepted give its bond to the nodes, and
-    /// may still do so once the round is void.
+    /// the round's time, whom the aggregator had accepted, overturn it and give the bond to the nodes. They may still
+    /// take the bond once the round is void.
     function impeach(uint16 round) external counted {
         _objections[round].faulty |= _callingAuditor();
         address accused = _rounds[round].aggregator;
         require(accused != address(0) && _inChallengeWindow(round), NotChallengeable());
         emit Impeached(round, msg.sender);
-        Bond storage bond = _bonds[accused];
-        if (round > bond.postedAfter && _majority(_objections[round].faulty, bond.accepted)) {
+        if (round > _bonds[accused].postedAfter && _majority(_objections[round].faulty, _rounds[round].appointment)) {
             _addToPool(round, _takeBond(accused));
         }
         _overturnIfMostObject(round);
     }
 
-    /// @notice An auditor's ballot that it could not get a round's files. It counts towards overturning the round but
-    /// not towards taking the bond, since the trouble may be the network's.
+    /// @notice An auditor's ballot that a round must not stand, though the aggregator may not be to blame, as when its
+    /// files do not arrive. It counts towards overturning the round, but not towards taking the bond.
     function reportUnavailable(uint16 round) external counted {
         _objections[round].unavailable |= _callingAuditor();
         require(_challengeable(round), NotChallengeable());
@@ -102,6 +111,7 @@ contract Disputes is State {
     function _overturn(uint16 round, address challenger) private {
         _depth = _rounds[round].depth - 1;
         (_progress.phase, _progress.lastActive) = (Phase.Between, uint48(block.timestamp));
+        _progress.lastTrained = _tip();
         emit Overturned(round, challenger);
     }
 }

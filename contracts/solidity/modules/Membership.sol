@@ -39,8 +39,13 @@ contract Membership is State {
     /// @param appointment The latest one that the caller has seen, so that the owner cannot slip in another.
     function acceptAuditors(uint16 appointment) external counted {
         require(appointment == _appointments, OfficialsHaveChanged());
-        if (msg.sender == _aggregator) _bonds[msg.sender].accepted = appointment;
-        else _holdings[_callingNode()].accepted = appointment;
+        if (msg.sender == _aggregator) {
+            _bonds[msg.sender].accepted = appointment;
+        } else {
+            uint32 node = _callingNode();
+            if (_members[node].status == Status.Active && _holdings[node].accepted != appointment) ++_consentingNodes;
+            _holdings[node].accepted = appointment;
+        }
         emit OfficialsAccepted(msg.sender, appointment);
     }
 
@@ -76,6 +81,7 @@ contract Membership is State {
 
     /// @notice Replaces the auditor in a seat, or fills the next new one.
     function seatAuditor(uint256 seat, address account) external onlyOwner counted {
+        _splitPeriod();
         _seatAuditor(seat, account);
     }
 
@@ -83,6 +89,7 @@ contract Membership is State {
     function replaceAggregator(address account) external onlyOwner counted {
         _bonds[_aggregator].retiredAt = uint48(block.timestamp);
         if (_progress.phase == Phase.Open) _progress.phase = Phase.Between;
+        _splitPeriod();
         _nameAggregator(account);
     }
 

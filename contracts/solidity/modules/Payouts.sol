@@ -44,7 +44,8 @@ contract Payouts is State {
         require(bond.posted, NotBonded());
         if (msg.sender == _aggregator) {
             bool over = _progress.phase == Phase.Finished || _waited(_progress.lastActive);
-            require(over && !_challengeable(_tip()), StillWaiting());
+            uint16 last = _progress.lastFinalised;
+            require(over && (last == 0 || !_inChallengeWindow(last)), StillWaiting());
         } else {
             require(block.timestamp >= uint256(bond.retiredAt) + _terms.challengeSeconds, StillWaiting());
         }
@@ -53,7 +54,8 @@ contract Payouts is State {
         emit BondMoved(msg.sender, Place.Outside);
     }
 
-    /// @notice Credits the owner with the funding of each period that has ended with no points earned.
+    /// @notice Credits the owner with the funding of each period that has ended with no points earned. If that
+    /// is the current one, the run is finished.
     function reclaimFunding() external onlyOwner counted {
         uint256 before = _credit[_owner];
         for (uint256 index; index < _periods.length; ++index) {
@@ -94,7 +96,7 @@ contract Payouts is State {
         _requirePhase(Phase.Finished, _progress.round);
         uint16 round = _tip();
         uint8 period = _rounds[round].period;
-        require(_terms.penalties && !_periods[period].closed, NothingToWithhold());
+        require(items.length > 0 && _terms.penalties && !_periods[period].closed, NothingToWithhold());
         require(!_voidScoresRemain(), VoidScoresRemain());
         bytes memory scores = new bytes(32 * items.length);
         for (uint256 i; i < items.length; ++i) {
@@ -103,6 +105,7 @@ contract Payouts is State {
             Trees.requireLeaf(_evidenceRoots[round], item.index, content, item.proof);
             require(_payWithheldAt[item.node] != round, NothingToWithhold());
             require(_members[item.node].status != Status.Banned, NothingToWithhold());
+            require(_holdings[item.node].accepted >= _rounds[round].appointment, NothingToWithhold());
             _payWithheldAt[item.node] = round;
             uint256 points = _pointsIn(item.node, period);
             Entries.saveScore(scores, i, item.node, _members[item.node].reputation, points);

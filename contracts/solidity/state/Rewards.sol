@@ -5,8 +5,9 @@ import {Math} from "@openzeppelin/contracts/utils/math/Math.sol";
 import {StoredMember} from "../Types.sol";
 import {Stakes} from "./Stakes.sol";
 
-/// @notice The reward pool. The run is cut into periods, a new one at each extension, and each period's money is
-/// shared by the points earned in it. So later rounds never dilute what earlier ones have earned.
+/// @notice The reward pool. The run is cut into periods, a new one at each extension and each change of officials,
+/// and each period's money is shared by the points earned in it. So nothing that the owner does later can dilute or
+/// hold up what earlier rounds have earned.
 /// @dev A period closes when it is first paid out, which fixes its points. Forfeits can reach it later, and are then
 /// shared in the same way, so that nobody's reward waits for another's case.
 abstract contract Rewards is Stakes {
@@ -18,6 +19,7 @@ abstract contract Rewards is Stakes {
         uint64 pointsWaiting;
         uint32 version;
         uint32 equalAmong;
+        uint16 trainedBefore;
         uint16 endDepth;
         bool closed;
         uint256 funding;
@@ -51,7 +53,21 @@ abstract contract Rewards is Stakes {
         require(count < MAX_PERIODS, TooManyPeriods());
         if (count > 0) _periods[count - 1].endDepth = _depth;
         Period storage period = _periods.push();
+        period.trainedBefore = _rounds[_tip()].trained;
         (period.funding, period.total, period.unpaid) = (funding, funding, funding);
+    }
+
+    /// @notice Ends the current period where it has points, and moves the funding of the rounds to come to a new one.
+    function _splitPeriod() internal {
+        Period storage period = _periods[_periods.length - 1];
+        if (period.closed || period.points == 0 || _progress.phase == Phase.Finished) return;
+        uint256 agreed = Math.saturatingSub(_terms.rounds, period.trainedBefore);
+        uint256 toCome = Math.min(agreed, Math.saturatingSub(_terms.rounds, _rounds[_tip()].trained));
+        uint256 moved = agreed == 0 ? 0 : period.funding * toCome / agreed;
+        period.funding -= moved;
+        period.total -= moved;
+        period.unpaid -= moved;
+        _startPeriod(moved);
     }
 
     /// @return The period in which points are earned now. A run that resumes after it was paid out starts a new one.
@@ -116,12 +132,16 @@ abstract contract Rewards is Stakes {
         Period storage period = _periods[index];
         if (period.closed || _voidScoresRemain()) return;
         bool latest = index == _periods.length - 1;
-        uint16 last = latest ? _tip() : _line[Math.min(period.endDepth, _depth)];
+        uint16 last = latest ? _progress.lastTrained : _line[Math.min(period.endDepth, _depth)];
         bool audited = (!latest || _progress.phase == Phase.Finished) && _approved(last);
         bool waited = _waited(latest ? _progress.lastActive : _rounds[last].finalisedAt);
         if (_challengeable(last) || !(audited || waited)) return;
         period.closed = true;
-        if (period.points == 0) _returnToOwner(period, period.funding);
+        if (period.points == 0) {
+            // Nodes must not go on to train for a reward that is gone.
+            if (latest && period.funding > 0 && _progress.phase != Phase.Finished) _finish();
+            _returnToOwner(period, period.funding);
+        }
         _shareAgain(period);
     }
 

@@ -18,6 +18,10 @@ abstract contract Roles {
     uint64 internal _changes;
     uint16 internal _appointments;
     uint32 internal _activeNodes;
+    /// @dev The active nodes that have accepted the latest appointment.
+    uint32 internal _consentingNodes;
+    /// @dev The auditors who stopped watching when the run finished, and have not started again.
+    uint64 internal _signedOff;
 
     Terms internal _terms;
     StoredMember[] internal _members;
@@ -34,7 +38,6 @@ abstract contract Roles {
     event AggregatorNamed(address indexed account);
     event AuditorNamed(address indexed account, uint256 seat);
     event NodeAdmitted(uint32 indexed node, address account);
-    event StatusChanged(uint32 indexed node, Status status);
 
     error OnlyOwner();
     error OnlyAggregator();
@@ -67,13 +70,6 @@ abstract contract Roles {
         _members.push(StoredMember(account, Status.Admitted, FULL_REPUTATION / 2, 0, 0, 0, 0));
         _nodeNumber[account] = node + 1;
         emit NodeAdmitted(node, account);
-    }
-
-    function _setStatus(uint32 node, Status status) internal {
-        if (_members[node].status == Status.Active) --_activeNodes;
-        if (status == Status.Active) ++_activeNodes;
-        _members[node].status = status;
-        emit StatusChanged(node, status);
     }
 
     function _nameAggregator(address account) internal {
@@ -127,6 +123,7 @@ abstract contract Roles {
 
     function _appoint(uint64 panel) private {
         _panels[++_appointments] = panel;
+        _consentingNodes = 0;
     }
 
     function _requireNoRole(address account) private view {

@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: Apache-2.0
 pragma solidity ^0.8.28;
 
-import {Place} from "../Types.sol";
+import {Place, Status} from "../Types.sol";
 import {Timeline} from "./Timeline.sol";
 
 /// @notice The nodes' stakes and the aggregators' bonds. Every stake is the agreed amount, and moves only through
@@ -17,7 +17,7 @@ abstract contract Stakes is Timeline {
         uint48 leftAt;
     }
 
-    /// @dev `postedAfter` is the last round that had been opened before it was posted.
+    /// @dev `accepted` is as for a node. `postedAfter` is the last round that had been opened before it was posted.
     struct Bond {
         bool posted;
         uint16 accepted;
@@ -32,10 +32,25 @@ abstract contract Stakes is Timeline {
     uint32 internal _nodesEverStaked;
     uint32 internal _nodesBanned;
 
+    event StatusChanged(uint32 indexed node, Status status);
     event StakeMoved(uint32 indexed node, Place place);
     event BondMoved(address indexed aggregator, Place place);
 
     error NotBonded();
+
+    function _setStatus(uint32 node, Status status) internal {
+        uint32 consenting = _holdings[node].accepted == _appointments ? 1 : 0;
+        if (_members[node].status == Status.Active) {
+            --_activeNodes;
+            _consentingNodes -= consenting;
+        }
+        if (status == Status.Active) {
+            ++_activeNodes;
+            _consentingNodes += consenting;
+        }
+        _members[node].status = status;
+        emit StatusChanged(node, status);
+    }
 
     function _moveStake(uint32 node, Place to) internal {
         Holding storage holding = _holdings[node];

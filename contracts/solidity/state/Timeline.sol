@@ -12,7 +12,9 @@ abstract contract Timeline is Roles {
         Finished
     }
 
-    /// @dev `appointment` is the latest one when the round was opened.
+    /// @dev `appointment` is the latest one when the round was opened. `lastActive` is the time of the last round
+    /// that was not skipped, overturn or extension, so that empty rounds put off no payment. No standing round after
+    /// `lastTrained` has earned points.
     struct Progress {
         Phase phase;
         uint16 round;
@@ -22,6 +24,8 @@ abstract contract Timeline is Roles {
         uint48 deadline;
         uint48 lastActive;
         uint16 appointment;
+        uint16 lastTrained;
+        uint16 lastFinalised;
     }
 
     /// @dev `depth` counts the standing rounds up to this one, and `trained` those of them that were not skipped.
@@ -47,8 +51,15 @@ abstract contract Timeline is Roles {
     /// @dev Only under central privacy.
     mapping(uint16 round => bytes32) internal _evidenceRoots;
 
+    event Finished();
+
     error WrongPhase(Phase phase, uint16 round);
     error StillWaiting();
+
+    function _finish() internal {
+        _progress.phase = Phase.Finished;
+        emit Finished();
+    }
 
     /// @return The last standing round, or 0.
     function _tip() internal view returns (uint16) {
