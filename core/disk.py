@@ -1,6 +1,7 @@
 """Writes that survive a crash whole or not at all."""
 
 import os
+import sys
 import tempfile
 from pathlib import Path
 
@@ -43,6 +44,9 @@ def _make_folder(folder: Path) -> None:
 
 
 def _sync(folder: Path) -> None:
+    # Windows cannot open a folder, so a rename there is as durable as its file system's journal makes it.
+    if sys.platform == "win32":
+        return
     handle = os.open(folder, os.O_RDONLY)
     try:
         os.fsync(handle)

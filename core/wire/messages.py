@@ -3,10 +3,12 @@
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
-from coincurve import PrivateKey, PublicKey
 from eth_account.messages import encode_typed_data
 from eth_account.signers.local import LocalAccount
+from eth_keys.backends import get_backend
 from eth_keys.constants import SECPK1_N
+from eth_keys.datatypes import PrivateKey, Signature
+from eth_keys.exceptions import BadSignature
 from eth_typing import ChecksumAddress
 from eth_utils.address import to_checksum_address
 from eth_utils.crypto import keccak
@@ -14,16 +16,18 @@ from eth_utils.crypto import keccak
 from fedledger.document import from_hex
 
 SIGNATURE_SIZE = 65
+# libsecp256k1 where coincurve is installed, and otherwise eth-keys' own, slower code.
+_BACKEND = get_backend()
 
 
 @dataclass(frozen=True)
 class Message:
-    """It goes straight to libsecp256k1, since eth-account's own steps around that take five times as long."""
+    """A digest to sign. It goes straight to eth-keys, since eth-account's own steps around that take far longer."""
 
     digest: bytes
 
     def sign(self, key: LocalAccount) -> bytes:
-        signature = _signing_key(key.key).sign_recoverable(self.digest, hasher=None)
+        signature = _signing_key(key.key).sign_msg_hash(self.digest).to_bytes()
         return signature[:64] + bytes([27 + signature[64]])
 
     def signer(self, signature: bytes) -> str | None:
@@ -33,12 +37,10 @@ class Message:
         if int.from_bytes(signature[32:64]) > SECPK1_N // 2:
             return None
         try:
-            found = PublicKey.from_signature_and_message(
-                signature[:64] + bytes([signature[64] - 27]), self.digest, None
-            )
-        except ValueError:
+            found = _BACKEND.ecdsa_recover(self.digest, Signature(signature[:64] + bytes([signature[64] - 27])))
+        except BadSignature:
             return None
-        return _address(found.format(compressed=False))
+        return _address(found.to_bytes())
 
 
 @dataclass(frozen=True)
@@ -85,12 +87,14 @@ class Domain:
 
 
 def address_for(private_key: bytes) -> ChecksumAddress:
-    return _address(PublicKey.from_valid_secret(private_key).format(compressed=False))
+    return _address(PrivateKey(private_key, _BACKEND).public_key.to_bytes())
 
 
-_signing_key = lru_cache(maxsize=1)(PrivateKey)
+@lru_cache(maxsize=1)
+def _signing_key(secret: bytes) -> PrivateKey:
+    return PrivateKey(secret, _BACKEND)
 
 
 @lru_cache(maxsize=4096)
 def _address(public_key: bytes) -> ChecksumAddress:
-    return to_checksum_address(keccak(public_key[1:])[-20:])
+    return to_checksum_address(keccak(public_key)[-20:])

@@ -27,7 +27,7 @@ class Cluster:
         try:
             import ray
         except ImportError:
-            raise BadInput("--ray needs Ray; run pip install 'fedledger[ray]'") from None
+            raise BadInput("--ray needs Ray; in fedledger's checkout, run pip install '.[ray]'") from None
         try:
             # Ray itself would go on trying for minutes.
             if self.address != "auto":

@@ -1,4 +1,8 @@
-"""Starts worker processes as forks of one that has imported torch, and has touched neither a GPU nor a thread."""
+"""Starts worker processes as forks of one that has imported torch, and has touched neither a GPU nor a thread.
+
+That is safe on Linux only. On macOS a fork may not use the system's frameworks, MPS among them, so there each worker
+is a new interpreter.
+"""
 
 import gc
 import importlib
@@ -14,7 +18,7 @@ from contextlib import suppress
 from multiprocessing.connection import Connection as Pipe
 from typing import Self
 
-from fedledger.errors import Failure
+from fedledger.errors import BadInput, Failure
 
 WORKER_ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",
@@ -24,6 +28,7 @@ WORKER_ENVIRONMENT = {
     "MALLOC_MMAP_THRESHOLD_": str(2**25),
     "MALLOC_TRIM_THRESHOLD_": str(2**28),
 }
+FORKS = sys.platform == "linux"
 _PRELOADED = ("fedledger.lab.federation.worker", "fedledger.lab.federation.follower")
 
 
@@ -54,6 +59,8 @@ class Nursery:
     """It starts at once, so that it imports torch while the caller does."""
 
     def __init__(self) -> None:
+        if os.name != "posix":
+            raise BadInput("`run` starts its workers in a way that Windows lacks; use WSL, Linux or macOS")
         self._start()
 
     def __enter__(self) -> Self:
@@ -87,17 +94,18 @@ class Nursery:
         self._requests, theirs = socket.socketpair()
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-c", f"from {__name__} import serve; serve({theirs.fileno()})"],
+                [sys.executable, "-P", "-c", f"from {__name__} import serve; serve({theirs.fileno()}, {FORKS})"],
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
                 env=os.environ | WORKER_ENVIRONMENT,
             )
 
 
-def serve(handle: int) -> None:
+def serve(handle: int, forks: bool) -> None:
+    """Starts a child for each request on this socket, until it closes."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     gc.disable()
-    for module in _PRELOADED:
+    for module in _PRELOADED if forks else ():
         importlib.import_module(module)
     gc.freeze()
     gc.enable()
@@ -105,14 +113,19 @@ def serve(handle: int) -> None:
     requests = socket.socket(fileno=handle)
     while (received := socket.recv_fds(requests, 4, 2))[0]:
         request, handles = requests.recv(int.from_bytes(received[0]), socket.MSG_WAITALL), received[1]
-        if not os.fork():
+        if not forks:
+            script = f"from {__name__} import live; live(*{[*handles, *json.loads(request)]!r})"
+            subprocess.Popen([sys.executable, "-P", "-c", script], pass_fds=handles)
+        elif not os.fork():
             requests.close()
-            _live(handles[0], handles[1], *json.loads(request))
+            live(handles[0], handles[1], *json.loads(request))
         for each in handles:
             os.close(each)
 
 
-def _live(pipe: int, lifeline: int, module: str, *arguments: str) -> None:
+def live(pipe: int, lifeline: int, module: str, *arguments: str) -> None:
+    """A child's whole life: it runs the module's `main`, and never returns."""
+
     def end_with_parent() -> None:
         with suppress(OSError):
             os.read(lifeline, 1)
@@ -123,7 +136,7 @@ def _live(pipe: int, lifeline: int, module: str, *arguments: str) -> None:
         os.write(lifeline, os.getpid().to_bytes(8))
         threading.Thread(target=end_with_parent, daemon=True).start()
         sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
-        sys.modules[module].main(Pipe(pipe), *arguments)
+        importlib.import_module(module).main(Pipe(pipe), *arguments)
     except (EOFError, ConnectionError):
         pass
     except BaseException:
