@@ -19,7 +19,7 @@ from fedledger.hiding import homomorphic
 from fedledger.layout import parameters_of
 from fedledger.learning import state
 from fedledger.learning.evaluation import Evaluator
-from fedledger.learning.suitability import require_fitting_data, require_trainable
+from fedledger.learning.suitability import require_fitting_data, require_fitting_loss, require_trainable
 from fedledger.learning.task import Task
 from fedledger.learning.validation import Validation, validation_hash
 from fedledger.model import encode_weights, model_hash
@@ -37,6 +37,7 @@ class Founding:
         require_trainable(task, model)
         require_fitting_data(task, weights | frozen)
         validated = defence.uses_validation and task.has("validation_dataset")
+        require_fitting_loss(task, weights | frozen, validated)
         defence.require_suited(layout, Validation(task, weights | frozen) if validated else None)
         if terms.aggregation.hiding == "homomorphic":
             homomorphic.library()

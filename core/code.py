@@ -19,13 +19,19 @@ from fedledger.sources import Sources
 
 @contextmanager
 def users_code(what: str) -> Iterator[None]:
-    """Marks an exception as the user's own, so that its traceback is shown."""
+    """Marks an exception as the user's own, so that its traceback is shown.
+
+    The code sees no command-line arguments, so `argparse` in it takes its defaults, alike for every party.
+    """
+    arguments, sys.argv = sys.argv, sys.argv[:1]
     try:
         yield
     except Failure:
         raise
     except (Exception, SystemExit) as error:
         raise TaskFault(f"{what} raised {type(error).__name__}: {error}") from error
+    finally:
+        sys.argv = arguments
 
 
 def load_module(path: Path, key: str = "task") -> ModuleType:
@@ -35,7 +41,7 @@ def load_module(path: Path, key: str = "task") -> ModuleType:
     """
     _require(path, key)
     import_guard().cover(Sources(path))
-    name = f"fedledger_user_{sha256(bytes(path))[2:14]}"
+    name = _module_name(path)
     module = ModuleType(name)
     module.__file__ = str(path)
     sys.modules[name] = module
@@ -44,6 +50,14 @@ def load_module(path: Path, key: str = "task") -> ModuleType:
         # Compiled from source every time: cached bytecode is not what the agreement hashes.
         exec(compile(path.read_bytes(), path, "exec"), module.__dict__)
     return module
+
+
+def _module_name(path: Path) -> str:
+    """The file's own name where that is free, so that a data loader's spawned worker can import its classes."""
+    holder = sys.modules.get(path.stem)
+    if path.stem.isidentifier() and (holder is None or getattr(holder, "__file__", None) == str(path)):
+        return path.stem
+    return f"fedledger_user_{sha256(bytes(path))[2:14]}"
 
 
 def code_hash(paths: Sequence[Path], protocol: int = PROTOCOL) -> str:

@@ -3,15 +3,16 @@
 import math
 import time
 import traceback
-from collections.abc import Iterator, Mapping
 from contextlib import nullcontext, suppress
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.modules.module import register_module_forward_pre_hook
+from torch.utils.data import DataLoader
 
 from fedledger.errors import TaskFault
+from fedledger.learning.batching import tensors_in
 from fedledger.learning.task import Task
 
 
@@ -42,12 +43,14 @@ def runs_a_batch(task: Task, dataset: Any, node: Any, model: nn.Module) -> bool:
 def harmful_batch(task: Task, dataset: Any, model: nn.Module, seconds: float = math.inf) -> range | None:
     """The examples of the first batch whose NaN or infinity reaches a gradient. A model may well mask such values."""
     size, deadline = task.terms.training.batch_size, time.monotonic() + seconds
+    if isinstance(dataset, DataLoader):
+        size = dataset.batch_size or 1
     # A train() of the user's own may take data that our loop cannot batch, and may end an endless stream itself.
     if task.has("train"):
         deadline = min(deadline, time.monotonic() + 60)
     with suppress(Exception) if task.has("train") else nullcontext():
-        for number, batch in enumerate(task.batches(dataset, size)):
-            finite = all(tensor.isfinite().all() for tensor in _tensors(batch))
+        for number, batch in enumerate(dataset if isinstance(dataset, DataLoader) else task.batches(dataset, size)):
+            finite = all(tensor.to_dense().isfinite().all() for tensor in tensors_in(batch))
             if not finite and not _gives_finite_gradients(task, model, batch):
                 return range(number * size, (number + 1) * size)
             if time.monotonic() > deadline:
@@ -63,11 +66,3 @@ def _gives_finite_gradients(task: Task, model: nn.Module, batch: Any) -> bool:
     except Exception:
         return False
     return all(gradient.to_dense().isfinite().all() for gradient in gradients)
-
-
-def _tensors(batch: Any) -> Iterator[Tensor]:
-    if isinstance(batch, Tensor):
-        yield batch if batch.layout == torch.strided else batch.to_dense()
-    elif isinstance(batch, Mapping | list | tuple):
-        for part in batch.values() if isinstance(batch, Mapping) else batch:
-            yield from _tensors(part)

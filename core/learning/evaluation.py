@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from itertools import islice
 from typing import Any
 
@@ -9,6 +10,8 @@ import torch
 from torch import nn
 
 from fedledger.layout import Array, Weights
+from fedledger.learning.batching import for_each, is_stream
+from fedledger.learning.losses import Kind
 from fedledger.learning.randomness import seed_everything
 from fedledger.learning.task import Task
 from fedledger.learning.threads import threads_for
@@ -23,8 +26,9 @@ class Evaluator:
         """`dataset` takes the test set's place."""
         self._task = task
         self._frozen = frozen
-        self._bench = Workbench(task, reorder=not task.has("evaluate"))
-        self._dataset = task.shared_dataset("test_dataset") if dataset is None else dataset
+        self._given = dataset is not None
+        self._dataset = dataset if self._given else task.shared_dataset("test_dataset")
+        self._bench = Workbench(task, reorder=not task.has("evaluate") and not is_stream(self._dataset))
 
     def metrics(self, weights: Weights) -> dict[str, float | None]:
         """A value that is not finite becomes None, which JSON can hold."""
@@ -36,25 +40,44 @@ class Evaluator:
             )
             return {str(name): float(value) if math.isfinite(value) else None for name, value in metrics.items()}
 
+    def _examples(self) -> Any:
+        """The data set. A stream is made again, since it may have been used up."""
+        again = is_stream(self._dataset) and not self._given
+        return self._task.shared_dataset("test_dataset") if again else self._dataset
+
     def _custom(self, model: nn.Module) -> dict[str, float]:
-        return dict(self._task.call("evaluate", model.eval(), self._dataset))
+        return dict(self._task.call("evaluate", model.eval(), self._examples()))
 
     def _default(self, model: nn.Module) -> dict[str, float]:
-        batches = self._task.batches(self._dataset, max(_BATCH, self._task.terms.training.batch_size))
-        return measure(self._task, model.eval(), batches, self._task.forward)
+        def in_batches_of(size: int) -> dict[str, float]:
+            batches = self._task.batches(self._examples(), size, no_single=True)
+            return measure(self._task, model.eval(), batches, self._task.forward)
+
+        # A model may take batches of one size only, or have no room for larger ones than it trains on.
+        if self._task.terms.training.batch_size < _BATCH:
+            with suppress(RuntimeError, ValueError, AssertionError, MemoryError):
+                return in_batches_of(_BATCH)
+        return in_batches_of(self._task.terms.training.batch_size)
 
 
 @torch.no_grad()
 def measure(task: Task, model: nn.Module, batches: Iterable[Any], forward: Callable[..., Any]) -> dict[str, float]:
+    """The mean loss and, for classes, the accuracy."""
     loss = examples = right = labelled = 0.0
-    for batch in batches:
+
+    def add(batch: Any) -> None:
+        nonlocal loss, examples, right, labelled
         outputs, targets = forward(model, batch)
         size = len(targets) if isinstance(targets, torch.Tensor) and targets.ndim else 1
         loss += float(task.loss(outputs, targets)) * size
         examples += size
-        if (predicted := _predictions(outputs, targets)) is not None:
+        binary = task.default_loss.kind is Kind.BINARY
+        predicted = (outputs > 0).reshape_as(targets) if binary else _predictions(outputs, targets)
+        if predicted is not None:
             right += int((predicted == targets).sum())
             labelled += int((targets >= 0).sum())
+
+    for_each(batches, add)
     metrics = {"loss": loss / examples} if examples else {}
     return metrics | ({"accuracy": right / labelled} if labelled else {})
 

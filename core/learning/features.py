@@ -45,4 +45,4 @@ def moments(task: Task, dataset: Any, shape: tuple[int, ...]) -> Moments:
 
 def write(model: nn.Module, features: Moments) -> None:
     for buffer, values in zip(feature_buffers(model) or (), (features.means, features.variances), strict=True):
-        buffer.copy_(torch.tensor(values, dtype=torch.float64).view(buffer.shape))
+        buffer.copy_(torch.tensor(values, dtype=torch.float64).to(buffer.dtype).view(buffer.shape))

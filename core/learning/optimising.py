@@ -9,6 +9,8 @@ import torch
 from torch import nn
 from torch.optim.sgd import sgd
 
+from fedledger.config import Training
+from fedledger.learning.batching import for_each
 from fedledger.learning.task import Task
 
 
@@ -38,17 +40,24 @@ class Sgd:
             self._speeds[place] = speed
 
 
+def rate_share(training: Training, round: int, rounds: int) -> float:
+    """The share of the learning rate that the schedule gives a round."""
+    done = (min(round, rounds) - 1) / rounds
+    return {"constant": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[training.schedule]
+
+
 class Stepper:
-    def __init__(self, task: Task, model: nn.Module, round: int) -> None:
-        training = task.terms.training
+    """Takes one round's steps on a model. `training` stands in for the agreed settings."""
+
+    def __init__(self, task: Task, model: nn.Module, round: int, training: Training | None = None) -> None:
+        training = training or task.terms.training
         trained: list[torch.Tensor] = [it for it in model.parameters() if it.requires_grad]
         self._optimizer = (
             task.call("optimizer", trained)
             if task.has("optimizer")
             else Sgd(trained, training.learning_rate, training.momentum)
         )
-        done = (min(round, task.terms.rounds) - 1) / task.terms.rounds
-        share = {"constant": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[training.schedule]
+        share = rate_share(training, round, task.terms.rounds)
         for group in self._optimizer.param_groups if share != 1 else ():
             group["lr"] *= share
         self._pull = training.proximal
@@ -73,13 +82,15 @@ def default_loop(
 ) -> None:
     """Trains for the agreed epochs. `before_step` gets each batch once its gradients are there."""
     training, optimizer = task.terms.training, Stepper(task, model, round)
-    batch_norm = any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in model.modules())
+
+    def step(batch: Any) -> None:
+        optimizer.zero_grad()
+        with torch.autocast(task.device.type, torch.bfloat16) if training.mixed_precision else nullcontext():
+            loss = task.loss(*task.forward(model, batch))
+        loss.backward()
+        before_step(batch)
+        optimizer.step()
+        after_step()
+
     for _ in range(training.epochs):
-        for batch in task.batches(dataset, training.batch_size, shuffle=True, no_single=batch_norm):
-            optimizer.zero_grad()
-            with torch.autocast(task.device.type, torch.bfloat16) if training.mixed_precision else nullcontext():
-                loss = task.loss(*task.forward(model, batch))
-            loss.backward()
-            before_step(batch)
-            optimizer.step()
-            after_step()
+        for_each(task.batches(dataset, training.batch_size, shuffle=True, no_single=True), step)

@@ -3,12 +3,11 @@
 Opacus's own secure mode needs a package that is tied to an old torch.
 """
 
-import math
 import secrets
 import warnings
 from collections.abc import Iterator, Sized
 from contextlib import contextmanager
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -18,14 +17,15 @@ from opacus.validators import ModuleValidator
 from torch import Tensor, nn
 from torch.utils.data import IterableDataset
 
+from fedledger.abstention import out_of_memory
 from fedledger.accounting import Allowance, least
 from fedledger.errors import BadInput
 from fedledger.learning.optimising import Stepper
+from fedledger.learning.private_settings import clip_norm, settings_for, steps_of
 from fedledger.learning.randomness import gaussian, seed_everything
 from fedledger.learning.task import Task
 from fedledger.stream import Stream
 
-DEFAULT_CLIP = 1.0
 # Per-example gradients are made for this many values at a time, which stay in the processor's cache.
 _VALUES_AT_ONCE = 3_000_000
 _PROBED = 5
@@ -69,21 +69,22 @@ def train_privately(
     """Trains for one turn, with the noise that keeps it within the allowance."""
     if isinstance(dataset, IterableDataset) or not isinstance(dataset, Sized):
         raise BadInput("task: local privacy samples records by index; return a Dataset with __len__ and __getitem__")
-    assert task.terms.privacy
-    training, clip = task.terms.training, task.terms.privacy.clip_norm or DEFAULT_CLIP
-    batch_size = min(training.batch_size, len(dataset))
-    rate, steps = batch_size / len(dataset), training.epochs * math.ceil(len(dataset) / batch_size)
+    settings, clip = settings_for(task, len(dataset), partial(noise_multiplier, allowance)), clip_norm(task)
+    batch_size, steps = settings.training.batch_size, steps_of(settings.training, len(dataset))
+    rate = batch_size / len(dataset)
     deviation, stream = clip * noise_multiplier(allowance, rate, steps), Stream()
     # Dropout masks go by place in the batch. Were they known, one record would shift the others' gradients.
     seed_everything(secrets.randbits(32))
     torch.manual_seed(secrets.randbits(63))
-    optimizer, gradients = Stepper(task, model, round), _Gradients(task, model, dataset)
+    optimizer, gradients = Stepper(task, model, round, settings.training), _Gradients(task, model, dataset)
+    shares = [settings.shares.get(name, 1.0) for name, it in model.named_parameters() if it.requires_grad]
     with gradients.ready():
         for _ in range(1 if one_step else steps):
             sums = gradients.clipped_sums(torch.from_numpy(stream.uniform(len(dataset)) < rate).nonzero()[:, 0], clip)
-            for parameter, total in zip(gradients.parameters, sums, strict=True):
+            for parameter, total, share in zip(gradients.parameters, sums, shares, strict=True):
                 noised = total.cpu() + deviation * gaussian(stream, total.numel()).view(total.shape)
-                parameter.grad = torch.empty_like(parameter).copy_(noised / batch_size)
+                # Narrowed on the CPU, since MPS has no float64.
+                parameter.grad = torch.empty_like(parameter).copy_((noised * share / batch_size).to(parameter.dtype))
             optimizer.step()
     gradients.forget()
 
@@ -105,28 +106,34 @@ class _Gradients:
         self._model = model
         self._dataset = dataset
         self.parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        self._hooked: _Hooked | None = None
+        self._in_place: list[nn.Module] = []
         self._at_once = 1
+        self._vectorised = False
         self._buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
 
     @contextmanager
     def ready(self) -> Iterator[None]:
+        """Puts Opacus's hooks on the model for as long as they are seen to work."""
         at_once = min(128, _VALUES_AT_ONCE // sum(parameter.numel() for parameter in self.parameters))
-        # A collate() may pad one record to another's length, which no probe is sure to meet.
-        if self._task.has("collate") or at_once < 2 or len(self._dataset) < _PROBED:
-            yield
-            return
-        self._hooked = _Hooked(self._model, loss_reduction="sum", strict=False)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Full backward hook")
-            self._at_once = at_once if self._independent() else 1
-            if self._at_once == 1:
-                self._hooked.disable_hooks()
-            yield
+            try:
+                # A collate() may pad one record to another's length, which no probe is sure to meet.
+                if not self._task.has("collate") and at_once > 1 and len(self._dataset) >= _PROBED:
+                    self._at_once = at_once
+                    if not self._independent():
+                        self._unhook()
+                # Not in the probe, since under vmap a loss may round a tiny gradient differently.
+                self._vectorised = True
+                yield
+            finally:
+                self._unhook()
 
     def clipped_sums(self, rows: Tensor, clip: float) -> list[Tensor]:
+        """For each parameter, the sum of these records' clipped gradients. One that is not finite counts as zero."""
         sums = [torch.zeros(it.shape, device=it.device) for it in self.parameters]
-        for group in rows.split(self._at_once) if len(rows) else ():
-            each = self._together(group) if self._at_once > 1 else self._alone(group)
+        for each in self._in_groups(rows):
             norms = torch.stack([torch.linalg.vector_norm(part, dim=1) for part in each]).norm(dim=0)
             if not (finite := norms.isfinite()).all():
                 each, norms = [part[finite] for part in each], norms[finite]
@@ -141,38 +148,82 @@ class _Gradients:
         for name, buffer in self._buffers.items():
             self._model.get_buffer(name).detach().copy_(buffer)
 
+    def _in_groups(self, rows: Tensor) -> Iterator[list[Tensor]]:
+        for group in rows.split(self._at_once) if len(rows) else ():
+            together = self._together(group) if self._hooked and len(group) > 1 else None
+            if together:
+                yield together
+                continue
+            if len(group) > 1:
+                self._unhook()
+            for row in group.split(1):
+                yield self._alone(row)
+
     def _independent(self) -> bool:
-        """In training mode, where a model may mix a batch, but with the dropout layers off."""
+        """Hooks the model, and tries it in training mode, where it may mix a batch, but with the dropout layers off."""
         dropouts = [it for it in self._model.modules() if isinstance(it, nn.modules.dropout._DropoutNd) and it.training]
         for module in dropouts:
             module.eval()
         rows = torch.randperm(len(self._dataset))[:_PROBED]
-        self._hooked.disable_hooks()
         alone = torch.cat([torch.cat(self._alone(row), 1) for row in rows.split(1)])
-        self._hooked.enable_hooks()
+        together = self._together(rows) if self._hook() else None
+        for module in dropouts:
+            module.train()
+        return bool(together and ((torch.cat(together, 1) - alone).norm(dim=1) <= 1e-4 * alone.norm(dim=1)).all())
+
+    def _hook(self) -> bool:
         try:
-            gaps = (torch.cat(self._together(rows), 1) - alone).norm(dim=1)
-            return bool((gaps <= 1e-4 * alone.norm(dim=1)).all())
-        except (RuntimeError, TypeError, ValueError, IndexError, AttributeError, KeyError):
+            self._hooked = _Hooked(self._model, loss_reduction="sum", strict=False)
+        except (NotImplementedError, RuntimeError, ValueError):
             return False
-        finally:
-            for module in dropouts:
-                module.train()
+        # A backward hook forbids changing its layer's output in place.
+        self._in_place = [it for it in self._model.modules() if getattr(it, "inplace", None) is True]
+        for module in self._in_place:
+            vars(module)["inplace"] = False
+        return True
+
+    def _unhook(self) -> None:
+        if self._hooked:
+            self._hooked.cleanup()
+        for module in self._in_place:
+            vars(module)["inplace"] = True
+        self._hooked, self._in_place, self._at_once = None, [], 1
 
     def _alone(self, row: Tensor) -> list[Tensor]:
-        loss = self._task.loss(*self._forward(row))
+        if self._hooked:
+            self._hooked.disable_hooks()
+        try:
+            loss = self._task.loss(*self._forward(row))
+        except (RuntimeError, ValueError, IndexError, BadInput) as error:
+            if out_of_memory(error):
+                raise
+            # A `squeeze` takes the batch's axis from one record, and leaves it on two copies of that record.
+            loss = self._task.loss(*self._forward(row.repeat(2)))
         slopes = torch.autograd.grad(loss, self.parameters, materialize_grads=True)
         return [slope.to_dense().float().reshape(1, -1) for slope in slopes]
 
-    def _together(self, rows: Tensor) -> list[Tensor]:
+    def _together(self, rows: Tensor) -> list[Tensor] | None:
+        """None if Opacus cannot take this model. A fault of the task's own shows again when records go alone."""
+        assert self._hooked
+        self._hooked.enable_hooks()
+        try:
+            self._hooked.zero_grad(set_to_none=True)
+            self._summed_loss(*self._forward(rows)).backward()
+            return [it.grad_sample.float().reshape(len(rows), it.numel()) for it in self.parameters]  # type: ignore[attr-defined]
+        except Exception:
+            return None
+
+    def _summed_loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
         """Each record's loss is its own, since a batch's mean may weigh one by the others."""
-        self._hooked.zero_grad(set_to_none=True)
-        (outputs, targets), task = self._forward(rows), self._task
-        if not task.has("loss") and outputs.ndim == 2:
-            (task.loss(outputs, targets, reduction="sum")).backward()
-        else:
-            torch.stack(list(map(task.loss, outputs.split(1), targets.split(1)))).sum().backward()
-        return [it.grad_sample.float().reshape(len(rows), it.numel()) for it in self.parameters]  # type: ignore[attr-defined]
+        if not self._task.has("loss") and outputs.ndim == 2:
+            return self._task.loss(outputs, targets, reduction="sum")
+        if self._vectorised:
+            try:
+                total: Tensor = torch.vmap(self._task.loss)(outputs[:, None], targets[:, None]).sum()
+                return total
+            except RuntimeError:
+                self._vectorised = False
+        return torch.stack(list(map(self._task.loss, outputs.split(1), targets.split(1)))).sum()
 
     def _forward(self, rows: Tensor) -> tuple[Any, Any]:
         self.forget()

@@ -1,6 +1,7 @@
 """Refuses a task that the agreed training, privacy or protections cannot serve."""
 
 from functools import partial
+from itertools import islice
 
 from torch import nn
 
@@ -12,6 +13,7 @@ from fedledger.learning.cleansing import cleanser_of
 from fedledger.learning.cleansing.cleanser import labelled
 from fedledger.learning.evaluation import error_rates
 from fedledger.learning.features import feature_buffers
+from fedledger.learning.losses import DefaultLoss
 from fedledger.learning.protections import protections_of
 from fedledger.learning.task import Task
 from fedledger.learning.workbench import on_model
@@ -21,9 +23,14 @@ def require_trainable(task: Task, model: nn.Module) -> None:
     for key in ("schedule", "proximal", "mixed_precision") if task.has("train") else ():
         if getattr(task.terms.training, key) != getattr(Training(), key):
             raise BadInput(f"training.{key}: it works inside our own loop; remove it, or train()")
-    telling = {"holdout()": task.has("holdout"), "feature_mean and feature_variance": feature_buffers(model)}
-    for name in (name for name, used in telling.items() if used and task.terms.guarded):
-        raise BadInput(f"task: under privacy or hiding, {name} would give a node's data away; remove that")
+    buffers = feature_buffers(model)
+    if buffers and task.terms.central:
+        raise BadInput("task: central privacy would add noise to feature_mean and feature_variance; use constants")
+    if buffers and task.terms.guarded and (buffers[0] == 0).all() and (buffers[1] == 1).all():
+        raise BadInput(
+            "task: under privacy or hiding, no node fills feature_mean and feature_variance, since that would give "
+            "its data away; have model() fill them with public figures, such as typical values and their spread"
+        )
     if (cleanser := cleanser_of(task.terms)) and cleanser.needs_validation and not task.has("validation_dataset"):
         raise BadInput("training.cleansing: this method learns from trusted examples; add validation_dataset()")
     if task.terms.kept_share < 1 and not task.has("validation_dataset"):
@@ -41,14 +48,40 @@ def require_trainable(task: Task, model: nn.Module) -> None:
         protection.check(model)
 
 
+def require_fitting_loss(task: Task, weights: Weights, screened: bool) -> None:
+    """Tries the default loss on a shared set, so that a task that needs its own is refused before round 1.
+
+    `screened` says whether the defence measures models on the validation set.
+    """
+    shared = task.shared_set_name
+    reported = task.has("test_dataset") and not task.has("evaluate")
+    if not shared or task.has("loss") or (task.has("train") and not screened and not reported):
+        return
+
+    def first_batch(model: nn.Module) -> None:
+        for batch in islice(task.batches(task.shared_dataset(shared), task.terms.training.batch_size), 1):
+            outputs, targets = task.forward(model.eval(), batch)
+            seen = DefaultLoss()
+            seen(outputs, targets)
+            task.loss(outputs, targets)
+            if seen.kind is not task.default_loss.kind:
+                raise BadInput(
+                    "task: local privacy may not choose a loss by the targets' values; add "
+                    f"`def loss(outputs, targets):` that returns torch.nn.functional.{seen.kind}(outputs, targets)"
+                )
+
+    with task.blamed(f"running the model on {shared}()"):
+        on_model(task, weights, first_batch)
+
+
 def require_fitting_data(task: Task, weights: Weights) -> None:
     """Of methods that work on the nodes' own data, as far as a shared set shows what that is like."""
     cleansing, review = task.terms.training.cleansing, task.terms.aggregation.review
-    shared = [name for name in ("validation_dataset", "test_dataset") if task.has(name)]
+    shared = task.shared_set_name
     if not shared or not (cleansing or review):
         return
-    dataset = task.shared_dataset(shared[0])
-    with task.blamed(f"reading {shared[0]}()"):
+    dataset = task.shared_dataset(shared)
+    with task.blamed(f"reading {shared}()"):
         if cleansing:
             labelled(task, dataset)
         if review and on_model(task, weights, partial(error_rates, task, dataset)) is None:

@@ -1,19 +1,22 @@
 """The user's `task.py`, with a default for each function that it leaves out."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
 
 from fedledger.code import code_hash, load_module, users_code
 from fedledger.config import Config
 from fedledger.errors import BadInput
+from fedledger.learning import batching
 from fedledger.learning.devices import chosen_device
+from fedledger.learning.losses import DefaultLoss, Kind
+from fedledger.learning.models import Unsharer, make_train_return_self
 from fedledger.learning.randomness import seed_everything, seed_for
+from fedledger.sources import Sources
 
 Examples = tuple[torch.Tensor, torch.Tensor]
 
@@ -21,6 +24,8 @@ _REQUIRED = {"model": "def model():", "dataset": "def dataset(node):"}
 
 
 class Task:
+    """Loads the task file, and calls its functions."""
+
     def __init__(self, config: Config) -> None:
         self.config = config
         self.terms = config.terms
@@ -32,6 +37,21 @@ class Task:
         for name, signature in _REQUIRED.items():
             if not self.has(name):
                 raise BadInput(f"task: {config.task} has no function {name}; add `{signature}`")
+        self._unsharer = Unsharer(self.module)
+        # Under local privacy, `require_fitting_loss` confirms on a shared set that float targets are probabilities.
+        assumed = Kind.CLASSES if self.shared_set_name else None
+        self.default_loss = DefaultLoss(blind=bool(self.terms.privacy) and not self.terms.central, assumed=assumed)
+
+    @property
+    def shared_set_name(self) -> str | None:
+        """The function that gives the validation set or, failing that, the test set."""
+        return next((name for name in ("validation_dataset", "test_dataset") if self.has(name)), None)
+
+    @cached_property
+    def reads_memory_order(self) -> bool:
+        """Whether its code names a call that would give other values channels-last, without failing."""
+        texts = [file.read_bytes() for file in Sources(self.config.task).followed]
+        return any(call in text for text in texts for call in (b"as_strided", b"data_ptr", b"storage("))
 
     def require_unedited(self) -> None:
         """Refuses to go on if the files that an agreement would hash are no longer those that were loaded."""
@@ -51,11 +71,15 @@ class Task:
             yield
 
     def model(self) -> nn.Module:
+        """A new model, with the same starting weights each time."""
         seed_everything(seed_for(self.terms.seed, "model"))
         model = self.call("model")
         if not isinstance(model, nn.Module):
             raise BadInput(f"task: model() returned {type(model).__name__}; return a torch.nn.Module")
-        return model
+        make_train_return_self(model)
+        # A train() of the user's own may reach a shared model through a global, such as an optimiser.
+        with self.blamed("copying the model that model() shares"):
+            return model if self.has("train") else self._unsharer.own(model)
 
     def shared_dataset(self, name: str) -> Any:
         """The validation or test set, or None if the task has none."""
@@ -66,39 +90,34 @@ class Task:
         if self.has("forward"):
             outputs, targets = self.module.forward(model, batch)
             return outputs, targets
+        if isinstance(batch, Mapping | torch.Tensor) or len(batch) != 2:
+            raise BadInput(
+                f"task: a batch is a {type(batch).__name__} of {len(batch)}, and not (input, target); add "
+                "`def forward(model, batch):`, which returns (outputs, targets)"
+            )
         inputs, targets = batch
         if isinstance(inputs, torch.Tensor) and inputs.is_floating_point():
             dtype = next(model.parameters()).dtype
             inputs = inputs.to(dtype) if dtype.is_floating_point else inputs
-        return model(inputs), targets
+        outputs = model(inputs)
+        # Hugging Face's models wrap their scores.
+        return outputs if self.has("loss") else getattr(outputs, "logits", outputs), targets
 
     def loss(self, outputs: Any, targets: Any, reduction: str = "mean") -> torch.Tensor:
-        """`reduction` is that of the default loss."""
+        """The task's own loss, or the default one with this `reduction`."""
         if self.has("loss"):
             loss: torch.Tensor = self.module.loss(outputs, targets)
             return loss
-        labels = targets if targets.is_floating_point() else targets.long()
-        return nn.functional.cross_entropy(outputs.float(), labels, reduction=reduction)
+        return self.default_loss(outputs, targets, reduction)
 
     def batches(self, dataset: Any, size: int, shuffle: bool = False, no_single: bool = False) -> Iterator[Any]:
-        """`no_single` joins a last batch of one example to the one before, since BatchNorm refuses it."""
+        """A data set's batches, on the device. `no_single` joins a last batch of one example to the one before."""
         collate = getattr(self.module, "collate", None)
-        if isinstance(dataset, IterableDataset):
-            return (self.to_device(batch) for batch in DataLoader(dataset, size, collate_fn=collate))
-        groups = list((torch.randperm(len(dataset)) if shuffle else torch.arange(len(dataset))).split(size))
-        if no_single and len(groups) > 1 and len(groups[-1]) == 1:
-            groups[-2:] = [torch.cat(groups[-2:])]
-        return self.batches_of(dataset, groups)
+        return map(self.to_device, batching.batches(dataset, size, collate, shuffle, no_single))
 
     def batches_of(self, dataset: Any, groups: list[torch.Tensor]) -> Iterator[Any]:
         """One batch for each group of indices."""
-        collate = getattr(self.module, "collate", None)
-        if collate is None and (gather := _gatherer(dataset)):
-            return (self.to_device(gather(group)) for group in groups if len(group))
-        loader = DataLoader(
-            dataset, batch_sampler=[group.tolist() for group in groups if len(group)], collate_fn=collate
-        )
-        return (self.to_device(batch) for batch in loader)
+        return map(self.to_device, batching.batches_of(dataset, groups, getattr(self.module, "collate", None)))
 
     def pairs(self, dataset: Any) -> Examples | None:
         """A whole data set as inputs and targets on the CPU, if each example is a float tensor and another."""
@@ -123,13 +142,3 @@ class Task:
         if isinstance(batch, list | tuple):
             return getattr(batch, "_make", type(batch))(map(self.to_device, batch))
         return batch
-
-
-def _gatherer(dataset: Any) -> Callable[[torch.Tensor], list[torch.Tensor]] | None:
-    """Takes a whole batch out of tensors at once, where torch's loader would stack it example by example."""
-    if type(dataset) is TensorDataset:
-        return lambda rows: [tensor.index_select(0, rows.to(tensor.device)) for tensor in dataset.tensors]
-    if type(dataset) is Subset and (inner := _gatherer(dataset.dataset)):
-        indices = torch.tensor(np.asarray(dataset.indices), dtype=torch.long)
-        return lambda rows: inner(indices[rows])
-    return None

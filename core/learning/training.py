@@ -17,6 +17,7 @@ from fedledger.accounting import Allowance
 from fedledger.errors import BadInput, TaskFault
 from fedledger.layout import Array, Layout, Weights
 from fedledger.learning import features, state
+from fedledger.learning.batching import is_stream
 from fedledger.learning.cleansing import cleanser_of
 from fedledger.learning.diagnosis import Interrupted, harmful_batch, raised_while_loading, runs_a_batch
 from fedledger.learning.evaluation import Evaluator, error_rates
@@ -83,6 +84,7 @@ class Trainer:
         self._allowance = Allowance.for_terms(task.terms)
         self._protections = protections_of(task.terms)
         self._bench = Workbench(task, reorder=not task.has("train"))
+        self._stream_bench = Workbench(task, reorder=False)
         self._cleanser = cleanser_of(task.terms)
         self._checked = False
         self._kept: dict[int, tuple[Node, Any]] = {}
@@ -95,7 +97,7 @@ class Trainer:
         `pooled` is the federation's features. Until there are any, a node normalises by its own.
         """
         task, layout, counted = self._task, self._layout, self._task.terms.aggregation.examples_cap
-        if not (layout.features or counted or task.has("holdout")):
+        if task.terms.guarded or not (layout.features or counted or task.has("holdout")):
             return self.train(index, data, round, weights), None
         node, dataset = self.dataset(index, data, round)
         _require_data(dataset)
@@ -103,7 +105,7 @@ class Trainer:
             own = features.moments(task, dataset, layout.features.shape) if layout.features and not pooled else None
             held = task.call("holdout", node) if task.has("holdout") else None
             notes = Notes(
-                examples=len(dataset) if counted else None,
+                examples=_count(dataset) if counted else None,
                 holdout=None if _empty(held) else Evaluator(task, self._frozen, held).metrics(weights),
                 features=own,
             )
@@ -113,6 +115,14 @@ class Trainer:
         self, index: int, data: Path | None, round: int, weights: Weights, moments: Moments | None = None
     ) -> Update:
         prepare = partial(features.write, features=moments) if moments else None
+        node, dataset = self.dataset(index, data, round)
+        try:
+            return self.fit(node, dataset, weights, prepare)
+        except NothingLearned as nothing:
+            if not is_stream(dataset) or nothing.cause not in (Cause.NO_DATA, Cause.NO_BATCH):
+                raise
+        # An earlier turn may have used the stream up.
+        self._kept.pop(index, None)
         return self.fit(*self.dataset(index, data, round), weights, prepare)
 
     def fit(
@@ -121,6 +131,7 @@ class Trainer:
         """Trains on a data set and returns the update, which is never empty. `prepare` sees the model first."""
         _require_data(dataset)
         given = weights | self._frozen
+        bench = self._stream_bench if is_stream(dataset) else self._bench
 
         def on_model(work: Callable[[nn.Module], Result]) -> Result:
             def prepared(model: nn.Module) -> Result:
@@ -128,13 +139,13 @@ class Trainer:
                     prepare(model)
                 return work(model)
 
-            return self._bench.run(given, prepared)
+            return bench.run(given, prepared)
 
         # On one thread, so that a node's bits do not depend on how many cores its machine has.
         with _reading_data(), self._task.blamed("training"), one_thread():
-            if self._trial and not self._task.has("train"):
+            if self._trial and not self._task.has("train") and not is_stream(dataset):
                 self._require_finite_data(on_model, dataset, _TRIAL_SECONDS)
-            change, steps = self._bench.run(given, partial(self._trained, node, dataset, given, prepare))
+            change, steps = bench.run(given, partial(self._trained, node, dataset, given, prepare))
             try:
                 update = Update.quantise(self._layout, change)
             except Diverged:
@@ -228,8 +239,8 @@ class Trainer:
             default_loop(self._task, lesson.model, lesson.dataset, node.round, protect, end_a_trial)
 
     def _may_interrupt(self, lesson: Lesson) -> bool:
-        if not self._trial:
-            return False
+        if not self._trial or is_stream(lesson.dataset):
+            return self._trial
         harmful = harmful_batch(self._task, lesson.dataset, lesson.model, _TRIAL_SECONDS)
         lesson.model.train()
         return harmful is None
@@ -254,6 +265,10 @@ class Trainer:
 
 def _empty(dataset: Any) -> bool:
     return dataset is None or (isinstance(dataset, Sized) and len(dataset) == 0)
+
+
+def _count(dataset: Any) -> int:
+    return len(dataset) if isinstance(dataset, Sized) else sum(1 for _ in dataset)
 
 
 def _require_data(dataset: Any) -> None:

@@ -7,6 +7,7 @@ from typing import TypeVar
 import torch
 from torch import nn
 
+from fedledger.abstention import out_of_memory
 from fedledger.layout import Weights
 from fedledger.learning.state import load
 from fedledger.learning.task import Task
@@ -19,8 +20,11 @@ _MEMBERS = ("_parameters", "_buffers", "_modules")
 
 
 class Workbench:
-    """Convolutions run about twice as fast channels-last. A model that calls `view` on their output fails in that
-    order, and nothing but running it shows so; the job then starts again in the plain order."""
+    """Runs jobs on a model, channels-last where it can, since convolutions are then about twice as fast.
+
+    Some code fails in that order, as `view` on a convolution's output does, and nothing but running it shows so.
+    The job then starts again in the plain order. Pass `reorder=False` for a job that cannot start again.
+    """
 
     def __init__(self, task: Task, reorder: bool = True) -> None:
         self._task = task
@@ -28,28 +32,35 @@ class Workbench:
         self._kept: tuple[nn.Module, list[object] | None] | None = None
 
     def run(self, weights: Weights, work: Callable[[nn.Module], Result]) -> Result:
+        """Does `work` on a model that holds these weights."""
         (model, traits), self._kept = self._kept or self._new(), None
         load(model, weights)
         modes = [(module, module.training) for module in model.modules()]
         try:
             result = work(model)
-        except RuntimeError:
-            if not (self._reorder and _convolves(model)):
+        except Exception as error:
+            if not self._reorders(model) or out_of_memory(error.__cause__ or error):
                 raise
-            result = Workbench(self._task, reorder=False).run(weights, work)
         else:
             if traits is not None and traits == _traits(model):
                 for module, training in modes:
                     vars(module)["training"] = training
                 model.zero_grad()
                 self._kept = model, traits
-        return result
+            return result
+        # Outside the handler, so that the first model's memory is free and its error is not shown with the second's.
+        del model, modes
+        return Workbench(self._task, reorder=False).run(weights, work)
 
     def _new(self) -> tuple[nn.Module, list[object] | None]:
         model = self._task.model().to(self._task.device)
-        if self._reorder and _convolves(model):
-            model.to(memory_format=torch.channels_last)
+        if self._reorders(model):
+            for weight in _convolution_weights(model):
+                weight.data = weight.data.to(memory_format=torch.channels_last)
         return model, _traits(model)
+
+    def _reorders(self, model: nn.Module) -> bool:
+        return self._reorder and bool(_convolution_weights(model)) and not self._task.reads_memory_order
 
 
 def on_model(task: Task, weights: Weights, work: Callable[[nn.Module], Result]) -> Result:
@@ -57,8 +68,10 @@ def on_model(task: Task, weights: Weights, work: Callable[[nn.Module], Result]) 
     return Workbench(task).run(weights, work)
 
 
-def _convolves(model: nn.Module) -> bool:
-    return any(isinstance(module, nn.Conv2d) for module in model.modules())
+def _convolution_weights(model: nn.Module) -> list[nn.Parameter]:
+    """Those that are stored as they are used, and not computed by a parametrisation."""
+    layers = [module for module in model.modules() if isinstance(module, nn.Conv2d | nn.ConvTranspose2d)]
+    return [weight for layer in layers for weight in layer.parameters(recurse=False) if weight.ndim == 4]
 
 
 def _traits(model: nn.Module) -> list[object] | None:

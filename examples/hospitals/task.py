@@ -13,6 +13,9 @@ from torch.utils.data import ConcatDataset, Subset, TensorDataset
 DATA = Path(__file__).with_name("data")
 HOSPITALS = ("cleveland", "hungarian", "switzerland", "va")
 FEATURES = ("age", "sex", "cp", "trestbps", "chol", "fbs", "restecg", "thalach", "exang", "oldpeak")
+# Round figures for adults, and the middle of each coded scale. They come from no site's records.
+TYPICAL = (55, 0.5, 2.5, 130, 230, 0.5, 1, 140, 0.5, 1)
+SPREAD = (10, 0.5, 1, 20, 50, 0.5, 1, 25, 0.5, 1)
 MISSING = ("", "?", "na", "n/a", "#n/a", "nan")
 
 
@@ -52,15 +55,18 @@ def number(cell: str, where: str) -> float:
 
 
 class Net(nn.Module):
-    """The federation fills the two buffers, so that every site scales its features alike."""
+    """The federation fills the two buffers, so that every site scales its features alike.
+
+    Under privacy or hiding it may not, and they keep the public figures.
+    """
 
     feature_mean: Tensor
     feature_variance: Tensor
 
     def __init__(self) -> None:
         super().__init__()
-        self.register_buffer("feature_mean", torch.zeros(len(FEATURES)))
-        self.register_buffer("feature_variance", torch.ones(len(FEATURES)))
+        self.register_buffer("feature_mean", torch.tensor(TYPICAL))
+        self.register_buffer("feature_variance", torch.tensor(SPREAD).square())
         self.layers = nn.Sequential(
             nn.Linear(len(FEATURES), 32), nn.ReLU(), nn.Linear(32, 32), nn.ReLU(), nn.Linear(32, 2)
         )
