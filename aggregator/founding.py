@@ -1,5 +1,6 @@
 """Founds a federation: the agreement, the starting model, the aggregator's folder and the contract."""
 
+import logging
 from collections.abc import Sequence
 
 from eth_account.signers.local import LocalAccount
@@ -19,12 +20,15 @@ from fedledger.hiding import homomorphic
 from fedledger.layout import parameters_of
 from fedledger.learning import state
 from fedledger.learning.evaluation import Evaluator
+from fedledger.learning.notices import privacy_notices
 from fedledger.learning.suitability import require_fitting_data, require_fitting_loss, require_trainable
 from fedledger.learning.task import Task
 from fedledger.learning.validation import Validation, validation_hash
 from fedledger.model import encode_weights, model_hash
 from fedledger.protocol import PROTOCOL
 from fedledger.seeds import Secrets
+
+log = logging.getLogger(__name__)
 
 
 class Founding:
@@ -60,6 +64,8 @@ class Founding:
             kernel=defence.kernel(terms),
             auditors_close_windows=auditors_close_windows,
         )
+        for notice in privacy_notices(task, self.agreement.mechanism):
+            log.warning("%s", notice)
         self._files[store.AGREEMENT] = self.agreement.encode()
         self._hashes = Hashes(
             agreement=sha256(self._files[store.AGREEMENT]),

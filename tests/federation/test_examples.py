@@ -7,10 +7,14 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from safetensors.numpy import load_file
 from sklearn.datasets import load_breast_cancer, load_digits
 
 from fedledger.config import Config
+from fedledger.learning import state
+from fedledger.learning.notices import privacy_notices
 from fedledger.learning.task import Task
+from fedledger.learning.training import Trainer
 
 from support.projects import ROOT, command, run_here
 
@@ -71,6 +75,19 @@ def test_an_example_trains_and_verifies(tmp_path, name, make):
             (run.folder / "store" / it).stat().st_size for it in ("rounds/00001/updates/0.update", "frozen.safetensors")
         ]
         assert sizes[0] < sizes[1] / 50
+
+
+def test_the_hospitals_run_under_local_privacy_and_report_nothing(tmp_path):
+    config = copied(tmp_path, "hospitals", patients)
+    sites, _, rest = config.read_text().replace("rounds = 30", "rounds = 2").partition("[training]")
+    config.write_text(sites + "[training]\nepochs = 1\n" + rest[rest.index("# [privacy]") :].replace("# ", ""))
+    run = run_here(config)
+    assert (run.verdict.verified, [row["missing"] for row in run.rounds]) == (True, [[], []])
+    task = Task(Config.load(config))
+    assert "holdout() is not called" in " ".join(privacy_notices(task, None))
+    assert load_file(run.folder / "model.safetensors")["feature_mean"].tolist() == list(task.module.TYPICAL)
+    layout, weights, frozen = state.split(task.model())
+    assert Trainer(task, layout, frozen).turn(0, task.config.data_of(0), 1, weights, None)[1] is None
 
 
 @pytest.mark.parametrize(

@@ -122,7 +122,7 @@ PRIVATE = '[privacy]\nmode = "central"\nepsilon = 8.0'
 @pytest.mark.parametrize(
     ("settings", "task", "words"),
     [
-        (PRIVATE, HOLDOUT, "holdout() would give"),
+        (PRIVATE, FEATURES, "would add noise to feature_mean"),
         ('hiding = "masking"', FEATURES, "feature_mean and"),
         (f"examples_cap = 5\n{PRIVATE}", "", "equal weights"),
         ("[training]\nproximal = 0.1", "def train(model, dataset, node): pass", "training.proximal"),
