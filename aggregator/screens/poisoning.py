@@ -20,7 +20,7 @@ from fedledger.layout import Array, moved
 from fedledger.record import ONE, Kernel, Measurement, Recipe, fixed
 
 if TYPE_CHECKING:
-    from fedledger.learning.losses import ValidationLoss
+    from fedledger.learning.validation_loss import ValidationLoss
 
 # The harm that a node may do, as a share of the loss of guessing.
 _LIMIT = 0.08
@@ -96,7 +96,7 @@ def _worths(view: RoundView, trusted: list[int]) -> Array | None:
     The other updates keep their weights, so an update that does nothing is worth nothing. Each difference is divided
     by the update's share of the mean, so that the limit holds for any number of nodes.
     """
-    from fedledger.learning.losses import ValidationLoss
+    from fedledger.learning.validation_loss import ValidationLoss
 
     updates, layout, share = view.updates, view.updates.layout, 1 / len(trusted)
     weights = [int(node in trusted) for node in updates.nodes]

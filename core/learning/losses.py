@@ -1,114 +1,112 @@
-"""The validation losses from which an update's harm is measured."""
+"""The loss of a task that has no `loss()`. It is chosen only where outputs and targets leave no doubt."""
 
-import copy
-import math
-from collections.abc import Callable
-from functools import lru_cache
+from enum import StrEnum
 from typing import Any
 
-import torch
 from torch import Tensor
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+from torch.nn import functional
 
-from fedledger.layout import Weights
-from fedledger.learning.validation import Validation
+from fedledger.errors import BadInput
 
-# Each batch's outputs and targets.
-Results = list[tuple[Any, Any]]
+# Steps of autograd's graph that change only a tensor's shape or type.
+_RESHAPES = ("View", "Squeeze", "Unsqueeze", "Select", "Reshape", "ToCopy")
 
 
-class ValidationLoss:
-    """The task's loss on the first few batches of the validation set, for a reference model and for models near it.
+class Kind(StrEnum):
+    """What the targets are. Each value names the loss in `torch.nn.functional` that fits them."""
 
-    A loss is infinite where the model fails.
+    CLASSES = "cross_entropy"
+    BINARY = "binary_cross_entropy_with_logits"
+    NUMBERS = "mse_loss"
+
+
+class DefaultLoss:
+    """Where shapes and types do not settle the kind, the first batch's values do, and each later batch must agree.
+
+    With `blind` no value is looked at, as local privacy needs: one record could otherwise change every other's loss.
+    `assumed` is then the kind of float targets that are shaped like the outputs.
     """
 
-    def __init__(self, validation: Validation, reference: Weights, batches: int) -> None:
-        self._validation = validation
-        self._batches = validation.batches[:batches]
-        self._absent = _absent_classes(validation, len(self._batches))
-        self._means: list[list[Tensor]] = []
-        # The loss of guessing is that of giving every example the reference's mean output.
-        self.reference, self.guessing = self._losses(reference, self._guessed)
+    def __init__(self, blind: bool = False, assumed: Kind | None = None) -> None:
+        self._blind = blind
+        self._assumed = assumed
+        self.kind: Kind | None = None
 
-    def of(self, weights: Weights) -> tuple[float, float]:
-        """A model's loss; and its loss once all of its outputs are shifted alike to have the reference's mean."""
-        return self._losses(weights, self._recentred)
+    def __call__(self, outputs: Any, targets: Any, reduction: str = "mean") -> Tensor:
+        _require_tensors(outputs, targets)
+        outputs = outputs.float()
+        if labelled := _class_scores_and_labels(outputs, targets):
+            scores, labels = labelled
+            if labels.is_floating_point() and (self._blind or not labels.equal(labels.round())):
+                raise _unclear(outputs, targets, "there is a score for each class, but the targets are floats")
+            self.kind = Kind.CLASSES
+            return functional.cross_entropy(scores, labels.long(), reduction=reduction)
+        if outputs.squeeze().shape != targets.squeeze().shape:
+            raise _unclear(outputs, targets, "their shapes do not match")
+        self.kind = self._elementwise_kind(outputs, targets)
+        loss: Tensor = getattr(functional, self.kind)(outputs, targets.reshape_as(outputs).float(), reduction=reduction)
+        return loss
 
-    def _guessed(self, batch: int, outputs: Any) -> Any:
-        means = [part.mean(0, keepdim=True) for part in tree_leaves(outputs) if _per_example(part)]
-        self._means[batch:] = [means]
-        return _mapped(outputs, means, lambda part, mean: mean.expand_as(part).contiguous())
-
-    def _recentred(self, batch: int, outputs: Any) -> Any:
-        return _mapped(outputs, self._means[batch], lambda part, mean: part - part.mean(0, keepdim=True) + mean)
-
-    def _losses(self, weights: Weights, alter: Callable[[int, Any], Any]) -> tuple[float, float]:
-        """The loss of a model's outputs, and that of the altered outputs. The first stands in if the second fails."""
-        validation = self._validation
-
-        @torch.no_grad()
-        def run() -> Results:
-            model = validation.holding(weights)
-            return [self._judged(*validation.forward(model, copy.deepcopy(batch))) for batch in self._batches]
-
-        results = validation.unless_model_fails(run)
-        if results is None:
-            return math.inf, math.inf
-        altered = self._mean_loss(lambda: [(alter(batch, it[0]), it[1]) for batch, it in enumerate(results)])
-        own = self._mean_loss(lambda: results)
-        return own, altered if math.isfinite(altered) else own
-
-    def _judged(self, outputs: Any, targets: Any) -> tuple[Any, Any]:
-        return outputs if self._absent is None else _without(outputs, self._absent), targets
-
-    def _mean_loss(self, results: Callable[[], Results]) -> float:
-        @torch.no_grad()
-        def measure() -> float:
-            total = examples = 0.0
-            for outputs, targets in results():
-                size = len(targets) if isinstance(targets, Tensor) and targets.ndim else 1
-                total += size * float(self._validation.loss(outputs, targets))
-                examples += size
-            return total / examples
-
-        loss = self._validation.unless_model_fails(measure)
-        return loss if loss is not None and math.isfinite(loss) else math.inf
+    def _elementwise_kind(self, outputs: Tensor, targets: Tensor) -> Kind:
+        may_be_classes = targets.is_floating_point() and targets.ndim > 1 and targets.shape[1] > 1
+        if self._blind:
+            if self._assumed and may_be_classes:
+                return self._assumed
+            raise _unclear(outputs, targets, "local privacy may not choose a loss by the targets' values")
+        if self.kind is Kind.NUMBERS or not targets.isfinite().all():
+            return self.kind or Kind.NUMBERS
+        kinds = []
+        if may_be_classes and (targets >= 0).all() and ((targets.float().sum(1) - 1).abs() < 0.02).all():
+            kinds.append(Kind.CLASSES)
+        if ((targets == 0) | (targets == 1)).all():
+            kinds.append(Kind.BINARY)
+        if targets.is_floating_point() and ((targets < 0) | (targets > 1)).any():
+            kinds.append(Kind.NUMBERS)
+        if not kinds or (self.kind and self.kind not in kinds):
+            raise _unclear(outputs, targets, "the targets could be classes, probabilities or numbers to predict")
+        kind = self.kind or kinds[0]
+        if kind is Kind.BINARY and _ends_in_sigmoid(outputs):
+            raise _unclear(outputs, targets, "the model ends in a sigmoid, which binary_cross_entropy would suit")
+        return kind
 
 
-def _per_example(part: object) -> bool:
-    return isinstance(part, Tensor) and part.is_floating_point() and part.ndim > 0
+def _class_scores_and_labels(outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor] | None:
+    """Both as cross-entropy takes them, if there is one target for each row of several scores."""
+    if outputs.ndim == 1 and targets.ndim == 0 and len(outputs) > 1:
+        return outputs, targets
+    for axis in (1, outputs.ndim - 1) if outputs.ndim > 1 else ():
+        before, after = outputs.shape[:axis], outputs.shape[axis + 1 :]
+        in_a_column = not targets.is_floating_point() and targets.shape == (*before, 1, *after)
+        if outputs.shape[axis] > 1 and (in_a_column or targets.shape == (*before, *after)):
+            return outputs.movedim(axis, 1), targets.reshape(*before, *after)
+    return None
 
 
-def _mapped(outputs: Any, means: list[Tensor], alter: Callable[[Tensor, Tensor], Tensor]) -> Any:
-    """The outputs, with each float tensor among them altered by its mean. A model's outputs may be nested."""
-    parts, structure = tree_flatten(outputs)
-    places = [place for place, part in enumerate(parts) if _per_example(part)]
-    for place, mean in zip(places, means, strict=True):
-        parts[place] = alter(parts[place], mean)
-    return tree_unflatten(parts, structure)
+def _ends_in_sigmoid(outputs: Tensor) -> bool:
+    step = outputs.grad_fn
+    while step is not None and step.name().startswith(_RESHAPES):
+        step = step.next_functions[0][0]
+    return step is not None and step.name().startswith("Sigmoid")
 
 
-@lru_cache(maxsize=2)
-@torch.no_grad()
-def _absent_classes(validation: Validation, batches: int) -> Tensor | None:
-    """Marks the classes that no validation example has, if they are few. A site that teaches one does no harm by it.
-
-    Where most are absent, as the words of a vocabulary are, that says only that the set is small.
-    """
-    model, labels = validation.holding(validation.start), []
-    for batch in validation.batches[:batches]:
-        with validation.task.blamed("running the model on validation_dataset()"):
-            outputs, targets = validation.forward(model, copy.deepcopy(batch))
-        if not (isinstance(outputs, Tensor) and isinstance(targets, Tensor)):
-            return None
-        if targets.is_floating_point() or outputs.ndim != 2 or outputs.shape[:1] != targets.shape:
-            return None
-        labels.append(targets.long())
-    absent = ~torch.isin(torch.arange(outputs.shape[1], device=targets.device), torch.cat(labels))
-    return absent if 0 < 2 * absent.sum() <= len(absent) else None
+def _require_tensors(outputs: Any, targets: Any) -> None:
+    if not isinstance(outputs, Tensor):
+        raise BadInput(
+            f"task: the model gives a {type(outputs).__name__}, and the default loss needs a tensor; add "
+            "`def forward(model, batch):`, which returns (outputs, targets), or `def loss(outputs, targets):`"
+        )
+    if isinstance(targets, list | tuple) and targets and isinstance(targets[0], str):
+        raise BadInput(
+            "task: the labels are strings; have dataset() give each label's place in one fixed list of classes, "
+            "which must be the same at every site"
+        )
+    if not isinstance(targets, Tensor):
+        raise BadInput(f"task: a batch's targets are a {type(targets).__name__}; add `def loss(outputs, targets):`")
 
 
-def _without(scores: Tensor, absent: Tensor) -> Tensor:
-    """Class scores in which the absent classes are never preferred."""
-    return torch.where(absent, scores[:, ~absent].amin(1, keepdim=True), scores)
+def _unclear(outputs: Tensor, targets: Tensor, reason: str) -> BadInput:
+    return BadInput(
+        f"task: no default loss fits outputs of shape {list(outputs.shape)} and {targets.dtype} targets of shape "
+        f"{list(targets.shape)}: {reason}; add `def loss(outputs, targets):` that returns, for example, "
+        f"one of torch.nn.functional's {', '.join(Kind)}"
+    )
