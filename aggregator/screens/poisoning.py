@@ -72,8 +72,8 @@ class Poisoning(Screen):
         length = oversized.length_of(node, measurement.figures)
         if length:
             return (
-                f"Its update is {length} and raises the validation loss by at least {harm}; check the units and scale "
-                "of the site's inputs and targets."
+                f"Its update is {length} and raises the validation loss by at least {harm}; check the site's labels, "
+                "and the units and scale of its inputs and targets."
             )
         return (
             f"Over its last rounds its updates raised the validation loss by {harm}; check the site's labels and the "

@@ -15,7 +15,7 @@ Result = TypeVar("Result")
 
 # What torch, or a model's own checks, raise on weights or inputs that the model was not made for.
 _MODEL_ERRORS = (RuntimeError, ValueError, LookupError, AssertionError, ArithmeticError)
-_MACHINE_ERRORS = (torch.OutOfMemoryError, torch.AcceleratorError, RecursionError)
+_MACHINE_ERRORS = (torch.OutOfMemoryError, torch.AcceleratorError, RecursionError, MemoryError, OSError)
 # torch reports most troubles of memory, drivers and kernel libraries as a plain RuntimeError.
 _MACHINE_WORDS = re.compile(
     r"memory|alloc|cuda (driver |runtime )?error|hip error|cudnn|cublas|cusolver|cufft|cusparse|nccl|miopen"
@@ -45,13 +45,20 @@ def unless_model_fails(work: Callable[[], Result], control: Callable[[], object]
     return None
 
 
-def _raise_if_machine(error: BaseException) -> None:
-    """The task's code may have wrapped the machine's error in one of its own."""
+def machine_trouble(error: BaseException) -> BaseException | None:
+    """The error, or the cause that the task's code wrapped in it, if that names a trouble of the machine."""
     cause: BaseException | None = error
     while cause:
-        if isinstance(cause, (*_MACHINE_ERRORS, MemoryError, OSError)) or _MACHINE_WORDS.search(str(cause)):
-            raise _trouble(cause) from error
+        if isinstance(cause, _MACHINE_ERRORS) or _MACHINE_WORDS.search(str(cause)):
+            return cause
         cause = cause.__cause__
+    return None
+
+
+def _raise_if_machine(error: BaseException) -> None:
+    trouble = machine_trouble(error)
+    if trouble:
+        raise _trouble(trouble) from error
 
 
 def _trouble(error: BaseException) -> Unreachable:

@@ -15,6 +15,7 @@ from torch.utils.data import Subset
 from fedledger.errors import BadInput
 from fedledger.layout import Array, Layout, Weights, parameters_of
 from fedledger.learning import state
+from fedledger.learning.batching import tensors_in
 from fedledger.learning.evaluation import measure
 from fedledger.learning.fingerprint import validation_hash as validation_hash
 from fedledger.learning.model_errors import Result, unless_model_fails
@@ -40,9 +41,8 @@ class Validation:
         self._guards = {work: PrecisionGuard() for work in ("forward", "loss", "training")}
         seed_everything(0)
         with task.blamed("reading validation_dataset()"):
-            self.batches = [
-                widened(batch) for batch in islice(task.batches(dataset, _BATCH, True), _EXAMPLES // _BATCH)
-            ]
+            batches = task.batches(dataset, _BATCH, shuffle=True, no_single=True)
+            self.batches = [widened(batch) for batch in islice(batches, _EXAMPLES // _BATCH)]
         if not self.batches:
             raise BadInput("task: validation_dataset() is empty; give it examples, or remove the function")
 
@@ -122,10 +122,16 @@ class Validation:
     @torch.no_grad()
     def measures(self, weights: Weights) -> dict[str, float]:
         """Loss and any accuracy. There are none if the model fails."""
-        found = self.unless_model_fails(
-            lambda: measure(self.task, self.holding(weights), copy.deepcopy(self.batches), self.forward)
-        )
-        return found or {}
+
+        def measure_all() -> dict[str, float]:
+            # One batch at a time, since `measure` would drop a last batch on which the machine fails.
+            model = self.holding(weights)
+            found = [measure(self.task, model, [copy.deepcopy(batch)], self.forward) for batch in self.batches]
+            sizes = [max((len(it) for it in tensors_in(batch) if it.ndim), default=1) for batch in self.batches]
+            names = [name for name in found[0] if all(name in it for it in found)]
+            return {name: float(np.average([it[name] for it in found], weights=sizes)) for name in names}
+
+        return self.unless_model_fails(measure_all) or {}
 
     def rehearse(self, layout: Layout, weights: Weights, dataset: Any, round: int, seed: int) -> Array:
         """The change to the parameters that the default local loop makes on some data."""

@@ -1,0 +1,78 @@
+"""Rounds of a real task through the real screens and rule, with no chain."""
+
+from dataclasses import replace
+
+from fedledger.aggregator.defence import Defence
+from fedledger.aggregator.founding import Founding
+from fedledger.aggregator.step import Attendance, Step
+from fedledger.aggregator.view import RoundView
+from fedledger.config import Config
+from fedledger.exact.step import next_model
+from fedledger.learning import state
+from fedledger.learning.task import Task
+from fedledger.learning.training import Trainer
+from fedledger.learning.validation import Validation
+from fedledger.update import Update, Updates
+
+from support.projects import project
+
+
+class Rounds:
+    """It is its own history. `scales` multiplies some nodes' updates."""
+
+    def __init__(self, folder, config, *task, scales=None):
+        self.task = Task(Config.load(project(folder, f"rounds = 30\nseed = 100\n{config}", *task)))
+        self.step = Step(Founding(self.task).agreement, Defence.of(self.task.terms, None))
+        self.layout, weights, frozen = state.split(state.starting_model(self.task))
+        self.validation = Validation(self.task, weights | frozen) if self.task.has("validation_dataset") else None
+        self.models, self.sent, self.state, self.measurements = [weights], {}, {}, []
+        self.left_out = {}
+        self._trainer, self._scales = Trainer(self.task, self.layout, frozen), scales or {}
+
+    def model(self, round):
+        return self.models[round]
+
+    def parent(self, round):
+        return round - 1
+
+    def turns(self, node):
+        return [round for round, sender in self.sent if sender == node]
+
+    def update(self, round, node):
+        return self.sent[round, node]
+
+    def view(self):
+        """Trains every node for the next round."""
+        round, updates = len(self.models), {}
+        for node in range(self.task.terms.nodes):
+            update = self._trainer.train(node, None, round, self.models[-1])
+            if node in self._scales:
+                update = Update.of_parameters(self.layout, self._scales[node] * update.parameters(self.layout))
+            updates[node] = self.sent[round, node] = update
+        stacked, policy = Updates.stack(self.layout, updates), self.step.agreement.policy
+        return RoundView(round, stacked, self, self.validation, policy, bytes([round]) * 32, bytes(32))
+
+    def play(self, rounds):
+        for _ in range(rounds):
+            view = self.view()
+            judgement = self.step.judge(view, self.state)
+            nodes = view.updates.nodes
+            attendance = Attendance(len(nodes), dict.fromkeys(nodes, b""), frozenset(nodes))
+            recipe = self.step.recipe(view.updates, attendance, judgement.measurements)
+            aggregate, _ = self.step.combined(view, attendance, recipe, b"", {})
+            self.models.append(next_model(view.model, aggregate))
+            self.measurements.append(judgement.measurements)
+            self.state = judgement.state
+            for node, weight in zip(nodes, recipe.weights, strict=True):
+                if not weight:
+                    self.left_out.setdefault(node, []).append(view.round)
+        return self
+
+    def reasons(self, screen):
+        """In the last round."""
+        return self.step.defence.screens[screen].reasons(self.measurements[-1][screen], self.step.agreement.policy)
+
+    def replay(self, view, judgement, **measurements):
+        """What an auditor finds, given a judgement with some of its measurements replaced."""
+        claimed = replace(judgement, measurements=judgement.measurements | measurements)
+        return self.step.judge(view, self.state, claimed).measurements
