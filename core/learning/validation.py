@@ -82,7 +82,7 @@ class Validation:
     def classes(self) -> int | None:
         """How many there are, if the outputs are class scores."""
         with self.task.blamed("running the model on validation_dataset()"), torch.no_grad():
-            outputs, targets = self.forward(self.holding(self.start), copy.deepcopy(self.batches[0]))
+            outputs, targets = self.forward(self._ready_model(), copy.deepcopy(self.batches[0]))
         if not all(isinstance(part, Tensor) and part.ndim for part in (outputs, targets)):
             return None
         scored = outputs.shape[:-1] == targets.shape and outputs.shape[-1] > 1 and not targets.is_floating_point()
