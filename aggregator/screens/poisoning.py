@@ -28,6 +28,8 @@ _LIMIT = 0.08
 _MEMORY = 0.75
 # The share that is not counted of any harm from shifting all outputs alike, as a site with another prevalence does.
 _FORGIVEN = 0.5
+# Among more nodes than this, the model loses little by going without one of them.
+_SMALL_FEDERATION = 10
 # The batches of the validation set that a round may run in all. Each update gets one at least.
 _BATCHES = 20
 
@@ -50,7 +52,8 @@ class Poisoning(Screen):
             return _unvalidated(view, lengths, "the task has no validation_dataset()")
         earlier = {node: float(view.state.get(f"{node}/worth", np.zeros(1))[0]) for node in nodes}
         ordinary = [node for node in nodes if node not in lengths]
-        trusted = [node for node in ordinary if not _harms(fixed(earlier[node]))] or ordinary
+        harmful = _harmful({node: fixed(worth) for node, worth in earlier.items()})
+        trusted = [node for node in ordinary if node not in harmful] or ordinary
         worths = _worths(view, trusted)
         if worths is None:
             return _unvalidated(view, lengths, "the round's mean has no finite validation loss other than zero")
@@ -62,13 +65,13 @@ class Poisoning(Screen):
         return Measurement(scores=scores, figures=oversized.figures(lengths))
 
     def weights(self, measurement: Measurement, policy: Policy) -> dict[int, int]:
-        harmful = [node for node, score in measurement.scores.items() if _harms(score)]
-        return dict.fromkeys([*harmful, *oversized.reasons(measurement.figures)], 0)
+        return dict.fromkeys([*_harmful(measurement.scores), *oversized.reasons(measurement.figures)], 0)
 
     def reason(self, node: int, measurement: Measurement, policy: Policy) -> str:
-        if not _harms(measurement.scores.get(node, 0)):
+        scores = measurement.scores
+        if node not in _harmful(scores):
             return oversized.reasons(measurement.figures)[node]
-        harm = f"{-measurement.scores[node] / ONE:.0%} of the loss of guessing, where the limit is {_LIMIT:.0%}"
+        harm = f"{-scores[node] / ONE:.1%} of the loss of guessing, where the limit is {_limit(scores) / ONE:.1%}"
         length = oversized.length_of(node, measurement.figures)
         if length:
             return (
@@ -81,8 +84,15 @@ class Poisoning(Screen):
         )
 
 
-def _harms(score: int) -> bool:
-    return score < -fixed(_LIMIT)
+def _limit(scores: dict[int, int]) -> int:
+    """The harm that a node may do. Among many nodes it is less by the median node's worth, but never below zero."""
+    usual_worth = max(0, median_low(scores.values())) if len(scores) > _SMALL_FEDERATION else 0
+    return max(0, fixed(_LIMIT) - usual_worth)
+
+
+def _harmful(scores: dict[int, int]) -> list[int]:
+    limit = _limit(scores)
+    return [node for node, score in scores.items() if score < -limit]
 
 
 def _unvalidated(view: RoundView, lengths: dict[int, float], cause: str) -> Measurement:

@@ -92,7 +92,7 @@ def test_flipped_labels_are_left_out_after_a_few_rounds(tmp_path, flippers, extr
     assert sorted(rounds.left_out) == flippers
     for node in flippers:
         assert rounds.left_out[node][-5:] == [8, 9, 10, 11, 12]
-        assert "where the limit is 8%; check the site's labels" in rounds.reasons("poisoning")[node]
+        assert "where the limit is 8.0%; check the site's labels" in rounds.reasons("poisoning")[node]
 
 
 @pytest.mark.parametrize("validation", [VALIDATION, ""], ids=["validated", "unvalidated"])
@@ -122,6 +122,12 @@ def test_two_sites_with_one_data_set_count_once_and_are_not_left_out(tmp_path):
     rounds = Rounds(tmp_path, config, DIGITS, shared).play(6)
     assert SCREENS["sybil"]().weights(rounds.measurements[-1]["sybil"], Policy()) == {0: 500, 1: 500}
     assert rounds.left_out == {}
+
+
+@pytest.mark.parametrize(("nodes", "left_out"), [(10, []), (11, [0])])
+def test_slight_harm_counts_only_among_many_nodes_that_all_help(nodes, left_out):
+    scores = dict.fromkeys(range(nodes), 150) | {0: -20, 1: 0}
+    assert list(SCREENS["poisoning"]().reasons(Measurement(scores=scores), Policy())) == left_out
 
 
 def test_a_net_with_a_hidden_layer_is_not_told_that_it_has_none(tmp_path):
