@@ -21,7 +21,12 @@ from fedledger.layout import parameters_of
 from fedledger.learning import state
 from fedledger.learning.evaluation import Evaluator
 from fedledger.learning.notices import privacy_notices
-from fedledger.learning.suitability import require_fitting_data, require_fitting_loss, require_trainable
+from fedledger.learning.suitability import (
+    require_fitting_data,
+    require_fitting_loss,
+    require_screenable,
+    require_trainable,
+)
 from fedledger.learning.task import Task
 from fedledger.learning.validation import Validation, validation_hash
 from fedledger.model import encode_weights, model_hash
@@ -41,6 +46,8 @@ class Founding:
         require_trainable(task, model)
         require_fitting_data(task, weights | frozen)
         validated = defence.uses_validation and task.has("validation_dataset")
+        if validated:
+            require_screenable(task, model)
         require_fitting_loss(task, weights | frozen, validated)
         defence.require_suited(layout, Validation(task, weights | frozen) if validated else None)
         if terms.aggregation.hiding == "homomorphic":

@@ -33,8 +33,13 @@ CASES = {
     "torch.compile": Case(
         "def model(): return torch.compile(nn.Sequential(nn.Linear(64, 16), nn.ReLU(), nn.Linear(16, 3)))", slow=True
     ),
-    "TorchScript": Case(
-        "def model(): return torch.jit.script(nn.Sequential(nn.Linear(64, 16), nn.ReLU(), nn.Linear(16, 3)))"
+    "TorchScript": Case("def model(): return torch.jit.script(nn.Linear(64, 3))", refusal="return the plain module"),
+    "TorchScript, no validation set": Case(
+        "del validation_dataset\ndef model(): return torch.jit.script(nn.Linear(64, 3))"
+    ),
+    "a fixed batch size": Case(
+        "def forward(model, batch): return model(batch[0].view(32, 64)), batch[1]",
+        refusal="take the size from the batch",
     ),
     "parametrisations": Case("""
 from torch.nn.utils.parametrizations import orthogonal, spectral_norm, weight_norm
@@ -113,7 +118,7 @@ class Net(nn.Sequential):
         return self[2](features.view(len(images), -1))
 def model(): return Net(nn.Conv2d(1, 2, 3), nn.Conv2d(2, 2, 3), nn.Linear(32, 3))
 """),
-    "a fixed batch size": Case("""
+    "a fixed batch size, no validation set": Case("""
 del validation_dataset
 def forward(model, batch): return model(batch[0].view(32, 64)), batch[1]
 """),

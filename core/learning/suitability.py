@@ -3,6 +3,7 @@
 from functools import partial
 from itertools import islice
 
+import torch
 from torch import nn
 
 from fedledger.accounting import Allowance
@@ -15,6 +16,7 @@ from fedledger.learning.evaluation import error_rates
 from fedledger.learning.features import feature_buffers
 from fedledger.learning.losses import DefaultLoss
 from fedledger.learning.protections import protections_of
+from fedledger.learning.state import weights_of
 from fedledger.learning.task import Task
 from fedledger.learning.workbench import on_model
 
@@ -46,6 +48,29 @@ def require_trainable(task: Task, model: nn.Module) -> None:
         if task.has("train") and protection.changes_gradients:
             raise BadInput(f"training.protections: {method.use} works inside our own loop; remove it, or train()")
         protection.check(model)
+
+
+def require_screenable(task: Task, model: nn.Module) -> None:
+    """Refuses a model that the screens could not run on the validation set."""
+    remedy = "or remove validation_dataset(), without which those screens abstain"
+    if isinstance(model, torch.jit.ScriptModule):
+        raise BadInput(f"task: screens cannot look inside a TorchScript model; return the plain module, {remedy}")
+
+    def runs(size: int, model: nn.Module) -> None:
+        for batch in islice(task.batches(task.shared_dataset("validation_dataset"), size), 1):
+            with torch.no_grad():
+                task.forward(model.eval(), batch)
+
+    size, weights = task.terms.training.batch_size, weights_of(model, copy=False)
+    with task.blamed("running the model on validation_dataset()"):
+        on_model(task, weights, partial(runs, size))
+        try:
+            on_model(task, weights, partial(runs, size + 1))
+        except (RuntimeError, ValueError, AssertionError) as error:
+            raise BadInput(
+                f"task: the model takes a batch of {size} and not one of {size + 1} ({error}), and screens use other "
+                f"sizes; take the size from the batch, {remedy}"
+            ) from None
 
 
 def require_fitting_loss(task: Task, weights: Weights, screened: bool) -> None:

@@ -22,6 +22,7 @@ from fedledger.learning.workbench import on_model
 from support.projects import ROOT, project
 
 SUITE = runpy.run_path(ROOT / "benchmarks/ordinary/tasks.py")
+pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
 QUICK = {name: case for name, case in SUITE["CASES"].items() if not case.slow}
 
 
