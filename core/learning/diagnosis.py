@@ -1,19 +1,23 @@
 """Finds out why a node's training failed or changed nothing."""
 
-import math
+import copy
 import time
 import traceback
-from contextlib import nullcontext, suppress
+from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.utils.data import DataLoader
 
 from fedledger.errors import TaskFault
 from fedledger.learning.batching import tensors_in
 from fedledger.learning.task import Task
+
+# A trial reads the data twice, each time for this long at most.
+TRIAL_SECONDS = 10
 
 
 class Interrupted(BaseException):
@@ -40,29 +44,53 @@ def runs_a_batch(task: Task, dataset: Any, node: Any, model: nn.Module) -> bool:
     return False
 
 
-def harmful_batch(task: Task, dataset: Any, model: nn.Module, seconds: float = math.inf) -> range | None:
-    """The examples of the first batch whose NaN or infinity reaches a gradient. A model may well mask such values."""
+def harmful_batch(task: Task, dataset: Any, model: nn.Module, presume: bool, seconds: float) -> range | None:
+    """The examples of the first batch whose NaN or infinity spoils a step. A model may well mask such values.
+
+    `presume` blames them also where the task's `forward` and `loss` cannot take the batch at all, as may be so beside
+    a `train` of the user's own. The search ends at an example that cannot be read, and after `seconds`.
+    """
     size, deadline = task.terms.training.batch_size, time.monotonic() + seconds
     if isinstance(dataset, DataLoader):
         size = dataset.batch_size or 1
-    # A train() of the user's own may take data that our loop cannot batch, and may end an endless stream itself.
-    if task.has("train"):
-        deadline = min(deadline, time.monotonic() + 60)
-    with suppress(Exception) if task.has("train") else nullcontext():
-        for number, batch in enumerate(dataset if isinstance(dataset, DataLoader) else task.batches(dataset, size)):
-            finite = all(tensor.to_dense().isfinite().all() for tensor in tensors_in(batch))
-            if not finite and not _gives_finite_gradients(task, model, batch):
+    with suppress(Exception):
+        batches = dataset if isinstance(dataset, DataLoader) else task.batches(dataset, size, no_single=True)
+        for number, batch in enumerate(batches):
+            if not _finite(tensors_in(batch)) and _harms(task, model, batch, presume):
                 return range(number * size, (number + 1) * size)
             if time.monotonic() > deadline:
                 break
     return None
 
 
-def _gives_finite_gradients(task: Task, model: nn.Module, batch: Any) -> bool:
-    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+def read_through(task: Task, dataset: Any) -> None:
+    """Reads every example, or as many as a short time allows, so that one that cannot be read raises."""
+    deadline = time.monotonic() + TRIAL_SECONDS
+    for _ in task.batches(dataset, task.terms.training.batch_size):
+        if time.monotonic() > deadline:
+            break
+
+
+def _harms(task: Task, model: nn.Module, batch: Any, presume: bool) -> bool:
+    """Whether a step is spoilt by the batch as it is, and not once those values are zeros."""
+    mended = copy.deepcopy(batch)
+    for tensor in tensors_in(mended):
+        tensor.nan_to_num_(0, 0, 0)
     try:
-        loss = task.loss(*task.forward(model.eval(), batch))
-        gradients = torch.autograd.grad(loss, parameters, materialize_grads=True)
+        if not _finite(_gradients(task, model, mended)):
+            return False
     except Exception:
-        return False
-    return all(gradient.to_dense().isfinite().all() for gradient in gradients)
+        return presume
+    try:
+        return not _finite(_gradients(task, model, batch))
+    except Exception:
+        return True
+
+
+def _gradients(task: Task, model: nn.Module, batch: Any) -> Iterable[Tensor]:
+    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    return torch.autograd.grad(task.loss(*task.forward(model.eval(), batch)), parameters, materialize_grads=True)
+
+
+def _finite(tensors: Iterable[Tensor]) -> bool:
+    return all(tensor.to_dense().isfinite().all() for tensor in tensors)

@@ -43,6 +43,9 @@ class DefaultLoss:
             return functional.cross_entropy(scores, labels.long(), reduction=reduction)
         if outputs.squeeze().shape != targets.squeeze().shape:
             raise _unclear(outputs, targets, "their shapes do not match")
+        if not self._blind and not targets.isfinite().all():
+            # No loss is then finite, and such targets must not settle the kind.
+            return (outputs * targets.reshape_as(outputs)).sum()
         self.kind = self._elementwise_kind(outputs, targets)
         loss: Tensor = getattr(functional, self.kind)(outputs, targets.reshape_as(outputs).float(), reduction=reduction)
         return loss
@@ -53,8 +56,8 @@ class DefaultLoss:
             if self._assumed and may_be_classes:
                 return self._assumed
             raise _unclear(outputs, targets, "local privacy may not choose a loss by the targets' values")
-        if self.kind is Kind.NUMBERS or not targets.isfinite().all():
-            return self.kind or Kind.NUMBERS
+        if self.kind is Kind.NUMBERS:
+            return self.kind
         kinds = []
         if may_be_classes and (targets >= 0).all() and ((targets.float().sum(1) - 1).abs() < 0.02).all():
             kinds.append(Kind.CLASSES)

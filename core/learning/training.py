@@ -1,7 +1,6 @@
 """One node's turn: from the round's weights to its update."""
 
 import copy
-import math
 from collections.abc import Callable, Iterator, Sized
 from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
@@ -12,14 +11,21 @@ import psutil
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from fedledger.abstention import Abstention, Cause, UnreadableData
+from fedledger.abstention import Abstention, Cause, UnreadableData, out_of_memory
 from fedledger.accounting import Allowance
-from fedledger.errors import BadInput, TaskFault
+from fedledger.errors import BadInput, Failure, TaskFault
 from fedledger.layout import Array, Layout, Weights
 from fedledger.learning import features, state
 from fedledger.learning.batching import is_stream
 from fedledger.learning.cleansing import cleanser_of
-from fedledger.learning.diagnosis import Interrupted, harmful_batch, raised_while_loading, runs_a_batch
+from fedledger.learning.diagnosis import (
+    TRIAL_SECONDS,
+    Interrupted,
+    harmful_batch,
+    raised_while_loading,
+    read_through,
+    runs_a_batch,
+)
 from fedledger.learning.evaluation import Evaluator, error_rates
 from fedledger.learning.optimising import default_loop
 from fedledger.learning.protections import protections_of
@@ -35,8 +41,8 @@ from fedledger.update import Diverged, Update
 
 # Past this share of the machine's memory in use, a data set is built again for each turn.
 _MEMORY_PERCENT = 60
-# A trial reads the data for this long at most.
-_TRIAL_SECONDS = 20
+# How long a node that has diverged looks for a NaN in its data.
+_DIAGNOSIS_SECONDS = 300
 
 
 class NothingLearned(Abstention):
@@ -141,16 +147,29 @@ class Trainer:
 
             return bench.run(given, prepared)
 
+        def require_finite_data(presume: bool, seconds: float) -> None:
+            # Local privacy skips such a record, and what a node says must not depend on it.
+            search = partial(harmful_batch, self._task, dataset, presume=presume, seconds=seconds)
+            rows = None if self._allowance else on_model(search)
+            if rows is not None:
+                raise Abstention(Cause.NON_FINITE_DATA, f"the first is among examples {rows[0]} to {rows[-1]}")
+
         # On one thread, so that a node's bits do not depend on how many cores its machine has.
         with _reading_data(), self._task.blamed("training"), one_thread():
-            if self._trial and not self._task.has("train") and not is_stream(dataset):
-                self._require_finite_data(on_model, dataset, _TRIAL_SECONDS)
-            change, steps = bench.run(given, partial(self._trained, node, dataset, given, prepare))
+            if self._trial and not (self._task.has("train") or self._allowance or is_stream(dataset)):
+                read_through(self._task, dataset)
+                require_finite_data(presume=False, seconds=TRIAL_SECONDS)
             try:
+                change, steps = bench.run(given, partial(self._trained, node, dataset, given, prepare))
                 update = Update.quantise(self._layout, change)
             except Diverged:
-                self._require_finite_data(on_model, dataset, math.inf)
+                require_finite_data(presume=True, seconds=_DIAGNOSIS_SECONDS)
                 raise Abstention(Cause.DIVERGED) from None
+            except (RuntimeError, ValueError, Failure) as error:
+                # Some losses and distributions raise on a NaN.
+                if not out_of_memory(error.__cause__ or error):
+                    require_finite_data(presume=False, seconds=TRIAL_SECONDS)
+                raise
             if update.values[: self._layout.parameter_size].any():
                 return update
             if steps:
@@ -241,17 +260,9 @@ class Trainer:
     def _may_interrupt(self, lesson: Lesson) -> bool:
         if not self._trial or is_stream(lesson.dataset):
             return self._trial
-        harmful = harmful_batch(self._task, lesson.dataset, lesson.model, _TRIAL_SECONDS)
+        harmful = harmful_batch(self._task, lesson.dataset, lesson.model, presume=True, seconds=TRIAL_SECONDS)
         lesson.model.train()
         return harmful is None
-
-    def _require_finite_data(self, on_model: Callable[..., range | None], dataset: Any, seconds: float) -> None:
-        """Local privacy skips such a record, and what a node says must not depend on it."""
-        if self._allowance:
-            return
-        rows = on_model(partial(harmful_batch, self._task, dataset, seconds=seconds))
-        if rows is not None:
-            raise Abstention(Cause.NON_FINITE_DATA, f"the first is among examples {rows[0]} to {rows[-1]}")
 
     def _change(self, lesson: Lesson, before: Weights) -> Array:
         after = state.weights_of(lesson.model, copy=False)

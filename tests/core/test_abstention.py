@@ -42,6 +42,8 @@ def fit(model, dataset, size=10, step=True, weight=1):
 OWN_LOOP = "def train(model, dataset, node): fit(model, dataset)\n"
 NAN = 'inputs[77, 2] = float("nan")\n'
 MASKS_NAN = "def forward(model, batch): return model(batch[0].nan_to_num()), batch[1]\n"
+CHECKS_ITS_INPUT = "def loss(scores, _): return torch.distributions.Categorical(logits=scores).entropy().mean()"
+REGRESSES = "labels = inputs[:, :2] + 2\n"
 BAD_RECORD = """
 class Files(TensorDataset):
     def __getitem__(self, row):
@@ -66,6 +68,9 @@ FAULTS = {
     "a NaN": (NAN, Cause.NON_FINITE_DATA, "examples 64 to 95"),
     "an infinity": ('inputs[3, 2] = float("inf")', Cause.NON_FINITE_DATA, "examples 0 to 31"),
     "a NaN in its own loop": (NAN + OWN_LOOP, Cause.NON_FINITE_DATA, "NaN"),
+    "a NaN on which the loss raises": (NAN + CHECKS_ITS_INPUT, Cause.NON_FINITE_DATA, "NaN"),
+    "a NaN target": (REGRESSES + 'labels[5] = float("nan")', Cause.NON_FINITE_DATA, "examples 0 to 31"),
+    "a bug beside a NaN": (NAN + "def loss(outputs, targets): raise ValueError('mine')", Cause.TASK_RAISED, "mine"),
     "no full batch": ("def train(model, dataset, node): fit(model, dataset, 128)", Cause.NO_BATCH, "is 100"),
     "a copy": ("def train(model, dataset, node): fit(copy.deepcopy(model), dataset)", Cause.NO_CHANGE, "in place"),
     "no step": ("def train(model, dataset, node): fit(model, dataset, step=False)", Cause.NO_CHANGE, "step"),

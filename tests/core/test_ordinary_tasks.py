@@ -79,6 +79,12 @@ def test_the_default_loss_never_changes_between_batches():
         loss(SCORES, SCORES)
 
 
+def test_a_nan_target_settles_no_loss():
+    loss = DefaultLoss()
+    assert loss(SCORES, FLAGS * torch.nan).isnan()
+    assert loss(SCORES, FLAGS) == functional.binary_cross_entropy_with_logits(SCORES, FLAGS)
+
+
 def test_a_model_that_reads_strides_keeps_the_plain_order(tmp_path):
     code = """
     def model(): return nn.Sequential(nn.Conv2d(1, 2, 1), nn.Conv2d(2, 2, 1))
