@@ -1,19 +1,23 @@
 """The round loop. It keeps nothing that it cannot read again from the chain and its folder."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import NoReturn
 
 from eth_account.signers.local import LocalAccount
 
 from fedledger import store
 from fedledger.aggregator import space
+from fedledger.aggregator.absence_log import AbsenceLog
 from fedledger.aggregator.abstentions import count_abstentions
 from fedledger.aggregator.accusing import report_conflicts, reveal_streaks, withhold_pay
 from fedledger.aggregator.board import Board
 from fedledger.aggregator.defence import Defence
+from fedledger.aggregator.halting import GaveUp, public_reason_for
 from fedledger.aggregator.hiding import Ask, Hiding
 from fedledger.aggregator.inbox import Inbox
+from fedledger.aggregator.reasons import Reasons
 from fedledger.aggregator.step import Attendance, Judgement, Step, restored
 from fedledger.aggregator.tensorboard import Scalars
 from fedledger.answer import hidden_updates, notes_of
@@ -38,7 +42,7 @@ from fedledger.model import encode_weights, model_hash, read_weights
 from fedledger.notebook import Notebook
 from fedledger.progress import Progress
 from fedledger.protocol import PROTOCOL, require_current
-from fedledger.record import Abstentions, Entry, Kernel, Part, Recipe, Reports, RoundRecord, Workings
+from fedledger.record import Abstentions, Entry, Part, Recipe, Reports, RoundRecord, Workings
 from fedledger.seeds import RoundSeeds, Secrets, derive
 from fedledger.wire.patience import Poller
 
@@ -60,6 +64,8 @@ class Aggregator:
     """Opens each round, combines its updates and records the result on chain."""
 
     scalars: Scalars | None = None
+    # An experiment expects absences, and turns this off.
+    logs_absences = True
 
     def __init__(self, task: Task, trail: Trail, folder: Folder, key: LocalAccount) -> None:
         if not trail.finished:
@@ -82,6 +88,8 @@ class Aggregator:
         self.folder = folder
         self._key = key
         self.step = Step(agreement, Defence.of(agreement.terms, task.config.path.parent))
+        self.reasons = Reasons(trail, self.archive)
+        self.absences = AbsenceLog(self.archive, self.reasons)
         self._evaluator = Evaluator(task, self.archive.frozen)
         used = self.step.defence.uses_validation and agreement.validation != NO_HASH
         self._validation = Validation(task, self.archive.model(0) | self.archive.frozen) if used else None
@@ -106,13 +114,16 @@ class Aggregator:
 
         `ask` carries the stages of hiding, if the parties do not fetch them from the board.
         """
-        trail, skipped = self.trail, 0
+        trail, unchanged = self.trail, 0
         if trail.federation.protocol < PROTOCOL and trail.finished:
             # Its files are still served to members and auditors.
             return
         require_current(trail.federation.protocol, "going on with it")
         if not trail.rounds:
             space.announce(self.archive.agreement, self.archive.frozen, self.folder)
+        if trail.halted and trail.open_round:
+            # Only a new round clears the reason by itself, and the nodes must answer this one.
+            self._announce_halt("")
         hiding = Hiding(self.archive, Notebook(self.folder.private / "stages"), ask or self.board.ask)
         while True:
             trail.refresh()
@@ -124,12 +135,13 @@ class Aggregator:
                 return
             if not trail.bonded:
                 lost = trail.bonds.get(trail.aggregator) is Place.POOL
-                cause = "a round was overturned and the bond is lost" if lost else "the bond has been withdrawn"
-                raise Failure(f"{cause}; starting again posts a new one")
-            if skipped >= MAX_SKIPPED:
+                cause = "the bond is lost for a faulty round" if lost else "the bond has been withdrawn"
+                raise GaveUp(f"{cause}; starting again posts a new one")
+            if unchanged >= MAX_SKIPPED:
                 self._halt(
-                    f"the last {skipped} rounds had no quorum or no usable update; mend the nodes that missed them "
-                    "or abstained, then start again to resume"
+                    f"the last {unchanged} rounds did not change the model, for they had no quorum or no usable "
+                    "update; mend the nodes' causes, then start again to resume",
+                    self.absences.summary(after=trail.tip - unchanged),
                 )
             seen = trail.block
             try:
@@ -143,7 +155,7 @@ class Aggregator:
                     self.await_answers(round)
                     seen = trail.block
                     if round is trail.open_round:
-                        skipped = skipped + 1 if self._finalise(round, hiding) is Kernel.SKIPPED else 0
+                        unchanged = 0 if self._finalise(round, hiding) else unchanged + 1
             except Reverted as refusal:
                 # A late commitment, an overturn or a reorganisation came between reading the chain and writing to it.
                 trail.refresh()
@@ -161,12 +173,31 @@ class Aggregator:
             trail.refresh()
         trail.refresh()
 
-    def _halt(self, reason: str) -> NoReturn:
-        """Stops, and puts the reason on chain for the nodes and the queries."""
+    @contextmanager
+    def announcing_failure(self) -> Iterator[None]:
+        """Puts a reason on chain for any error that ends the block and is no passing outage."""
+        try:
+            yield
+        except (Stalled, Unreachable):
+            raise
+        except Exception as error:
+            try:
+                self.trail.refresh()
+                if self.trail.aggregator == self._key.address and not self.trail.finished:
+                    self._announce_halt(public_reason_for(error))
+            except (Failure, OSError) as refusal:
+                log.warning("the nodes could not be told that the aggregator has stopped: %s", refusal)
+            raise
+
+    def _halt(self, reason: str, details: Sequence[str] = ()) -> NoReturn:
+        """Stops, and puts the reason on chain for the nodes and the queries. The details are for the operator alone."""
+        self._announce_halt(reason)
+        raise Stalled("\n  ".join([reason, *details]))
+
+    def _announce_halt(self, reason: str) -> None:
         if self.trail.halted != reason:
             self.trail.federation.send(self._key, "halt", reason)
             self.trail.refresh()
-        raise Stalled(reason)
 
     def _open(self) -> RoundTrail | None:
         trail, terms = self.trail, self.archive.agreement.terms
@@ -200,7 +231,8 @@ class Aggregator:
                 self._secrets = secrets
         return self._secrets.of_round(number, appointment)
 
-    def _finalise(self, round: RoundTrail, hiding: Hiding) -> Kernel:
+    def _finalise(self, round: RoundTrail, hiding: Hiding) -> bool:
+        """Computes and records a round. Returns whether it changed the model."""
         number, step, agreement = round.number, self.step, self.archive.agreement
         answers = self.inbox.close(round)
         updates = self.archive.updates(answers)
@@ -239,14 +271,16 @@ class Aggregator:
         )
         relayed = {node: answers[node].signature for node in answers.keys() - direct.keys()}
         self.trail.federation.finalise(self._key, outcome, entries, relayed, [] if private else evidence)
-        return recipe.kernel
+        if private and self.logs_absences:
+            self.absences.unpublished(number, answers.keys() - set(updates.nodes))
+        return outcome.model_hash != self.trail.model_hash(round.parent)
 
     def _epsilon(self, round: int, entries: list[Entry]) -> int:
         spent = self.archive.spent(round, {entry.node for entry in entries if entry.part is Part.INCLUDED})
         budget = self.trail.federation.terms.epsilon
         # This machine may round the budget's last millionth the other way than the owner's did.
         if spent > budget + 1:
-            raise Failure(f"round {round} would spend more than the privacy budget, so it is not published")
+            raise GaveUp(f"round {round} would spend more than the privacy budget, so it is not published")
         return min(spent, budget)
 
     def _write(
@@ -283,6 +317,7 @@ class Aggregator:
             aggregate_file=write(store.AGGREGATE, aggregate.encode()),
             workings_file=write(store.WORKINGS, workings.encode()),
             metrics=self._evaluator.metrics(weights),
+            starting_metrics={} if self.archive.parent(round) else self._evaluator.metrics(self.archive.model(0)),
             reports=reports,
             poll=poll,
         )
@@ -301,6 +336,8 @@ class Aggregator:
                 reveal_streaks(self.archive, self._key, self.step)
                 withhold_pay(self.archive, self._key, self.step)
         folder.write(folder.model, self.archive.model_file(trail.tip))
+        if self.logs_absences:
+            self.absences.catch_up()
         if self.scalars:
             self.scalars.write(self.archive)
         folder.remember(Deployment(address=trail.federation.address, head=trail.federation.connection.head()))

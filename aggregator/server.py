@@ -13,9 +13,11 @@ from starlette.responses import JSONResponse, PlainTextResponse, Response, Strea
 from starlette.routing import Route
 
 from fedledger import store
+from fedledger.absence import OwnReasons
 from fedledger.accounting import MICRO
 from fedledger.aggregator.gate import Gate
 from fedledger.aggregator.loop import Aggregator
+from fedledger.aggregator.reasons import Reasons
 from fedledger.aggregator.uploads import Uploads
 from fedledger.contracts import access
 from fedledger.contracts.folding import RoundTrail
@@ -43,6 +45,9 @@ class Server:
         self._board = aggregator.board
         self._trail = aggregator.trail
         self._gate = Gate(aggregator.trail, aggregator.folder.private / "nonces.sqlite")
+        # Under privacy or hiding a node is told nothing that the chain does not show.
+        guarded = aggregator.archive.agreement.terms.guarded
+        self._reasons = Reasons(aggregator.trail, None) if guarded else aggregator.reasons
         self._uploads = Uploads(aggregator.folder.staging)
         self._checking = asyncio.Semaphore(_ANSWERS_IN_MEMORY)
 
@@ -66,6 +71,7 @@ class Server:
             Route("/store/{name:path}", self._file),
             Route("/names", self._names),
             Route("/trigger", self._trigger),
+            Route("/reasons/{after:int}", self._own_reasons),
             Route("/rounds/{round:int}/seeds", self._seeds),
             Route("/rounds/{round:int}/state", self._state),
             Route("/rounds/{round:int}/answer", self._has_answer),
@@ -150,6 +156,11 @@ class Server:
     def _trigger(self, request: Request) -> Response:
         node = self._gate.node(request, in_good_standing=False)
         return Response(self._aggregator.archive.trigger(node.index), media_type="application/octet-stream")
+
+    def _own_reasons(self, request: Request) -> Response:
+        node = self._gate.node(request, in_good_standing=False)
+        own = OwnReasons(reasons=self._reasons.of_node(node, request.path_params["after"]))
+        return Response(own.encode(), media_type="application/json")
 
     def _has_answer(self, request: Request) -> Response:
         node, round = self._gate.node(request), self._trail.open_round

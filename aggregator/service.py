@@ -30,11 +30,14 @@ def serving(aggregator: Aggregator, key: LocalAccount, listener: Listener, publi
 
 
 def run_rounds(aggregator: Aggregator, progress: Progress) -> None:
+    """Runs the rounds, and waits out any outage. Whatever else stops it is announced on chain."""
+
     def attempt() -> None:
         _await_nodes(aggregator, progress)
         aggregator.run(aggregator.await_answers, progress)
 
-    patiently(attempt)
+    with aggregator.announcing_failure():
+        patiently(attempt)
 
 
 def await_overturn(aggregator: Aggregator) -> None:

@@ -13,7 +13,7 @@ class Scalars:
         try:
             from tensorboard.summary import Writer
         except ImportError:
-            raise BadInput("--tensorboard needs TensorBoard; run pip install 'fedledger[tensorboard]'") from None
+            raise BadInput("--tensorboard needs TensorBoard; run pip install tensorboard") from None
         self._open = lambda: Writer(str(folder))
         self._writer: Writer | None = None
         self._written = 0

@@ -1,11 +1,13 @@
 """Answers about rounds, nodes and models, as plain rows. They read the trail, and verify nothing."""
 
 import logging
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
+from fedledger.absence import Absence, grouped
 from fedledger.accounting import MICRO
-from fedledger.auditor.explaining import explain
+from fedledger.aggregator.reasons import Reasons
+from fedledger.auditor.explaining import Explainer
 from fedledger.auditor.target import Target
 from fedledger.contracts.archive import Archive
 from fedledger.contracts.connection import NotIndexed
@@ -15,6 +17,7 @@ from fedledger.contracts.values import FULL_REPUTATION, Member, Place
 from fedledger.document import to_hex
 from fedledger.errors import BadInput, Denied, Failure, Malformed
 from fedledger.model import model_hash, read_weights, same_bits
+from fedledger.protocol import PROTOCOL
 from fedledger.record import ONE, Kernel, Part
 from fedledger.rows import Row
 
@@ -27,11 +30,14 @@ class Queries:
     def __init__(self, target: Target, trail: Trail | None = None) -> None:
         self.target = target
         self.trail = trail or target.trail()
+        self.explainer = Explainer(target, self.trail)
 
     def rounds(self) -> list[Row]:
+        """A row for each finalised round, void ones too."""
         return [self._round(round) for round in self.trail.rounds if round.outcome]
 
     def round(self, number: int) -> Row:
+        """One round in full."""
         trail = self.trail
         round = trail.finalised(number)
         assert round.outcome
@@ -49,6 +55,8 @@ class Queries:
                 {"test": str(it.test), "nodes": list(it.accused), "score": it.score / ONE} for it in round.evidence
             ],
             "transactions": list(round.transactions),
+            "overturned_in": round.overturned_in,
+            "reasons": {node: str(reason) for node, reason in self.reasons.of_round(round).items()},
         }
         if self.archive and not round.void:
             record = self.archive.record(number)
@@ -60,13 +68,14 @@ class Queries:
         return row
 
     def nodes(self) -> list[Row]:
+        """A row for each node."""
         return [self._node(node, member) for node, member in zip(self.trail.nodes, self._members, strict=True)]
 
     def node(self, name: str) -> Row:
-        """Takes an index, an address or a site's name."""
+        """One node in full. Takes an index, an address or a site's name."""
         trail = self.trail
         found = [node for node in trail.nodes if name.lower() in (str(node.index), node.address.lower())]
-        found += [node for node in trail.nodes if self._name(node) == name and node not in found]
+        found += [node for node in trail.nodes if self.name(node) == name and node not in found]
         if not found:
             raise BadInput(
                 f"there is no node {name!r}; give an index under {len(trail.nodes)}, an address or a site's name"
@@ -89,9 +98,33 @@ class Queries:
                 if node.index in it.accused
             ],
             "appeals": [it.appeal for it in node.penalties if it.appeal is not None],
-            "explanation": explain(trail, node),
+            "explanation": [line for case in self.explainer.cases(node) for line in case.lines()],
             "withdrawn": node.withdrawn_stake + node.withdrawn_reward,
+            "absences": [str(absence) for absence in self.absences(node)],
         }
+
+    def absences(self, node: NodeTrail) -> list[Absence]:
+        """Why a node did not shape the standing rounds that it missed.
+
+        The causes and the screens' reasons go to the officials and to the node itself. Others get what the chain shows.
+        """
+        target, trail = self.target, self.trail
+        reasons = self.reasons.of_node(node)
+        if reasons and target.key and target.key.address == node.address and not target.folder:
+            try:
+                client = target.client(trail)
+                assert client
+                told = client.own_reasons()
+            except Failure as error:
+                log.warning("only the chain's part of the reasons is shown: %s", error)
+            else:
+                reasons = {number: told.get(number, public) for number, public in reasons.items()}
+        return grouped(reasons)
+
+    @cached_property
+    def reasons(self) -> Reasons:
+        """The reasons for each round, as far as the caller may read its files."""
+        return Reasons(self.trail, self.archive, partial(self.target.reads_round, self.trail))
 
     def trigger(self, node: int) -> bytes:
         """A node may fetch the trigger that was found against it, and no other."""
@@ -131,6 +164,7 @@ class Queries:
 
     @cached_property
     def archive(self) -> Archive | None:
+        """The store, if the caller may read it."""
         try:
             return self.target.archive(self.trail)
         except Denied:
@@ -141,7 +175,8 @@ class Queries:
     def _members(self) -> list[Member]:
         return self.trail.federation.members(0, len(self.trail.nodes))
 
-    def _name(self, node: NodeTrail) -> str | None:
+    def name(self, node: NodeTrail) -> str | None:
+        """The site's name, if the agreement has one and the caller may read it."""
         return self.archive.agreement.terms.site_name(node.index) if self.archive else None
 
     def _round(self, round: RoundTrail) -> Row:
@@ -179,7 +214,7 @@ class Queries:
         stake = self.trail.federation.terms.stake
         return {
             "index": node.index,
-            "name": self._name(node),
+            "name": self.name(node),
             "address": node.address,
             "status": str(node.status),
             "reputation": member.reputation / FULL_REPUTATION,
@@ -193,13 +228,15 @@ class Queries:
 
 
 def screen_rows(archive: Archive, round: int) -> dict[str, Row]:
+    """Each screen's recorded figures for a round. This release's screens never interpret an earlier protocol's."""
     # Imported here, since the rules load a compiler that no other query needs.
     from fedledger.aggregator.defence import Defence
 
-    screens, policy = Defence.of(archive.agreement.terms, None).screens, archive.agreement.policy
+    agreement = archive.agreement
+    screens = Defence.of(agreement.terms, None).screens if agreement.protocol == PROTOCOL else {}
     return {
         name: {
-            "caveat": screens[name].caveat(measurement, policy),
+            "caveat": screens[name].caveat(measurement, agreement.policy) if name in screens else measurement.abstained,
             "scores": {node: score / ONE for node, score in measurement.scores.items()},
             "pairs": [
                 {

@@ -10,6 +10,7 @@ import numpy as np
 from eth_account.signers.local import LocalAccount
 
 from fedledger import merkle
+from fedledger.abstention import Cause
 from fedledger.document import from_hex
 from fedledger.errors import Malformed
 from fedledger.layout import Layout
@@ -20,8 +21,13 @@ from fedledger.wire.messages import SIGNATURE_SIZE, Domain
 
 MAGIC = b"fedledger-up/1\n"
 HIDDEN_MAGIC = b"fedledger-hu/1\n"
+ABSTENTION_MAGIC = b"fedledger-ab/1\n"
 KEY_SIZE = 32
+# A chunk of an update has an odd length, so a cause of this size can never be passed off as one.
+CAUSE_SIZE = 32
 HEADER_SIZE = len(MAGIC) + SIGNATURE_SIZE + KEY_SIZE
+
+Content = Update | bytes | Cause | None
 
 
 @dataclass(frozen=True)
@@ -39,10 +45,10 @@ class Slot:
 
 @dataclass(frozen=True)
 class Answer:
-    """An abstention commits to one empty chunk, so on chain it looks like any update.
+    """An abstention commits to one chunk, empty or with its `cause`, so on chain it looks like any update.
 
-    `tail` is what follows the update, or stands in its place: the node's notes, or a hidden update. In a large
-    round the update is `shelved`: it stays in the store until it is needed.
+    `tail` is what follows the update, or stands in its place: the node's notes, a hidden update or a cause. In
+    a large round the update is `shelved`: it stays in the store until it is needed.
     """
 
     slot: Slot
@@ -52,22 +58,30 @@ class Answer:
     root: bytes = b""
     signature: bytes = b""
     shelved: bool = False
+    cause: Cause | None = None
 
     @classmethod
     def sign(
-        cls, layout: Layout, slot: Slot, content: Update | bytes | None, key: LocalAccount, notes: Notes | None = None
+        cls, layout: Layout, slot: Slot, content: Content, key: LocalAccount, notes: Notes | None = None
     ) -> Self:
-        update, tail = (None, content) if isinstance(content, bytes) else (content, notes.encode() if notes else b"")
-        unsigned = cls(slot, update, tail, secrets.token_bytes(KEY_SIZE))
+        """Signs an update, a hidden update, or an abstention with or without its cause."""
+        salt_key = secrets.token_bytes(KEY_SIZE)
+        if isinstance(content, Cause):
+            unsigned = cls(slot, None, content.value.encode().ljust(CAUSE_SIZE), salt_key, cause=content)
+        elif isinstance(content, bytes):
+            unsigned = cls(slot, None, content, salt_key)
+        else:
+            unsigned = cls(slot, content, notes.encode() if notes else b"", salt_key)
         root = merkle.root(unsigned._leaves(layout))
         return replace(unsigned, root=root, signature=slot.domain.commitment(slot.round, root).sign(key))
 
     @classmethod
     def decode(cls, layout: Layout, slot: Slot, data: bytes, address: str, hiding: bool = False) -> Self:
         """Checks every byte: the shape against the layout, the rest against the node's signature."""
-        if not data.startswith(HIDDEN_MAGIC if hiding and len(data) > HEADER_SIZE else MAGIC):
+        cause = _cause_in(data) if data.startswith(ABSTENTION_MAGIC) and not hiding else None
+        if not cause and not data.startswith(HIDDEN_MAGIC if hiding and len(data) > HEADER_SIZE else MAGIC):
             raise Malformed(f"not {'a hidden' if hiding else 'an'} update in format 1")
-        end = HEADER_SIZE if hiding or len(data) == HEADER_SIZE else answer_size(layout)
+        end = HEADER_SIZE if hiding or cause or len(data) == HEADER_SIZE else answer_size(layout)
         if len(data) < end:
             raise Malformed(f"{len(data)} bytes long, where this model's updates have {end}")
         update = None
@@ -76,7 +90,7 @@ class Answer:
             update = Update(values, np.frombuffer(data, np.int8, layout.chunks, HEADER_SIZE + values.nbytes))
             update.check(layout)
         signature, salt_key = data[len(MAGIC) : HEADER_SIZE - KEY_SIZE], data[HEADER_SIZE - KEY_SIZE : HEADER_SIZE]
-        unsigned = cls(slot, update, data[end:], salt_key)
+        unsigned = cls(slot, update, data[end:], salt_key, cause=cause)
         root, notes = merkle.root(unsigned._leaves(layout)), unsigned.notes
         vote = notes.vote if notes else None
         if slot.domain.commitment(slot.round, root).signer(signature) != address:
@@ -87,15 +101,16 @@ class Answer:
 
     @property
     def hidden(self) -> bytes | None:
-        return None if self.update or self.shelved else self.tail or None
+        return None if self.update or self.shelved or self.cause else self.tail or None
 
     @property
     def notes(self) -> Notes | None:
-        return Notes.decode(self.tail) if self.tail and not self.hidden else None
+        return Notes.decode(self.tail) if self.tail and not (self.hidden or self.cause) else None
 
     def encode(self) -> bytes:
         arrays = (self.update.values.data, self.update.exponents.data) if self.update else ()
-        return b"".join((HIDDEN_MAGIC if self.hidden else MAGIC, self.signature, self.salt_key, *arrays, self.tail))
+        magic = HIDDEN_MAGIC if self.hidden else MAGIC
+        return b"".join((ABSTENTION_MAGIC if self.cause else magic, self.signature, self.salt_key, *arrays, self.tail))
 
     def open(self, layout: Layout, index: int) -> Opening:
         salt, exponent, values = list(self._chunks(layout))[index]
@@ -115,6 +130,13 @@ class Answer:
     def _leaves(self, layout: Layout) -> list[bytes]:
         binding = self.slot.binding
         return [merkle.leaf(index, binding, *chunk) for index, chunk in enumerate(self._chunks(layout))]
+
+
+def _cause_in(abstention: bytes) -> Cause:
+    name = abstention[HEADER_SIZE:].rstrip(b" ").decode("ascii", "replace")
+    if len(abstention) != HEADER_SIZE + CAUSE_SIZE or name not in list(Cause):
+        raise Malformed("not an abstention with a known cause")
+    return Cause(name)
 
 
 def hidden_updates(answers: dict[int, Answer]) -> dict[int, bytes]:

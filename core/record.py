@@ -195,7 +195,10 @@ class Reports(Document):
 
 
 class RoundRecord(Document):
-    """What any member may read. The `*_file` fields are SHA-256 hashes of the round's other files."""
+    """What any member may read. The `*_file` fields are SHA-256 hashes of the round's other files.
+
+    A round that builds on the starting model also gives that model's test metrics, as `starting_metrics`.
+    """
 
     format: Literal[1] = 1
     round: int
@@ -203,6 +206,7 @@ class RoundRecord(Document):
     aggregate_file: Hash
     workings_file: Hash
     metrics: dict[str, float | None]
+    starting_metrics: dict[str, float | None] = {}
     reports: Reports = Reports()
     # The transaction that put the votes on chain.
     poll: Hash | None = None

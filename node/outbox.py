@@ -5,17 +5,19 @@ from typing import Self
 
 from eth_account.signers.local import LocalAccount
 
-from fedledger.answer import Answer, Slot
+from fedledger.abstention import Cause
+from fedledger.answer import Answer, Content, Slot
 from fedledger.contracts.archive import Archive
 from fedledger.disk import write_durably
 from fedledger.layout import Layout
 from fedledger.notebook import Notebook
 from fedledger.notes import Notes
-from fedledger.update import Update
 from fedledger.wire.messages import Domain
 
 
 class Outbox:
+    """The files that nodes keep about their own answers to one federation."""
+
     def __init__(self, folder: Path, domain: Domain, layout: Layout, hiding: bool = False) -> None:
         self._folder = folder / domain.name
         self._hiding = hiding
@@ -35,7 +37,7 @@ class Outbox:
         return Answer.decode(self._layout, slot, path.read_bytes(), key.address, self._hiding)
 
     def sign(
-        self, key: LocalAccount, node: int, round: int, update: Update | bytes | None, notes: Notes | None = None
+        self, key: LocalAccount, node: int, round: int, update: Content, notes: Notes | None = None
     ) -> Answer:
         answer = Answer.sign(self._layout, Slot(self._domain, round, node), update, key, notes)
         path = self._path(node, round)
@@ -44,6 +46,15 @@ class Outbox:
         for leftover in earlier:
             leftover.unlink(missing_ok=True)
         return answer
+
+    def note_abstention(self, node: int, round: int, cause: Cause) -> None:
+        """Keeps the cause at the site. Under privacy or hiding it is kept nowhere else."""
+        write_durably(self._folder / f"{node}.causes" / str(round), cause.value.encode())
+
+    def abstentions(self, node: int) -> dict[int, Cause]:
+        """The causes that were noted for a node, by round."""
+        noted = (self._folder / f"{node}.causes").glob("*")
+        return {int(path.name): Cause(path.read_text("ascii")) for path in noted if path.name.isdecimal()}
 
     def spent(self, node: int) -> int:
         """The turns that a node has paid for under local privacy."""

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from eth_account.signers.local import LocalAccount
 
-from fedledger.abstention import Abstention, Cause
+from fedledger.abstention import Abstention, Cause, cause_of
 from fedledger.accounting import Allowance
 from fedledger.answer import Answer
 from fedledger.contracts.archive import Archive
@@ -42,7 +42,9 @@ class Participant:
         self._voter = (review := review_of(task.terms)) and Voter(review, archive, self._trainer)
 
     def answer(self, key: LocalAccount, index: int, data: Path | None, round: int) -> Turn:
-        if kept := self._outbox.kept(key, index, round):
+        """Trains and signs, or abstains. A round that was answered before gets the same answer."""
+        kept = self._outbox.kept(key, index, round)
+        if kept:
             return Turn(kept)
         weights = self._archive.model(self._archive.parent(round))
         hider = hider_for(self._archive, self._outbox, key, index, round)
@@ -60,8 +62,15 @@ class Participant:
             # A file that did not arrive is no reason to abstain: the turn is taken again.
             raise
         except Failure as excuse:
-            return Turn(self._outbox.sign(key, index, round, None), excuse)
+            return Turn(self.abstain(key, index, round, cause_of(excuse)), excuse)
         return Turn(self._outbox.sign(key, index, round, content, notes))
+
+    def abstain(self, key: LocalAccount, index: int, round: int, cause: Cause) -> Answer:
+        """Signs an abstention. A cause depends on the site's data, so under privacy or hiding it stays at the site."""
+        if self._archive.agreement.terms.guarded:
+            self._outbox.note_abstention(index, round, cause)
+            return self._outbox.sign(key, index, round, None)
+        return self._outbox.sign(key, index, round, cause)
 
     def _spent(self, index: int, round: int) -> int:
         """The turns that a node has used. Its own count is written before an update leaves it. That file may be lost

@@ -29,11 +29,14 @@ from fedledger.folder import exclusive
 from fedledger.hiding.stages import serve_question
 from fedledger.learning.preflight import check_node
 from fedledger.learning.task import Task
+from fedledger.log_file import NODE_LOG, logged_to
+from fedledger.node.feedback import Feedback
 from fedledger.node.hiding import hider_for
 from fedledger.node.outbox import Outbox
 from fedledger.node.participant import Participant
 from fedledger.protocol import require_current
 from fedledger.receipts import Receipts
+from fedledger.record import Part
 from fedledger.store import NotStored
 from fedledger.wire.client import AggregatorClient
 from fedledger.wire.patience import Poller
@@ -55,6 +58,7 @@ class Site:
         self._data = data
         self._relay = relay
         self._url: str | None = None
+        self._feedback = Feedback(trail)
         self._answered = 0
         self._checked, self._refused = 0, False
         self._waiting_for: str | None = None
@@ -66,11 +70,14 @@ class Site:
 
     def run(self) -> None:
         """Takes part until the federation has finished."""
-        with exclusive(self._folder):
+        with exclusive(self._folder), logged_to(self._folder / NODE_LOG):
             while not self._trail.finished:
                 self.step()
                 self._poller.wait(self._trail.changes)
-        log.info("the federation has finished")
+            log.info("the federation has finished")
+            node = self._trail.node_at.get(self._key.address)
+            if node and not any(node.index in round.nodes(Part.INCLUDED) for round in self._trail.line):
+                log.warning("this node never contributed to the model; `fedledger audit node` gives the reasons")
 
     def step(self) -> None:
         """Does whatever is due now. If something must be waited for, it says so once."""
@@ -96,6 +103,8 @@ class Site:
     def _step(self) -> None:
         trail = self._trail
         trail.refresh()
+        if self._key.address in trail.node_at:
+            self._feedback.catch_up(trail.node_at[self._key.address], self._client if self._url else None)
         if trail.finished:
             return
         node = self._standing()
@@ -129,7 +138,11 @@ class Site:
         if node.status is Status.SUSPENDED:
             # It stays, since the penalty may yet be undone. After a readmission it must be started again to consent.
             self._was_suspended = True
-            raise Unreachable(f"node {node.index} is suspended; `fedledger audit node` shows why, and `appeal` objects")
+            raise Unreachable(
+                f"node {node.index} is suspended for {node.penalties[-1].offence}. `fedledger audit node CHAIN_URL "
+                f"{node.index} --address {trail.federation.address} --key KEYSTORE` says why, where the stake is, and "
+                "how and until when to appeal"
+            )
         readmitted = self._was_suspended and node.status is Status.ADMITTED
         if readmitted or node.status not in (Status.ADMITTED, Status.ACTIVE):
             raise Failure(

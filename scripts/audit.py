@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from fedledger.scripts import acting, backdoors, exports
-from fedledger.scripts.console import commands, progress_bar, say
+from fedledger.scripts.console import commands, complain, progress_bar, say
 from fedledger.scripts.options import (
     AddressIfUrl,
     Csv,
@@ -83,7 +83,7 @@ def report(
         raise
     tell_verdict(verdict)
     say(f"Wrote {out}")
-    raise typer.Exit(int(verdict.fault is not None))
+    raise typer.Exit(verdict.exit_status)
 
 
 @app.command()
@@ -124,8 +124,11 @@ def nodes(
     as_csv: Csv = False,
 ) -> None:
     """List the nodes."""
-    columns = ("index", "name", "address", "status", "reputation", "stake", "slashed", "penalties")
-    show(_queries(run, address, key, folder).nodes(), as_json, as_csv, columns)
+    columns = ["index", "name", "address", "status", "reputation", "stake", "escrow", "slashed", "penalties"]
+    rows = _queries(run, address, key, folder).nodes()
+    if not (as_json or as_csv):
+        columns = [name for name in columns if name not in ("escrow", "slashed") or any(row[name] for row in rows)]
+    show(rows, as_json, as_csv, columns)
 
 
 @app.command()
@@ -146,6 +149,8 @@ def node(
     require_new(trigger)
     if trigger:
         write_durably(trigger, queries.trigger(row["index"]))
+    if not (as_json or as_csv or row["slashed"]):
+        del row["slashed"]
     show(row, as_json, as_csv)
 
 
@@ -166,7 +171,10 @@ def model(
 def _queries(run: str, address: str | None, key: Path | None, folder: Path | None) -> "Queries":
     from fedledger.auditor.queries import Queries
 
-    return Queries(target(run, address, key, folder))
+    queries = Queries(target(run, address, key, folder))
+    if queries.trail.halted:
+        complain(f"the aggregator has stopped: {queries.trail.halted}", "warning")
+    return queries
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
 import tempfile
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
@@ -11,9 +11,7 @@ from fedledger.progress import silent
 from fedledger.scripts.console import commands, progress_bar, say
 from fedledger.scripts.options import ConfigFile, Device, GpuShare, Ray, StoreUrl, TensorBoard, on_device
 from fedledger.scripts.output import table
-
-if TYPE_CHECKING:
-    from fedledger.lab import Run
+from fedledger.scripts.summary import summarise
 
 app = commands()
 
@@ -31,12 +29,12 @@ def demo(
 
     out = out or Path(tempfile.mkdtemp(prefix="fedledger-demo-"))
     if cheating_aggregator:
-        return _summarise(run_cheating_aggregator(out, seed, silent, say))
+        return summarise(run_cheating_aggregator(out, seed, silent, say))
     with progress_bar() as progress:
         run, cheaters = run_demo(out, seed, progress)
     rows = [node | {"really": cheaters.get(node["index"], "honest")} for node in run.nodes]
-    table(rows, ("index", "really", "status", "reputation", "stake", "penalties"))
-    _summarise(run)
+    table(rows, ("index", "really", "status", "reputation", "stake", "escrow", "penalties"))
+    summarise(run)
     if {node["index"]: it["offence"] for node in run.nodes for it in node["penalties"]} != cheaters:
         raise Failure("the contracts did not penalise exactly the cheaters")
 
@@ -79,32 +77,7 @@ def run(
             tensorboard=tensorboard,
             progress=progress,
         )
-    if penalised := [node for node in finished.nodes if node["penalties"]]:
-        table(penalised, ("index", "name", "status", "slashed", "penalties"))
-    _summarise(finished)
-
-
-def _summarise(run: "Run") -> None:
-    last, privacy = run.rounds[-1], run.terms.privacy
-    metrics = "".join(f", {name} {value:.4g}" for name, value in last["metrics"].items() if value is not None)
-    say(f"Rounds:    {run.verdict.rounds}{metrics}")
-    say(f"Penalised: {sum(bool(node['penalties']) for node in run.nodes)} of {len(run.nodes)} nodes")
-    for screen, caveat in run.caveats.items():
-        say(f"Screen {screen} held back: {caveat}")
-    if privacy:
-        outside = "; the penalties lie outside it" if privacy.penalties else ""
-        unit = f"whole node{outside}" if run.terms.central else "record"
-        say(f"Privacy:   epsilon {last['epsilon']:.4g} at delta {privacy.delta:g} for each {unit}")
-    else:
-        say("Privacy:   no guarantee; the config has no [privacy] table")
-    if hiding := run.terms.aggregation.hiding:
-        say(f"Hidden:    hiding = {hiding!r} gives up screens, robust rules, fraud proofs and tracing")
-    outcome = "verified" if run.verdict.verified else "partly checked"
-    say(f"Audit:     {outcome}, by {len(run.verdict.passed)} checks; the chain's head is {run.verdict.head}")
-    for check, reason in run.verdict.skipped.items():
-        say(f"Skipped:   {check} {reason}")
-    say(f"Model:     {run.folder / 'model.safetensors'}")
-    say(f"Report:    {run.folder / 'report.html'}")
+    summarise(finished)
 
 
 if __name__ == "__main__":

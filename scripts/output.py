@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from fedledger.errors import BadInput
-from fedledger.rows import Row, csv_text, ether, one_line
+from fedledger.rows import Row, counted, csv_text, ether, one_line
 from fedledger.scripts.console import say
 
 if TYPE_CHECKING:
@@ -16,7 +16,7 @@ _LISTED = 8
 
 
 def show(answer: Row | list[Row], as_json: bool, as_csv: bool, columns: Sequence[str] = ()) -> None:
-    """`columns` are those that a table of several rows has room for."""
+    """Prints a query's answer. `columns` are those that a table of several rows has room for."""
     if as_json and as_csv:
         raise BadInput("--json and --csv exclude each other; give one")
     if as_json:
@@ -30,11 +30,15 @@ def show(answer: Row | list[Row], as_json: bool, as_csv: bool, columns: Sequence
 
 
 def tell_verdict(verdict: "Verdict") -> None:
+    """Prints an audit's result."""
+    from fedledger.auditor.faults import fault_in_words
+
     if verdict.fault:
-        say(f"FAILED at {verdict.fault}")
-        say(f"{verdict.rounds} rounds passed before it; nothing after it was checked")
+        cause, extent = fault_in_words(verdict)
+        say(f"FAILED at {verdict.fault.model_copy(update={'cause': cause})}")
+        say(extent)
         return
-    say(f"{'Verified' if verdict.verified else 'Partly checked'}: {verdict.rounds} rounds")
+    say(f"{'Verified' if verdict.verified else 'Partly checked'}: {counted(verdict.rounds, 'round')}")
     say(f"Passed: {', '.join(verdict.passed)}")
     if verdict.overturned:
         say(f"Overturned, and no part of the model: rounds {', '.join(map(str, verdict.overturned))}")
@@ -45,6 +49,7 @@ def tell_verdict(verdict: "Verdict") -> None:
 
 
 def table(rows: list[Row], columns: Sequence[str]) -> None:
+    """Prints rows in aligned columns, less any column that is empty throughout."""
     from rich.cells import cell_len
 
     shown = [name for name in columns if not rows or any(row[name] is not None for row in rows)]

@@ -1,5 +1,6 @@
 """`chain`, `aggregator` and `node`: each party's own long-running process; and `prune`."""
 
+import logging
 import threading
 from contextlib import suppress
 from pathlib import Path
@@ -35,6 +36,7 @@ if TYPE_CHECKING:
 
     from fedledger.contracts.trail import Trail
 
+log = logging.getLogger("fedledger.aggregator")
 app = commands()
 
 
@@ -85,6 +87,7 @@ def aggregator(
     from fedledger.config import Config
     from fedledger.folder import Folder
     from fedledger.learning.task import Task
+    from fedledger.log_file import AGGREGATOR_LOG, logged_to
     from fedledger.wire.patience import patiently
     from fedledger.wire.server import Listener
 
@@ -94,6 +97,7 @@ def aggregator(
     trail = patiently(target(rpc, None, None, folder).trail)
     with (
         own.claim(),
+        logged_to(own.private / AGGREGATOR_LOG),
         serving(running := patiently(lambda: Aggregator(task, trail, own, signer)), signer, listener, url) as announced,
     ):
         running.scalars = scalars
@@ -103,6 +107,8 @@ def aggregator(
             _accept(trail, signer)
         with progress_bar() as progress:
             run_rounds(running, progress)
+        for line in running.absences.summary():
+            log.warning("%s", line)
         say(f"finished after round {trail.tip}; still serving members and auditors")
         with suppress(KeyboardInterrupt):
             await_overturn(running)

@@ -1,48 +1,89 @@
 """What the report says about a federation's nodes and rounds."""
 
 from collections import Counter, defaultdict
-from itertools import groupby
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from fedledger.auditor.explaining import explain
+from fedledger.absence import Turnout
+from fedledger.auditor.explaining import LIFTED, Case
+from fedledger.auditor.overview import Overview, Site
 from fedledger.auditor.queries import Queries
 from fedledger.auditor.report import charts
+from fedledger.auditor.report.disputes import disputes
 from fedledger.auditor.verdict import Verdict
 from fedledger.contracts.archive import Archive
+from fedledger.contracts.attendance import inactive_in, public_reason, turnouts
+from fedledger.contracts.folding import NodeTrail, RoundTrail
 from fedledger.contracts.trail import Trail
-from fedledger.contracts.values import FULL_REPUTATION, Stage
+from fedledger.contracts.values import FULL_REPUTATION
 from fedledger.layout import Array
 from fedledger.model import decode_weights
 from fedledger.record import Offence, Part
 from fedledger.rows import Row
 from fedledger.store import NotStored
 
-# Past this many cells the map is a picture, and past this many items a list is cut short.
+# Past this many cells the map is a picture, and a round's absences are given without their sentences.
 _MOST_CELLS = 4_000
-_MOST_LISTED = 40
-_RETURNED = (Stage.REJECTED, Stage.EXPIRED, Stage.UNDONE, Stage.READMITTED)
+_CODES = {kind: code for code, kind in enumerate(charts.MARKS)}
+
+
+class Trigger(NamedTuple):
+    """A picture of the mark that was found against a node, and the class that it picks."""
+
+    picture: str
+    target: int
+
+
+@dataclass(frozen=True)
+class NodeView:
+    """One node as the page shows it. `row` is that of `audit nodes`."""
+
+    site: Site
+    row: Row
+    cases: list[Case]
+    trigger: Trigger | None
+
+    def count(self, *turnouts: Turnout) -> int:
+        """The standing rounds that it missed in one of these ways."""
+        return sum(len(it.rounds) for it in self.site.absences if it.reason.turnout in turnouts)
+
+
+class Absent(NamedTuple):
+    """The nodes that missed one round for one reason."""
+
+    nodes: list[int]
+    label: str
+    text: str
+
+
+@dataclass(frozen=True)
+class RoundView:
+    """One round as the page shows it. `row` is that of `audit rounds`, and `audit` says whether it replayed."""
+
+    trail: RoundTrail
+    row: Row
+    audit: str
+    absent: list[Absent]
+    not_selected: list[int]
 
 
 def contents(queries: Queries, verdict: Verdict) -> dict[str, Any]:
-    target, trail, archive = queries.target, queries.trail, queries.archive
-    rounds, nodes = queries.rounds(), queries.nodes()
-    parts = _parts(trail, rounds)
-    for row in rounds:
-        row |= {"trail": trail.rounds[row["round"] - 1], "audit": _audited(row, verdict)}
-        row |= {f"{kind}_words": spans(row[kind]) for kind in ("included", "excluded", "missing")}
-    numbers, standing = (
-        np.array([row["round"] for row in rounds]),
-        np.array([not it["overturned"] for it in rounds], bool),
-    )
-    for row, node, own in zip(nodes, trail.nodes, parts, strict=True):
-        for place, kind in enumerate(("included", "excluded", "missing"), 1):
-            held = numbers[(own == place) & standing].tolist()
-            row |= {kind: len(held), f"{kind}_words": spans(held)}
-        row |= {"trail": node, "explanation": explain(trail, node) if node.penalties else []}
-        row["trigger"] = _trigger(archive, row) if archive and target.reads_updates(trail) else None
-    _mark_penalties(trail, rounds, parts)
+    """The values of the report's template."""
+    trail, archive, overview = queries.trail, queries.archive, Overview.of(queries)
+    finalised = [round for round in trail.rounds if round.outcome]
+    grid = _grid(trail, finalised)
+    small = grid.size <= _MOST_CELLS
+    rounds = [
+        _round(queries, verdict, round, row, column, small)
+        for round, row, column in zip(finalised, queries.rounds(), grid.T, strict=True)
+    ]
+    nodes = [
+        NodeView(site, row, queries.explainer.cases(node), _trigger(queries, node))
+        for node, site, row in zip(trail.nodes, overview.sites, queries.nodes(), strict=True)
+    ]
+    grid[:, [round.void for round in finalised]] = _CODES[charts.VOID]
     pairs = Counter(
         (it.node, it.other) for round in trail.line for it in round.evidence if it.test.offence is Offence.SYBIL
     )
@@ -50,80 +91,90 @@ def contents(queries: Queries, verdict: Verdict) -> dict[str, Any]:
         "trail": trail,
         "terms": archive.agreement.terms if archive else None,
         "budget": trail.federation.terms.epsilon / 1e6,
+        "overview": overview,
+        "disputes": disputes(trail),
         "rounds": rounds,
         "nodes": nodes,
-        "curves": _curves(trail, [row for row in rounds if not row["overturned"]]),
-        "kinds": list(charts.COLOURS),
-        "cells": parts.tolist() if parts.size <= _MOST_CELLS else None,
-        "map": charts.attendance(parts) if parts.size > _MOST_CELLS else None,
+        "lifted": [node for node in nodes if node.cases and all(it.penalty.stage in LIFTED for it in node.cases)],
+        "curves": _curves(trail, archive, [it.row for it in rounds if not it.trail.void]),
+        "small": small,
+        "cells": grid.tolist() if small else None,
+        "map": None if small else charts.attendance(grid),
+        "codes_used": np.unique(grid).tolist(),
         "likeness": charts.likeness(pairs) if pairs else None,
-        "most_listed": _MOST_LISTED,
     }
 
 
-def spans(numbers: list[int]) -> str:
-    """As in `1 to 4, 7`."""
-    runs = [[it for _, it in run] for _, run in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])]
-    words = [f"{run[0]} to {run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in runs[:_MOST_LISTED]]
-    rest = sum(map(len, runs[_MOST_LISTED:]))
-    return ", ".join(words) + f" and {rest} more" * bool(rest) or "none"
-
-
-def _audited(row: Row, verdict: Verdict) -> str:
-    if verdict.fault and verdict.fault.round == row["round"]:
-        return f"No: the check {verdict.fault.check} failed"
-    if row["overturned"]:
-        return "Overturned, and no part of the model"
-    if row["round"] > verdict.last_round:
-        return "Not checked"
-    return "Yes, as far as it could be checked" if verdict.skipped else "Yes: it replays bit for bit"
-
-
-def _parts(trail: Trail, rounds: list[Row]) -> Array:
-    parts = np.zeros((len(trail.nodes), len(rounds)), np.int8)
-    for column, row in enumerate(rounds):
-        for place, kind in enumerate(("included", "excluded", "missing"), 1):
-            parts[[node for node in row[kind] if node < len(parts)], column] = place
-    return parts
-
-
-def _mark_penalties(trail: Trail, rounds: list[Row], parts: Array) -> None:
-    """From a penalty's round until the node's next turn."""
-    numbers = np.array([row["round"] for row in rounds])
+def _grid(trail: Trail, rounds: list[RoundTrail]) -> Array:
+    """Each node's part in each round, as places in `charts.MARKS`."""
+    grid = np.full((len(trail.nodes), len(rounds)), _CODES[Turnout.NOT_SELECTED], np.int8)
     for node in trail.nodes:
-        for penalty in node.penalties:
-            back = next((it for it in node.selections if it > penalty.round), np.inf)
-            parts[node.index, (penalty.round <= numbers) & (numbers < back)] = len(charts.COLOURS) - 1
+        for stretch, turnout in inactive_in(node, rounds):
+            grid[node.index, stretch] = _CODES[turnout]
+    for column, round in enumerate(rounds):
+        # A dishonest aggregator may select a node that does not exist.
+        parts = {node: _CODES[turnout] for node, turnout in turnouts(round).items() if node < len(grid)}
+        grid[list(parts), column] = list(parts.values())
+    return grid
 
 
-def _trigger(archive: Archive, node: Row) -> dict[str, Any] | None:
+def _round(queries: Queries, verdict: Verdict, round: RoundTrail, row: Row, column: Array, small: bool) -> RoundView:
+    def playing(turnout: Turnout) -> list[int]:
+        return np.flatnonzero(column == _CODES[turnout]).tolist()
+
+    reasons = {node: it for node, it in queries.reasons.of_round(round).items() if node < len(column)}
+    for turnout in (Turnout.SUSPENDED, Turnout.NOT_JOINED):
+        reasons |= dict.fromkeys(playing(turnout), public_reason(turnout))
+    groups = defaultdict[tuple[str, str], list[int]](list)
+    for node, reason in sorted(reasons.items()):
+        groups[reason.label, reason.text if small else ""].append(node)
+    absent = [Absent(nodes, label, text) for (label, text), nodes in groups.items()]
+    return RoundView(round, row, _audited(round, verdict), absent, playing(Turnout.NOT_SELECTED))
+
+
+def _audited(round: RoundTrail, verdict: Verdict) -> str:
+    if verdict.fault and verdict.fault.round == round.number:
+        return f"No: the check {verdict.fault.check} failed"
+    if round.void:
+        return "Void, and no part of the model"
+    if round.number > verdict.last_round:
+        return "Not checked"
+    if not verdict.replayed(round.number):
+        return "Partly checked"
+    return "Yes: it replays bit for bit" if round.trained else "Yes: it was skipped, and changed nothing"
+
+
+def _trigger(queries: Queries, node: NodeTrail) -> Trigger | None:
     """Under central privacy a picture made from one node's updates would lie outside epsilon."""
-    if archive.agreement.mechanism or all(it["offence"] != Offence.BACKDOOR for it in node["penalties"]):
+    archive = queries.archive
+    if archive is None or archive.agreement.mechanism or all(it.offence is not Offence.BACKDOOR for it in node.penalties):
+        return None
+    if not queries.target.reads_updates(queries.trail):
         return None
     try:
-        found = decode_weights(archive.trigger(node["index"]))
+        found = decode_weights(archive.trigger(node.index))
     except NotStored:
+        # An auditor's own charge has no trigger.
         return None
-    return {"picture": charts.trigger(found), "target": int(found["target"][0])}
+    return Trigger(charts.trigger(found), int(found["target"][0]))
 
 
-def _curves(trail: Trail, rounds: list[Row]) -> dict[str, str]:
-    numbers, series = [row["round"] for row in rounds], defaultdict[str, dict[int, float]](dict)
-    for row in rounds:
-        for name, value in list(row["metrics"].items())[:6]:
+def _curves(trail: Trail, archive: Archive | None, rounds: list[Row]) -> dict[str, str]:
+    if not rounds:
+        return {}
+    metrics = {0: archive.record(rounds[0]["round"]).starting_metrics if archive else {}}
+    metrics |= {row["round"]: row["metrics"] for row in rounds}
+    series = defaultdict[str, dict[int, float]](dict)
+    for number, own in metrics.items():
+        for name, value in list(own.items())[:6]:
             if value is not None:
-                series[f"Test {name}"][row["round"]] = value
+                series[f"Test {name}"][number] = value
+    for row in rounds:
         if row["epsilon"] is not None:
             series["Epsilon spent"][row["round"]] = row["epsilon"]
     lines = {title: {title: (list(own), list(own.values()))} for title, own in series.items()}
-    if rounds:
-        held = [it.round for node in trail.nodes for it in node.penalties if it.stage not in _RETURNED]
-        ether = trail.federation.terms.stake / 1e18
-        lines["Reputation"] = {name: (numbers, values) for name, values in _reputations(trail).items()}
-        lines["Stake in escrow or forfeited, in ether"] = {
-            "": (numbers, [ether * sum(it <= at for it in held) for at in numbers])
-        }
-        lines["Gas, in thousands"] = {"": (numbers, [row["gas"] / 1000 for row in rounds])}
+    numbers = [row["round"] for row in rounds]
+    lines["Reputation"] = {name: (numbers, values) for name, values in _reputations(trail).items()}
     return {title: charts.curves(own) for title, own in lines.items()}
 
 
@@ -131,7 +182,8 @@ def _reputations(trail: Trail) -> dict[str, list[float]]:
     """After each standing round. The chain keeps only the latest, so this follows the contract's rule again."""
     now, history = np.full(len(trail.nodes), FULL_REPUTATION // 2), []
     shown = [node.index for node in trail.nodes if node.penalties][:6]
-    for round in trail.rounds:
+    # The contract of protocol 1 does not take back what a void round gave.
+    for round in trail.line if trail.federation.protocol > 1 else trail.rounds:
         included, excluded = round.nodes(Part.INCLUDED), round.nodes(Part.EXCLUDED)
         now[included] += (FULL_REPUTATION - now[included]) // 8
         now[excluded] -= now[excluded] // 8

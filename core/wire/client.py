@@ -13,6 +13,7 @@ from urllib.parse import quote
 import httpx
 from eth_account.signers.local import LocalAccount
 
+from fedledger.absence import OwnReasons, Reason
 from fedledger.document import from_hex, to_hex
 from fedledger.errors import Denied, NotServed, NotWanted
 from fedledger.seeds import RoundSeeds
@@ -53,6 +54,10 @@ class AggregatorClient:
 
     def own_trigger(self) -> bytes:
         return self._request("GET", "/trigger").content
+
+    def own_reasons(self, after: int = 0) -> dict[int, Reason]:
+        """By round, why the calling node did not shape the model of each round after `after`."""
+        return OwnReasons.decode(self._request("GET", f"/reasons/{after}").content).reasons
 
     def has_answer(self, round: int) -> bool:
         return bool(self._json(f"/rounds/{round}/answer"))

@@ -4,6 +4,8 @@ import logging
 import traceback
 from typing import Self
 
+from fedledger.abstention import Cause, cause_of
+from fedledger.aggregator.halting import GaveUp
 from fedledger.document import Document
 from fedledger.errors import Failure, TaskFault
 
@@ -14,13 +16,15 @@ class Reply(Document):
     """`excuse` is why a node abstained or, if `fatal`, why its host cannot go on."""
 
     excuse: str | None = None
+    cause: Cause = Cause.OTHER
     trace: str | None = None
     fatal: bool = False
 
     @classmethod
     def of(cls, excuse: BaseException | None, fatal: bool = False) -> Self:
         trace = "".join(traceback.format_exception(excuse.__cause__)) if isinstance(excuse, TaskFault) else None
-        return cls(excuse=excuse and str(excuse), trace=trace, fatal=fatal)
+        cause = cause_of(excuse) if isinstance(excuse, Failure) else Cause.OTHER
+        return cls(excuse=excuse and str(excuse), cause=cause, trace=trace, fatal=fatal)
 
     def require_alive(self) -> None:
         if self.fatal:
@@ -28,6 +32,8 @@ class Reply(Document):
 
 
 class Excuses:
+    """Hears the hosted nodes' replies. One user is every party here, so it logs each error in full."""
+
     def __init__(self, nodes: int, trained: bool) -> None:
         self._enough = min(nodes, 10)
         self._trained = trained
@@ -46,4 +52,4 @@ class Excuses:
 
     def require_training(self) -> None:
         if not self._trained and len({node for node, _ in self._heard}) >= self._enough:
-            raise Failure(f"no node could train; node {min(self._heard)[0]}: {min(self._heard)[1]}")
+            raise GaveUp("no node could train", f"node {min(self._heard)[0]}: {min(self._heard)[1]}")

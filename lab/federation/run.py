@@ -4,13 +4,15 @@ import logging
 import os
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
+from fedledger.absence import Reason, grouped
 from fedledger.aggregator.defence import Defence
 from fedledger.aggregator.tensorboard import Scalars
 from fedledger.auditor.disputes import dispute, report_unavailable
+from fedledger.auditor.overview import Overview
 from fedledger.auditor.queries import Queries, screen_rows
 from fedledger.auditor.settling import settle
 from fedledger.auditor.target import Target
@@ -33,7 +35,10 @@ from fedledger.lab.federation.courier import Courier
 from fedledger.lab.federation.follower import Follower
 from fedledger.lab.federation.keyring import Keyring, account, node_key
 from fedledger.lab.federation.nursery import Nursery
+from fedledger.lab.federation.report_keeper import ReportKeeper
 from fedledger.lab.federation.workers import Workers
+from fedledger.log_file import AGGREGATOR_LOG, logged_to
+from fedledger.node.outbox import Outbox
 from fedledger.own_projects import remember_project
 from fedledger.progress import Progress, silent
 from fedledger.protocol import require_current
@@ -61,7 +66,8 @@ class Host(Protocol):
 @dataclass(frozen=True)
 class Run:
     """`rounds` and `nodes` are the rows of `audit rounds` and `audit nodes`. `caveats` holds each screen that
-    could not judge the last round in full, with the reason."""
+    could not judge the last round in full, with the reason. `overview` says who shaped the model and who did not, and
+    `stakes` where each penalised node's stake is."""
 
     folder: Path
     terms: Terms
@@ -69,9 +75,13 @@ class Run:
     nodes: list[Row]
     caveats: dict[str, str]
     verdict: Verdict
+    overview: Overview
+    stakes: dict[int, str]
 
 
 class Outlets(NamedTuple):
+    """Where a run's results go, besides its folder. An experiment wants no report, and no log of absences."""
+
     store: str | None = None
     scalars: Scalars | None = None
     report: bool = False
@@ -124,7 +134,9 @@ def run_on(
     """
     with ExitStack() as held:
         held.callback(host.stop)
+        page = held.enter_context(ReportKeeper(folder, wanted=outlets.report))
         aggregator, url = _prepare(config, folder, outlets, held)
+        page.withdraw("the run was started again, and has not reached its audit")
         if corrupt:
             corrupt(aggregator)
         aggregator.post_bond()
@@ -140,15 +152,17 @@ def run_on(
 
         stalled = None
         try:
-            aggregator.run(gather, progress, Courier(folder, aggregator.archive).ask)
+            with aggregator.announcing_failure():
+                aggregator.run(gather, progress, Courier(folder, aggregator.archive).ask)
         except Stalled as error:
             stalled = error
         host.stop()
         verdict = (follower and follower.verdict()) or examine(Target.named(folder.path), config.path, None, progress)
         progress("Auditing", verdict.rounds, len(aggregator.trail.line))
         if stalled and not verdict.fault:
+            page.write(verdict, Queries(Target.named(folder.path), aggregator.trail))
             raise stalled
-        return _conclude(aggregator, verdict, outlets.report)
+        return _conclude(aggregator, verdict, page)
 
 
 def _prepare(config: Config, folder: Folder, outlets: Outlets, held: ExitStack) -> tuple["Aggregator", str]:
@@ -161,6 +175,7 @@ def _prepare(config: Config, folder: Folder, outlets: Outlets, held: ExitStack) 
     terms, task = config.terms, Task(config)
     founding = None if folder.deployed else Founding(task, auditors_close_windows=True)
     held.enter_context(folder.claim())
+    held.enter_context(logged_to(folder.private / AGGREGATOR_LOG))
     if founding:
         folder.keep_store_url(outlets.store)
         Keyring.create(folder, terms.nodes)
@@ -177,7 +192,7 @@ def _prepare(config: Config, folder: Folder, outlets: Outlets, held: ExitStack) 
     require_current(federation.protocol, "going on with it")
     log.info("chain at %s, contract %s", url, federation.address)
     aggregator = Aggregator(task, trail := Trail(federation), folder, aggregator_key)
-    aggregator.scalars = outlets.scalars
+    aggregator.scalars, aggregator.logs_absences = outlets.scalars, outlets.report
     remember_project(folder, config.path)
     federation.admit(owner, [address_for(from_hex(key)) for key in keys.nodes[len(trail.nodes) :]], staked=True)
     for node in trail.nodes:
@@ -187,7 +202,7 @@ def _prepare(config: Config, folder: Folder, outlets: Outlets, held: ExitStack) 
     return aggregator, url
 
 
-def _conclude(aggregator: "Aggregator", verdict: Verdict, report: bool) -> Run:
+def _conclude(aggregator: "Aggregator", verdict: Verdict, page: ReportKeeper) -> Run:
     """The auditor's disputes and votes, and the report."""
     folder, trail, archive = aggregator.folder, aggregator.trail, aggregator.archive
     federation, target, auditor = trail.federation, Target.named(folder.path), account(Keyring.of(folder).auditor)
@@ -201,10 +216,7 @@ def _conclude(aggregator: "Aggregator", verdict: Verdict, report: bool) -> Run:
     settle(trail, auditor, verdict)
     folder.remember(Deployment(address=federation.address, head=(head := federation.connection.head())))
     queries = Queries(target, trail)
-    if report:
-        from fedledger.auditor.report.page import write_report
-
-        write_report(folder.report, verdict, queries)
+    page.write(verdict, queries)
     if verdict.fault:
         raise VerificationFailed(verdict)
     rounds = queries.rounds()
@@ -212,8 +224,25 @@ def _conclude(aggregator: "Aggregator", verdict: Verdict, report: bool) -> Run:
         raise Stalled("no round had a quorum and a usable update, so the model is untrained")
     caveats = {name: row["caveat"] for name, row in screen_rows(archive, trail.tip).items() if row["caveat"]}
     verdict = verdict.model_copy(update={"head": head})
-    return Run(folder.path, archive.agreement.terms, rounds, queries.nodes(), caveats, verdict)
+    overview = _with_local_causes(Overview.of(queries), aggregator)
+    stakes = {site.index: queries.explainer.money(trail.nodes[site.index]) for site in overview.penalised}
+    return Run(folder.path, archive.agreement.terms, rounds, queries.nodes(), caveats, verdict, overview, stakes)
+
+
+def _with_local_causes(overview: Overview, aggregator: "Aggregator") -> Overview:
+    """Under privacy or hiding a cause stays in its node's own folder. Here that folder is the user's too."""
+    trail = aggregator.trail
+    if not aggregator.archive.agreement.terms.guarded:
+        return overview
+    outbox, sites = Outbox.of(aggregator.folder.private, aggregator.archive), []
+    standing = {round.number for round in trail.line}
+    for site in overview.sites:
+        own = {round: Reason.of_cause(it) for round, it in outbox.abstentions(site.index).items() if round in standing}
+        absences = grouped(aggregator.reasons.of_node(trail.nodes[site.index]) | own)
+        sites.append(replace(site, included=[it for it in site.included if it not in own], absences=absences))
+    return replace(overview, sites=sites)
 
 
 def cores() -> int:
+    """The processor cores that this process may use."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -1,0 +1,61 @@
+"""Tells the aggregator's operator which nodes did not shape the model, and why."""
+
+import logging
+from collections.abc import Iterable
+
+from fedledger.absence import Reason, Turnout, grouped, node_label
+from fedledger.aggregator.reasons import Reasons
+from fedledger.contracts.archive import Archive
+from fedledger.contracts.attendance import public_reason
+
+log = logging.getLogger(__name__)
+
+_MOST_NODES = 10
+
+
+class AbsenceLog:
+    """Logs each reason the first time that it applies to a node, and sums them up on request."""
+
+    def __init__(self, archive: Archive, reasons: Reasons) -> None:
+        self._trail = archive.trail
+        self._terms = archive.agreement.terms
+        self._reasons = reasons
+        self._seen = self._trail.tip
+        self._said: set[tuple[int, Turnout, str]] = set()
+
+    def catch_up(self) -> None:
+        """Logs what is new in the rounds that have been finalised since the last call."""
+        trail = self._trail
+        for round in trail.rounds[self._seen : trail.tip]:
+            if round.outcome and not round.void:
+                for node, reason in self._reasons.of_round(round).items():
+                    self._say(round.number, node, reason)
+        for node in trail.nodes:
+            if node.penalties and node.penalties[-1].round > self._seen:
+                penalty = node.penalties[-1]
+                label = self._label(node.index)
+                log.warning("round %d: %s is suspended for %s", penalty.round, label, penalty.offence)
+        self._seen = trail.tip
+
+    def unpublished(self, round: int, abstained: Iterable[int]) -> None:
+        """Logs abstentions under central privacy, where the chain shows them as updates."""
+        for node in sorted(abstained):
+            self._say(round, node, public_reason(Turnout.ABSTAINED))
+
+    def summary(self, after: int = 0) -> list[str]:
+        """A line for each reason of each node in the rounds after `after`. It is not for the chain or for members."""
+        absent = [(node.index, grouped(self._reasons.of_node(node, after))) for node in self._trail.nodes]
+        absent = [(index, absences) for index, absences in absent if absences]
+        lines = [f"{self._label(index)}: {it}" for index, absences in absent[:_MOST_NODES] for it in absences]
+        if len(absent) > _MOST_NODES:
+            lines.append(f"and {len(absent) - _MOST_NODES} more nodes; `fedledger audit node` gives each one's reasons")
+        return lines
+
+    def _say(self, round: int, node: int, reason: Reason) -> None:
+        key = node, reason.turnout, reason.source
+        if key not in self._said:
+            self._said.add(key)
+            log.warning("round %d: %s: %s", round, self._label(node), reason)
+
+    def _label(self, index: int) -> str:
+        return node_label(index, self._terms.site_name(index))

@@ -1,0 +1,104 @@
+"""Why nodes did not shape a round's model: from the chain and, for those who may read them, the round's files."""
+
+import logging
+from collections.abc import Callable
+from functools import cached_property, lru_cache
+from typing import TYPE_CHECKING
+
+from fedledger.absence import Reason, Turnout
+from fedledger.contracts.archive import Archive
+from fedledger.contracts.attendance import inactive_in, public_reason, turnouts
+from fedledger.contracts.folding import NodeTrail, RoundTrail
+from fedledger.contracts.trail import Trail
+from fedledger.protocol import PROTOCOL
+from fedledger.store import NotStored
+
+if TYPE_CHECKING:
+    from fedledger.aggregator.defence import Defence
+
+log = logging.getLogger(__name__)
+
+
+class Reasons:
+    """Gives the reasons for finalised rounds. Without `archive`, or where `may_read` says no, only the public ones."""
+
+    def __init__(
+        self, trail: Trail, archive: Archive | None, may_read: Callable[[RoundTrail], bool] = lambda _: True
+    ) -> None:
+        self._trail = trail
+        self._archive = archive
+        self._may_read = may_read
+        # A reorganisation may give a number to another round, so the transaction is part of the key.
+        self._cached = lru_cache(maxsize=8192)(self._work_out)
+
+    def of_round(self, round: RoundTrail) -> dict[int, Reason]:
+        """The reason of each node that the round selected and did not include."""
+        return self._cached(round.number, round.finalised_in)
+
+    def of_node(self, node: NodeTrail, after: int = 0) -> dict[int, Reason]:
+        """By round, why a node did not shape each standing round after `after`. Not being drawn needs no reason."""
+        line, found = self._trail.line, {}
+        for stretch, turnout in inactive_in(node, line):
+            found |= {round.number: public_reason(turnout) for round in line[stretch] if round.number > after}
+        for number in node.selections:
+            round = self._trail.rounds[number - 1]
+            if number > after and round.outcome and not round.void and node.index in self.of_round(round):
+                found[number] = self.of_round(round)[node.index]
+        return found
+
+    def _work_out(self, number: int, _transaction: str) -> dict[int, Reason]:
+        round = self._trail.rounds[number - 1]
+        absent = {node: turnout for node, turnout in turnouts(round).items() if turnout is not Turnout.INCLUDED}
+        found = {node: public_reason(turnout) for node, turnout in absent.items()}
+        if not absent or self._archive is None or round.void or not self._may_read(round):
+            return found
+        # A round in which every update was left out is skipped, and the chain then calls them all unused.
+        weightless = [node for node, turnout in absent.items() if turnout in (Turnout.LEFT_OUT, Turnout.UNUSED)]
+        if weightless:
+            found |= self._left_out(self._archive, round, {node: absent[node] for node in weightless})
+        for node in absent:
+            if absent[node] is Turnout.ABSTAINED:
+                found[node] = self._abstained(self._archive, number, node)
+        return found
+
+    def _abstained(self, archive: Archive, round: int, node: int) -> Reason:
+        try:
+            cause = archive.answer(round, node).cause
+        except NotStored as error:
+            log.debug("an abstention's cause is gone, as after pruning: %s", error)
+            cause = None
+        return Reason.of_cause(cause) if cause else public_reason(Turnout.ABSTAINED)
+
+    def _left_out(self, archive: Archive, round: RoundTrail, nodes: dict[int, Turnout]) -> dict[int, Reason]:
+        terms, protocol = archive.agreement.terms, self._trail.federation.protocol
+        if terms.central or terms.aggregation.hiding:
+            return {}
+        excluded = [node for node, turnout in nodes.items() if turnout is Turnout.LEFT_OUT]
+        if protocol != PROTOCOL:
+            text = f"The rule or a screen of protocol version {protocol} gave it too little weight to count."
+            return dict.fromkeys(excluded, Reason(turnout=Turnout.LEFT_OUT, text=text))
+        found = dict.fromkeys(excluded, _by_rule(terms.aggregation.rule.use if terms.aggregation.rule else "default"))
+        screens = self._defence.screens
+        measurements = archive.workings(round.number).measurements if screens else {}
+        # In reverse, so that the first screen to object is the one that is named.
+        for name in reversed([name for name in screens if name in measurements]):
+            for node, text in screens[name].reasons(measurements[name], archive.agreement.policy).items():
+                if node in nodes:
+                    found[node] = Reason(turnout=Turnout.LEFT_OUT, source=f"the {name} screen", text=text)
+        return found
+
+    @cached_property
+    def _defence(self) -> "Defence":
+        # Imported here, since the rules load a compiler that most queries do not need.
+        from fedledger.aggregator.defence import Defence
+
+        assert self._archive
+        return Defence.of(self._archive.agreement.terms, None)
+
+
+def _by_rule(name: str) -> Reason:
+    text = (
+        "No screen objected, but the rule gave its update no weight, or under a tenth of the median. If that happens "
+        "often, check how the site's data differs from the others', or agree on another aggregation.rule."
+    )
+    return Reason(turnout=Turnout.LEFT_OUT, source=f"the {name} rule", text=text)

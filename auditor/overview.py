@@ -1,0 +1,81 @@
+"""What a reader must learn first about a run. The summary of `run` and the top of the report both say this."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from fedledger.absence import Absence, Turnout, node_label
+from fedledger.auditor.explaining import is_penalised
+from fedledger.auditor.queries import Queries
+from fedledger.contracts.folding import NodeTrail
+from fedledger.improvement import improved, in_words
+from fedledger.record import Part
+from fedledger.rows import one_line
+
+NO_BETTER = (
+    "The model ended no better than it started, or by too little to tell from chance. Check the learning rate, the "
+    "loss, the units of each site's data and any privacy noise."
+)
+
+
+@dataclass(frozen=True)
+class Site:
+    """One node's share in the model. `included` holds the standing rounds that it shaped."""
+
+    index: int
+    name: str | None
+    included: list[int]
+    absences: list[Absence]
+    penalised: bool
+
+    @property
+    def label(self) -> str:
+        """As in `node 2 (Zürich)`."""
+        return node_label(self.index, self.name)
+
+    @property
+    def troubles(self) -> list[Absence]:
+        """The absences that a penalty does not already explain."""
+        return [it for it in self.absences if it.reason.turnout is not Turnout.SUSPENDED]
+
+
+@dataclass(frozen=True)
+class Overview:
+    """`metrics` compares the last model with the first in words, and `improved` is None if that cannot be judged."""
+
+    sites: list[Site]
+    metrics: str
+    improved: bool | None
+
+    @classmethod
+    def of(cls, queries: Queries) -> Self:
+        """Reads it from the trail, and from the store as far as the caller may."""
+        trail, archive = queries.trail, queries.archive
+        included: list[list[int]] = [[] for _ in trail.nodes]
+        for round in trail.line:
+            for index in round.nodes(Part.INCLUDED):
+                included[index].append(round.number)
+        sites = [_site(queries, node, own) for node, own in zip(trail.nodes, included, strict=True)]
+        if not (archive and trail.line):
+            return cls(sites, "", None)
+        start, end = archive.record(trail.line[0].number).starting_metrics, archive.record(trail.tip).metrics
+        return cls(sites, one_line(in_words(start, end)), improved(start, end))
+
+    @property
+    def penalised(self) -> list[Site]:
+        """The nodes with a penalty that was not lifted."""
+        return [site for site in self.sites if site.penalised]
+
+    @property
+    def contributors(self) -> list[Site]:
+        """The nodes that shaped the model."""
+        return [site for site in self.sites if site.included]
+
+    @property
+    def troubled(self) -> list[Site]:
+        """The nodes without a penalty that missed a turn or never had one, those that shaped the fewest rounds first."""
+        found = [site for site in self.sites if not site.penalised and (site.troubles or not site.included)]
+        return sorted(found, key=lambda site: (not site.troubles, len(site.included)))
+
+
+def _site(queries: Queries, node: NodeTrail, included: list[int]) -> Site:
+    return Site(node.index, queries.name(node), included, queries.absences(node), is_penalised(node))

@@ -1,0 +1,81 @@
+"""What `run` and `demo` print at the end."""
+
+import shlex
+from typing import TYPE_CHECKING
+
+from fedledger.log_file import AGGREGATOR_LOG
+from fedledger.rows import counted
+from fedledger.scripts.console import say
+
+if TYPE_CHECKING:
+    from fedledger.lab import Run
+
+_MOST_NODES = 10
+
+
+def summarise(run: "Run") -> None:
+    """Prints what was learnt, from whom, under which guarantees, and where the results are."""
+    _learning(run)
+    _sites(run)
+    _penalties(run)
+    for screen, caveat in run.caveats.items():
+        say(f"Screen {screen} held back: {caveat}")
+    _guarantees(run)
+    say(f"Model:     {run.folder / 'model.safetensors'}")
+    say(f"Report:    {run.folder / 'report.html'}")
+    say(f"Log:       {run.folder / 'private' / AGGREGATOR_LOG}")
+
+
+def _learning(run: "Run") -> None:
+    from fedledger.auditor.overview import NO_BETTER
+
+    standing = [row for row in run.rounds if not row["overturned"]]
+    skipped = sum(not row["included"] for row in standing)
+    rounds = f"{len(standing) - skipped}" + (f" and {skipped} skipped" if skipped else "")
+    say(f"Rounds:    {rounds}, {run.overview.metrics or 'with no test_dataset() to show whether the model improved'}")
+    if run.overview.improved is False:
+        say(f"WARNING:   {NO_BETTER}")
+
+
+def _sites(run: "Run") -> None:
+    overview = run.overview
+    say(f"Sites:     {len(overview.contributors)} of {len(overview.sites)} shaped the model")
+    for site in overview.troubled[:_MOST_NODES]:
+        share = f"shaped {counted(len(site.included), 'round')}" if site.included else "never contributed"
+        say(f"  {site.label} {share}")
+        for absence in site.troubles or ["No round selected it; agree on more rounds, or on more nodes_per_round."]:
+            say(f"    {absence}")
+    _the_rest(len(overview.troubled))
+
+
+def _penalties(run: "Run") -> None:
+    penalised = run.overview.penalised
+    say(f"Penalised: {len(penalised)} of {len(run.nodes)} nodes")
+    for site in penalised[:_MOST_NODES]:
+        last = run.nodes[site.index]["penalties"][-1]
+        say(f"  {site.label} was suspended after round {last['round']} for: {last['offence']}")
+        say(f"    {run.stakes[site.index]}")
+    _the_rest(len(penalised))
+    if penalised:
+        say(f"  Why, and how to appeal: fedledger audit node {shlex.quote(str(run.folder))} {penalised[0].index}")
+
+
+def _the_rest(count: int) -> None:
+    if count > _MOST_NODES:
+        say(f"  and {count - _MOST_NODES} more, which the report lists")
+
+
+def _guarantees(run: "Run") -> None:
+    privacy, hiding, verdict = run.terms.privacy, run.terms.aggregation.hiding, run.verdict
+    if privacy:
+        outside = "; the penalties lie outside it" if privacy.penalties else ""
+        unit = f"whole node{outside}" if run.terms.central else "record"
+        say(f"Privacy:   epsilon {run.rounds[-1]['epsilon']:.4g} at delta {privacy.delta:g} for each {unit}")
+    else:
+        say("Privacy:   no guarantee; the config has no [privacy] table")
+    if hiding:
+        say(f"Hidden:    hiding = {hiding!r} gives up screens, robust rules, fraud proofs and tracing")
+    outcome = "verified" if verdict.verified else "partly checked"
+    say(f"Audit:     {outcome}, by {len(verdict.passed)} checks; the chain's head is {verdict.head}")
+    for check, reason in verdict.skipped.items():
+        say(f"Skipped:   {check}: {reason}")
