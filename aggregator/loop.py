@@ -34,6 +34,7 @@ from fedledger.errors import BadInput, Failure, Stalled, Unreachable
 from fedledger.exact.aggregate import Aggregate
 from fedledger.exact.step import next_model
 from fedledger.folder import Deployment, Folder
+from fedledger.improvement import DIVERGED_FROM, diverged, in_words
 from fedledger.layout import Weights
 from fedledger.learning.evaluation import Evaluator
 from fedledger.learning.task import Task
@@ -64,8 +65,8 @@ class Aggregator:
     """Opens each round, combines its updates and records the result on chain."""
 
     scalars: Scalars | None = None
-    # An experiment expects absences, and turns this off.
-    logs_absences = True
+    # An experiment expects absences and wrecked models, so it logs none and stops for none.
+    in_experiment = False
 
     def __init__(self, task: Task, trail: Trail, folder: Folder, key: LocalAccount) -> None:
         if not trail.finished:
@@ -114,7 +115,7 @@ class Aggregator:
 
         `ask` carries the stages of hiding, if the parties do not fetch them from the board.
         """
-        trail, unchanged = self.trail, 0
+        trail, unchanged, resumed_after = self.trail, 0, self.trail.tip
         if trail.federation.protocol < PROTOCOL and trail.finished:
             # Its files are still served to members and auditors.
             return
@@ -143,6 +144,7 @@ class Aggregator:
                     "update; mend the nodes' causes, then start again to resume",
                     self.absences.summary(after=trail.tip - unchanged),
                 )
+            self._require_no_divergence(resumed_after)
             seen = trail.block
             try:
                 round = trail.open_round or self._open()
@@ -188,6 +190,21 @@ class Aggregator:
             except (Failure, OSError) as refusal:
                 log.warning("the nodes could not be told that the aggregator has stopped: %s", refusal)
             raise
+
+    def _require_no_divergence(self, resumed_after: int) -> None:
+        """Halts if the last few rounds since this start all left a wrecked model, unless privacy noise may have."""
+        archive, line = self.archive, self.trail.line
+        last = [round.number for round in line[-MAX_SKIPPED:] if round.number > resumed_after]
+        if len(last) < MAX_SKIPPED or self.in_experiment or archive.agreement.terms.privacy:
+            return
+        start = archive.record(line[0].number).starting_metrics
+        if all(diverged(start, archive.record(number).metrics) for number in last):
+            self._halt(
+                f"training has diverged: for {MAX_SKIPPED} rounds the test loss has been over {DIVERGED_FROM} times "
+                "that of the starting model. Check the units of each site's data, or lower the learning rate in a new "
+                "run; starting this one again gives it as many rounds more",
+                [in_words(start, archive.record(last[-1]).metrics), *self.absences.summary(after=last[0] - 1)],
+            )
 
     def _halt(self, reason: str, details: Sequence[str] = ()) -> NoReturn:
         """Stops, and puts the reason on chain for the nodes and the queries. The details are for the operator alone."""
@@ -271,7 +288,7 @@ class Aggregator:
         )
         relayed = {node: answers[node].signature for node in answers.keys() - direct.keys()}
         self.trail.federation.finalise(self._key, outcome, entries, relayed, [] if private else evidence)
-        if private and self.logs_absences:
+        if private and not self.in_experiment:
             self.absences.unpublished(number, answers.keys() - set(updates.nodes))
         return outcome.model_hash != self.trail.model_hash(round.parent)
 
@@ -336,7 +353,7 @@ class Aggregator:
                 reveal_streaks(self.archive, self._key, self.step)
                 withhold_pay(self.archive, self._key, self.step)
         folder.write(folder.model, self.archive.model_file(trail.tip))
-        if self.logs_absences:
+        if not self.in_experiment:
             self.absences.catch_up()
         if self.scalars:
             self.scalars.write(self.archive)

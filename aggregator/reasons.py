@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable
-from functools import cached_property, lru_cache
+from functools import cache, cached_property
 from typing import TYPE_CHECKING
 
 from fedledger.absence import Reason, Turnout
@@ -10,6 +10,7 @@ from fedledger.contracts.archive import Archive
 from fedledger.contracts.attendance import inactive_in, public_reason, turnouts
 from fedledger.contracts.folding import NodeTrail, RoundTrail
 from fedledger.contracts.trail import Trail
+from fedledger.errors import Failure
 from fedledger.protocol import PROTOCOL
 from fedledger.store import NotStored
 
@@ -29,11 +30,18 @@ class Reasons:
         self._archive = archive
         self._may_read = may_read
         # A reorganisation may give a number to another round, so the transaction is part of the key.
-        self._cached = lru_cache(maxsize=8192)(self._work_out)
+        self._cached = cache(self._work_out)
+        self._warned = False
 
     def of_round(self, round: RoundTrail) -> dict[int, Reason]:
         """The reason of each node that the round selected and did not include."""
-        return self._cached(round.number, round.finalised_in)
+        try:
+            return self._cached(round.number, round.finalised_in)
+        except Failure as error:
+            level = logging.DEBUG if self._warned else logging.WARNING
+            log.log(level, "round %d: only the chain's part of the reasons is known: %s", round.number, error)
+            self._warned = True
+            return _public(round)
 
     def of_node(self, node: NodeTrail, after: int = 0) -> dict[int, Reason]:
         """By round, why a node did not shape each standing round after `after`. Not being drawn needs no reason."""
@@ -42,14 +50,16 @@ class Reasons:
             found |= {round.number: public_reason(turnout) for round in line[stretch] if round.number > after}
         for number in node.selections:
             round = self._trail.rounds[number - 1]
-            if number > after and round.outcome and not round.void and node.index in self.of_round(round):
-                found[number] = self.of_round(round)[node.index]
+            if number > after and round.outcome and not round.void:
+                reason = self.of_round(round).get(node.index)
+                if reason:
+                    found[number] = reason
         return found
 
     def _work_out(self, number: int, _transaction: str) -> dict[int, Reason]:
         round = self._trail.rounds[number - 1]
-        absent = {node: turnout for node, turnout in turnouts(round).items() if turnout is not Turnout.INCLUDED}
-        found = {node: public_reason(turnout) for node, turnout in absent.items()}
+        found = _public(round)
+        absent = {node: reason.turnout for node, reason in found.items()}
         if not absent or self._archive is None or round.void or not self._may_read(round):
             return found
         # A round in which every update was left out is skipped, and the chain then calls them all unused.
@@ -94,6 +104,10 @@ class Reasons:
 
         assert self._archive
         return Defence.of(self._archive.agreement.terms, None)
+
+
+def _public(round: RoundTrail) -> dict[int, Reason]:
+    return {node: public_reason(it) for node, it in turnouts(round).items() if it is not Turnout.INCLUDED}
 
 
 def _by_rule(name: str) -> Reason:

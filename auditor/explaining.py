@@ -40,7 +40,7 @@ _OFFENCES = {
 _STAGES = {
     Stage.OPEN: "The case is open: the auditors have not decided it.",
     Stage.UPHELD: (
-        "The case is upheld: the auditors found that the measurements are right, so the node stays out. That is no "
+        "The case is upheld: the auditors found that the evidence holds, so the node stays out. That is no "
         "finding that the site meant to cheat, and it takes no stake."
     ),
     Stage.CONFIRMED: "The case is confirmed: most auditors voted to forfeit the stake.",
@@ -121,6 +121,8 @@ class Explainer:
         if node.place is Place.STAKED:
             return f"{stake} is not in escrow, and is the site's to withdraw."
         held = f"{stake} is in escrow: the contract holds it, and nobody has taken it."
+        if node.penalties[-1].stage is Stage.UPHELD and self._closed_early(node.penalties[-1]):
+            return f"{held} The audit is over, so the site can have it back now."
         end = f"after {self._deadline(node)}" if self._current else "when the case ends"
         if node.penalties[-1].stage is Stage.CONFIRMED:
             return f"{held} Unless the vote changes, it will be forfeited {end}."
@@ -128,6 +130,12 @@ class Explainer:
         if self._current and not self._in_time(node):
             return f"{held} The time for votes ended at {self._deadline(node)}, so the site can have it back."
         return f"{held} The site can have it back {end}, unless most auditors {vote} before then."
+
+    def _closed_early(self, penalty: Penalty) -> bool:
+        """Under `run` the auditor's approval ends the wait for a decided case."""
+        trail = self._trail
+        approved = all(trail.approvals[auditor] >= penalty.round for auditor in trail.auditors)
+        return self._current and trail.federation.terms.auditors_close_windows and approved
 
     def _findings(self, node: NodeTrail, penalty: Penalty, since: int) -> list[str]:
         found = [
@@ -162,8 +170,7 @@ class Explainer:
         if penalty.stage is Stage.UPHELD and node.status is Status.SUSPENDED and self._current:
             remedies.append(self._readmission(node))
         if node.place is Place.STAKED or (node.place is Place.ESCROW and penalty.stage is not Stage.CONFIRMED):
-            when = " once it is free" if node.place is Place.ESCROW else ""
-            remedies.append(Remedy(f"To leave, and collect the stake{when}:", self._command("withdraw", node)))
+            remedies.append(Remedy("To leave, and collect the stake when it is due:", self._command("withdraw", node)))
         return remedies
 
     def _appeal(self, node: NodeTrail, penalty: Penalty) -> Remedy:

@@ -12,8 +12,8 @@ from fedledger.record import Part
 from fedledger.rows import one_line
 
 NO_BETTER = (
-    "The model ended no better than it started, or by too little to tell from chance. Check the learning rate, the "
-    "loss, the units of each site's data and any privacy noise."
+    "The model ended little or no better than it started. Check the learning rate, the loss, the units of each "
+    "site's data and any privacy noise."
 )
 
 
@@ -72,7 +72,7 @@ class Overview:
 
     @property
     def troubled(self) -> list[Site]:
-        """The nodes without a penalty that missed a turn or never had one, those that shaped the fewest rounds first."""
+        """The nodes without a penalty that missed a turn or never had one, from the one that shaped least."""
         found = [site for site in self.sites if not site.penalised and (site.troubles or not site.included)]
         return sorted(found, key=lambda site: (not site.troubles, len(site.included)))
 

@@ -61,9 +61,7 @@ class Answer:
     cause: Cause | None = None
 
     @classmethod
-    def sign(
-        cls, layout: Layout, slot: Slot, content: Content, key: LocalAccount, notes: Notes | None = None
-    ) -> Self:
+    def sign(cls, layout: Layout, slot: Slot, content: Content, key: LocalAccount, notes: Notes | None = None) -> Self:
         """Signs an update, a hidden update, or an abstention with or without its cause."""
         salt_key = secrets.token_bytes(KEY_SIZE)
         if isinstance(content, Cause):

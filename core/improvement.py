@@ -1,5 +1,6 @@
 """Whether a run's model ended better than it started, by the task's own test metrics."""
 
+import math
 import re
 from collections.abc import Mapping
 
@@ -7,16 +8,29 @@ Figures = Mapping[str, float | None]
 
 _LOWER_IS_BETTER = {"loss", "error", "mse", "rmse", "mae", "mape", "nll", "perplexity", "brier", "wer", "cer"}
 _HIGHER_IS_BETTER = {"accuracy", "acc", "auc", "auroc", "auprc", "ap", "f1", "dice", "iou", "precision", "recall", "r2"}
-# A model that has learnt nothing still moves by chance. These shares of the way to the best value are taken as chance.
-_LEAST_FALL = 0.01
-_LEAST_RISE = 0.1
+# A model that has learnt nothing still moves by chance. It has improved if one metric has gone the first of these
+# shares of the way to its best value, or if all have gone the second.
+_CLEAR_GAIN = 0.1
+_SLIGHT_GAIN = 0.05
+DIVERGED_FROM = 3
 
 
 def improved(start: Figures, end: Figures) -> bool | None:
-    """Whether any metric is clearly better. None if no metric has both values and a name that says which way is up."""
-    judged = [_improved(name, before, end[name]) for name, before in start.items() if name in end]
-    known = [it for it in judged if it is not None]
-    return any(known) if known else None
+    """Whether the metrics are clearly better. None if none has both values and a name that says which way is up."""
+    gains = [_gain(name, before, end[name]) for name, before in start.items() if name in end]
+    known = [gain for gain in gains if gain is not None]
+    if not known:
+        return None
+    return max(known) >= _CLEAR_GAIN or min(known) >= _SLIGHT_GAIN
+
+
+def diverged(start: Figures, now: Figures) -> bool:
+    """Whether the loss is several times what it was at the start, or not finite, and no other metric has improved."""
+    before = start.get("loss")
+    if before is None or before <= 0 or "loss" not in now or improved(start, now):
+        return False
+    after = now["loss"]
+    return after is None or after > DIVERGED_FROM * before
 
 
 def in_words(start: Figures, end: Figures) -> str:
@@ -31,13 +45,16 @@ def _figure(value: float | None) -> str:
     return "not finite" if value is None else f"{value:.4g}"
 
 
-def _improved(name: str, before: float | None, after: float | None) -> bool | None:
+def _gain(name: str, before: float | None, after: float | None) -> float | None:
+    """The share of the way from `before` to the best value that a metric has gone."""
     words = set(re.split(r"[^a-z0-9]+", name.lower()))
     if before is None or not words & (_LOWER_IS_BETTER | _HIGHER_IS_BETTER):
         return None
     if after is None:
-        return False
+        return -math.inf
     if words & _LOWER_IS_BETTER:
-        return before - after > _LEAST_FALL * abs(before)
-    best = 1 if max(before, after) <= 1 else 100
-    return after - before > _LEAST_RISE * abs(best - before)
+        gained, room = before - after, abs(before)
+    else:
+        best = 1 if max(before, after) <= 1 else 100
+        gained, room = after - before, abs(best - before)
+    return gained / room if room else None

@@ -36,9 +36,7 @@ class Outbox:
         slot = Slot(self._domain, round, node)
         return Answer.decode(self._layout, slot, path.read_bytes(), key.address, self._hiding)
 
-    def sign(
-        self, key: LocalAccount, node: int, round: int, update: Content, notes: Notes | None = None
-    ) -> Answer:
+    def sign(self, key: LocalAccount, node: int, round: int, update: Content, notes: Notes | None = None) -> Answer:
         answer = Answer.sign(self._layout, Slot(self._domain, round, node), update, key, notes)
         path = self._path(node, round)
         earlier = [it for it in path.parent.iterdir() if it != path] if path.parent.is_dir() else []

@@ -101,7 +101,7 @@ def contents(queries: Queries, verdict: Verdict) -> dict[str, Any]:
         "cells": grid.tolist() if small else None,
         "map": None if small else charts.attendance(grid),
         "codes_used": np.unique(grid).tolist(),
-        "likeness": charts.likeness(pairs) if pairs else None,
+        "likeness": charts.likeness(pairs) if len(pairs) > 1 else None,
     }
 
 
@@ -147,7 +147,11 @@ def _audited(round: RoundTrail, verdict: Verdict) -> str:
 def _trigger(queries: Queries, node: NodeTrail) -> Trigger | None:
     """Under central privacy a picture made from one node's updates would lie outside epsilon."""
     archive = queries.archive
-    if archive is None or archive.agreement.mechanism or all(it.offence is not Offence.BACKDOOR for it in node.penalties):
+    if (
+        archive is None
+        or archive.agreement.mechanism
+        or all(it.offence is not Offence.BACKDOOR for it in node.penalties)
+    ):
         return None
     if not queries.target.reads_updates(queries.trail):
         return None

@@ -80,7 +80,7 @@ class Run:
 
 
 class Outlets(NamedTuple):
-    """Where a run's results go, besides its folder. An experiment wants no report, and no log of absences."""
+    """Where a run's results go, besides its folder. An experiment wants no report."""
 
     store: str | None = None
     scalars: Scalars | None = None
@@ -192,7 +192,7 @@ def _prepare(config: Config, folder: Folder, outlets: Outlets, held: ExitStack) 
     require_current(federation.protocol, "going on with it")
     log.info("chain at %s, contract %s", url, federation.address)
     aggregator = Aggregator(task, trail := Trail(federation), folder, aggregator_key)
-    aggregator.scalars, aggregator.logs_absences = outlets.scalars, outlets.report
+    aggregator.scalars, aggregator.in_experiment = outlets.scalars, not outlets.report
     remember_project(folder, config.path)
     federation.admit(owner, [address_for(from_hex(key)) for key in keys.nodes[len(trail.nodes) :]], staked=True)
     for node in trail.nodes:
