@@ -28,8 +28,8 @@ class AbsenceLog:
         trail = self._trail
         for round in trail.rounds[self._seen : trail.tip]:
             if round.outcome and not round.void:
-                for node, reason in self._reasons.of_round(round).items():
-                    self._say(round.number, node, reason)
+                for index, reason in self._reasons.of_round(round).items():
+                    self._say(round.number, index, reason)
         for node in trail.nodes:
             if node.penalties and node.penalties[-1].round > self._seen:
                 penalty = node.penalties[-1]

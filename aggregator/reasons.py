@@ -45,7 +45,8 @@ class Reasons:
 
     def of_node(self, node: NodeTrail, after: int = 0) -> dict[int, Reason]:
         """By round, why a node did not shape each standing round after `after`. Not being drawn needs no reason."""
-        line, found = self._trail.line, {}
+        line = self._trail.line
+        found: dict[int, Reason] = {}
         for stretch, turnout in inactive_in(node, line):
             found |= {round.number: public_reason(turnout) for round in line[stretch] if round.number > after}
         for number in node.selections:

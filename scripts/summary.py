@@ -43,8 +43,10 @@ def _sites(run: "Run") -> None:
     for site in overview.troubled[:_MOST_NODES]:
         share = f"shaped {counted(len(site.included), 'round')}" if site.included else "never contributed"
         say(f"  {site.label} {share}")
-        for absence in site.troubles or ["No round selected it; agree on more rounds, or on more nodes_per_round."]:
+        for absence in site.troubles:
             say(f"    {absence}")
+        if not site.troubles:
+            say("    No round selected it; agree on more rounds, or on more nodes_per_round.")
     _the_rest(len(overview.troubled))
 
 

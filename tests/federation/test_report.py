@@ -100,4 +100,4 @@ def test_names_stay_text_and_privacy_left_is_shown(tmp_path, page):
     command("audit", "report", run)
     page.goto((run / "report.html").as_uri())
     assert page.locator("table.list bdi").all_inner_texts() == names
-    assert "Epsilon 2 is spent of 2, and 0 is left" in page.locator("header").inner_text()
+    assert "Epsilon 2 is spent of 2, and 0 is left" in page.locator(".facts").inner_text()
