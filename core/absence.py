@@ -64,7 +64,9 @@ class Absence(Document):
 
     def __str__(self) -> str:
         label = self.reason.label
-        return f"{label[0].upper()}{label[1:]} in {rounds_in_words(self.rounds)}. {self.reason.text}"
+        measured = self.reason.turnout is Turnout.LEFT_OUT and self.reason.source and len(self.rounds) > 1
+        latest = f"As of round {self.rounds[-1]}: " if measured else ""
+        return f"{label[0].upper()}{label[1:]} in {rounds_in_words(self.rounds)}. {latest}{self.reason.text}"
 
 
 def grouped(reasons: Mapping[int, Reason]) -> list[Absence]:

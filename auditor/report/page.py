@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 _START = b"<!doctype html><!-- fedledger report -->"
 # The longest list that is shown at once, the most details that are printed, and the rounds in one block of the map.
-_LIMITS = {"most": 40, "most_printed": 100, "per_block": 20}
+_LIMITS = {"most": 40, "most_printed": 100, "per_block": 15}
 _CODE = re.compile(r"`([^`]+)`|(0x[0-9a-fA-F]{40,64})")
 
 
