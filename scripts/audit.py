@@ -83,7 +83,7 @@ def report(
         raise
     tell_verdict(verdict)
     say(f"Wrote {out}")
-    raise typer.Exit(verdict.exit_status)
+    raise typer.Exit(int(verdict.fault is not None))
 
 
 @app.command()
