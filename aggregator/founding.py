@@ -20,6 +20,7 @@ from fedledger.hiding import homomorphic
 from fedledger.layout import parameters_of
 from fedledger.learning import state
 from fedledger.learning.evaluation import Evaluator
+from fedledger.learning.fingerprint import validation_fingerprint
 from fedledger.learning.notices import privacy_notices
 from fedledger.learning.suitability import (
     require_fitting_data,
@@ -28,7 +29,7 @@ from fedledger.learning.suitability import (
     require_trainable,
 )
 from fedledger.learning.task import Task
-from fedledger.learning.validation import Validation, validation_hash
+from fedledger.learning.validation import Validation
 from fedledger.model import encode_weights, model_hash
 from fedledger.protocol import PROTOCOL
 from fedledger.seeds import Secrets
@@ -58,11 +59,13 @@ class Founding:
         self._files = {store.round_file(0, store.MODEL): (first := encode_weights(weights))}
         if frozen:
             self._files[store.FROZEN] = encode_weights(frozen)
+        fingerprint = validation_fingerprint(task)
         self.agreement = Agreement(
             protocol=PROTOCOL,
             terms=terms,
             code=code_hash(config.code_files),
-            validation=validation_hash(task),
+            validation=fingerprint.hash,
+            validation_grid=fingerprint.grid,
             layout=layout,
             first_model_file=sha256(first),
             frozen_file=sha256(self._files[store.FROZEN]) if frozen else None,

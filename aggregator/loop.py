@@ -37,8 +37,9 @@ from fedledger.folder import Deployment, Folder
 from fedledger.improvement import DIVERGED_FROM, diverged, in_words
 from fedledger.layout import Weights
 from fedledger.learning.evaluation import Evaluator
+from fedledger.learning.fingerprint import is_agreed_validation
 from fedledger.learning.task import Task
-from fedledger.learning.validation import Validation, validation_hash
+from fedledger.learning.validation import Validation
 from fedledger.model import encode_weights, model_hash, read_weights
 from fedledger.notebook import Notebook
 from fedledger.progress import Progress
@@ -79,7 +80,7 @@ class Aggregator:
         agreement = self.archive.agreement
         agreement.require(task.config)
         self.board = Board(agreement.terms.deadline_seconds)
-        if validation_hash(task) != agreement.validation:
+        if not is_agreed_validation(task, agreement):
             raise BadInput("validation_dataset() does not give the agreed validation set; restore its data")
         if not trail.rounds and folder.secrets() is None:
             folder.keep_secrets(Secrets.generate())

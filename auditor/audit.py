@@ -170,11 +170,12 @@ class Audit:
         if archive.agreement.validation == NO_HASH:
             return None
         config = self.config
+        from fedledger.learning.fingerprint import is_agreed_validation
         from fedledger.learning.task import Task
-        from fedledger.learning.validation import Validation, validation_hash
+        from fedledger.learning.validation import Validation
 
         task = Task(config)
-        require(validation_hash(task) == archive.agreement.validation, "the validation set is not the agreed one")
+        require(is_agreed_validation(task, archive.agreement), "the validation set is not the agreed one")
         return Validation(task, archive.model(0) | archive.frozen)
 
     @cached_property

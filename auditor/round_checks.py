@@ -153,7 +153,7 @@ def _agree(own: Measurement, recorded: Measurement) -> bool:
         return mine.keys() == theirs.keys() and all(close(it / ONE, theirs[key] / ONE) for key, it in mine.items())
 
     return (
-        (own.abstained is None) == (recorded.abstained is None)
+        own.abstained == recorded.abstained
         and near(own.scores, recorded.scores)
         and near(own.figures, recorded.figures)
         and [(pair.test, pair.nodes) for pair in own.pairs] == [(pair.test, pair.nodes) for pair in recorded.pairs]

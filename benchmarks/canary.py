@@ -36,7 +36,7 @@ def loss(outputs, targets): return -outputs.mean()
 
 def task_for(folder, mode):
     (folder / "task.py").write_text(TASK)
-    settings = 'task = "task.py"\nnodes = 2\nrounds = 1\n[training]\nbatch_size = 3\n'
+    settings = 'task = "task.py"\nnodes = 2\nrounds = 1\n[training]\nbatch_size = 3\nlearning_rate = 0.03\n'
     settings += f'[privacy]\nmode = "{mode}"\nepsilon = 1.0'
     (folder / "federation.toml").write_text(settings)
     return Task(Config.load(folder / "federation.toml"))

@@ -57,7 +57,7 @@ RUNS = {
     "rounds": "",
     "parameters": "",
     "central": f'{MEAN}\n[privacy]\nmode = "central"\nepsilon = 8.0',
-    "local": f'{MEAN}\n[privacy]\nmode = "local"\nepsilon = 8.0',
+    "local": f'{MEAN}\n[training]\nlearning_rate = 1.0\n[privacy]\nmode = "local"\nepsilon = 8.0',
     "masking": '[aggregation]\nhiding = "masking"',
     "homomorphic": '[aggregation]\nhiding = "homomorphic"',
 }

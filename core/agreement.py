@@ -59,7 +59,7 @@ class Agreement(Document):
                 f"{config.path} differs from this federation's agreement in: {', '.join(differing)}; "
                 "restore the agreed config, or start a new federation"
             )
-        if code_hash(config.code_files) != self.code:
+        if code_hash(config.code_files, self.protocol) != self.code:
             raise BadInput(
                 f"{config.task}, or a file that it imports, is not the code this federation agreed on; "
                 "restore it, or start a new federation"

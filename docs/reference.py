@@ -62,7 +62,7 @@ def functions():
 
 
 def contract_functions():
-    for source in sorted((ROOT / "contracts/solidity").glob("*.sol")):
+    for source in sorted((ROOT / "contracts/solidity").rglob("*.sol")):
         for comment, name, parameters, modifiers in _FUNCTION.findall(source.read_text("utf-8")):
             if "external" in modifiers or "public" in modifiers:
                 notice = " ".join(comment.replace("///", "").partition("@notice")[2].partition("@")[0].split())
@@ -95,7 +95,7 @@ def page():
         "Each also takes `progress`, a function of a label, the steps done and their total.\n",
         *functions(),
         "## Contracts\n",
-        "All but the referee's are functions of one contract, `Federation`, whose ABI is in `contracts/artifacts`.\n",
+        "All but the referee's are called at the federation's one address, with the ABI in `artifacts/Federation.json`.\n",
         "| Function | File | Marks | Notice |\n|---|---|---|---|",
         *contract_functions(),
     ]

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset, default_collate
 
-from fedledger.abstention import out_of_memory
 from fedledger.errors import BadInput, Failure
+from fedledger.learning.model_errors import machine_trouble
 
 Collate = Callable[[list[Any]], Any] | None
 
@@ -59,7 +59,7 @@ def for_each(given: Iterable[Any], work: Callable[[Any], None]) -> None:
             work(batch)
         except Exception as error:
             odd = previous is not None and _length(previous) != _length(batch)
-            if not odd or isinstance(error, Failure) or out_of_memory(error) or next(remaining, None) is not None:
+            if not odd or isinstance(error, Failure) or machine_trouble(error) or next(remaining, None) is not None:
                 raise
         previous = batch
 

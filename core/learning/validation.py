@@ -17,7 +17,6 @@ from fedledger.layout import Array, Layout, Weights, parameters_of
 from fedledger.learning import state
 from fedledger.learning.batching import tensors_in
 from fedledger.learning.evaluation import measure
-from fedledger.learning.fingerprint import validation_hash as validation_hash
 from fedledger.learning.model_errors import Result, unless_model_fails
 from fedledger.learning.optimising import default_loop
 from fedledger.learning.precision import PrecisionGuard, ieee_float32, widen_model, widened

@@ -27,7 +27,7 @@ def dataset(node: Any) -> TensorDataset:
 
 
 def validation_dataset() -> TensorDataset:
-    """A small clean set. Without it the poisoning and backdoor screens abstain."""
+    """A small clean set, with records like every site's. Without it no screen sees wrong labels or backdoors."""
     return TensorDataset(images[:200], labels[:200])
 
 

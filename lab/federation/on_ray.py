@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from fedledger.abstention import Abstention
 from fedledger.aggregator.loop import Aggregator
 from fedledger.agreement import Agreement
 from fedledger.config import Config
@@ -64,7 +65,7 @@ class _Elsewhere(Trainer):
 
     def turn(self, *_: Any) -> Trained:
         if isinstance(self.result, Reply):
-            raise Failure(self.result.excuse)
+            raise Abstention(self.result.cause)
         return self.result
 
 

@@ -7,11 +7,13 @@ import pytest
 import torch
 from torch.utils.data import TensorDataset
 
+from fedledger.auditor import verify
 from fedledger.config import Config
+from fedledger.errors import Failure
 from fedledger.learning.fingerprint import is_agreed_validation, validation_fingerprint
 from fedledger.learning.task import Task
 
-from support.projects import LINEAR, project
+from support.projects import LINEAR, project, run_here
 
 RANDOM = torch.Generator().manual_seed(0)
 # Columns of very different sizes, one of them missing in places.
@@ -89,3 +91,21 @@ def test_a_task_without_a_set_matches_only_an_agreement_without_one(task):
     agreement = agreement_on(task)
     assert is_agreed_validation(task, agreement)
     assert not is_agreed_validation(giving(task, INPUTS), agreement)
+
+
+def test_a_run_verifies_where_the_set_is_computed_with_other_rounding(tmp_path, monkeypatch):
+    computed = """
+    import os
+
+    def validation_dataset():
+        inputs = torch.randn(100, 4)
+        return torch.utils.data.TensorDataset(inputs * float(os.environ["FACTOR"]), (inputs[:, 0] > 0).long())
+    """
+    config = project(tmp_path, "nodes = 3\nrounds = 2", LINEAR, computed)
+    monkeypatch.setenv("FACTOR", "1")
+    run = run_here(config)
+    monkeypatch.setenv("FACTOR", "1.0000003")
+    assert verify(run.folder, config=config).verified
+    monkeypatch.setenv("FACTOR", "1.1")
+    with pytest.raises(Failure, match="not the agreed one"):
+        verify(run.folder, config=config)
