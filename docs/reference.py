@@ -95,7 +95,7 @@ def page():
         "Each also takes `progress`, a function of a label, the steps done and their total.\n",
         *functions(),
         "## Contracts\n",
-        "All but the referee's are called at the federation's one address, with the ABI in `artifacts/Federation.json`.\n",
+        "All but the referee's are called at the federation's one address. The ABI is in `contracts/artifacts`.\n",
         "| Function | File | Marks | Notice |\n|---|---|---|---|",
         *contract_functions(),
     ]
