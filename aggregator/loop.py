@@ -10,7 +10,6 @@ from eth_account.signers.local import LocalAccount
 from fedledger import store
 from fedledger.aggregator import space
 from fedledger.aggregator.absence_log import AbsenceLog
-from fedledger.aggregator.abstentions import count_abstentions
 from fedledger.aggregator.accusing import report_conflicts, reveal_streaks, withhold_pay
 from fedledger.aggregator.board import Board
 from fedledger.aggregator.defence import Defence
@@ -18,34 +17,29 @@ from fedledger.aggregator.halting import GaveUp, public_reason_for
 from fedledger.aggregator.hiding import Ask, Hiding
 from fedledger.aggregator.inbox import Inbox
 from fedledger.aggregator.reasons import Reasons
-from fedledger.aggregator.step import Attendance, Judgement, Step, restored
+from fedledger.aggregator.round_builder import RoundBuilder
+from fedledger.aggregator.step import Step
 from fedledger.aggregator.tensorboard import Scalars
-from fedledger.answer import hidden_updates, notes_of
-from fedledger.contracts import polls, selection
+from fedledger.contracts import selection
 from fedledger.contracts.archive import Archive
 from fedledger.contracts.federation import Reverted
 from fedledger.contracts.folding import RoundTrail
 from fedledger.contracts.membership import undo_void_rounds
 from fedledger.contracts.signed_state import HANDED_OVER, sign_state
 from fedledger.contracts.trail import Trail
-from fedledger.contracts.values import Outcome, Place, SealedEvidence, Status
-from fedledger.document import NO_HASH, from_hex, sha256, to_hex
+from fedledger.contracts.values import Place, Status
+from fedledger.document import NO_HASH
 from fedledger.errors import BadInput, Failure, Stalled, Unreachable
-from fedledger.exact.aggregate import Aggregate
-from fedledger.exact.step import next_model
 from fedledger.folder import Deployment, Folder
 from fedledger.improvement import DIVERGED_FROM, diverged, in_words
-from fedledger.layout import Weights
 from fedledger.learning.evaluation import Evaluator
 from fedledger.learning.fingerprint import is_agreed_validation
 from fedledger.learning.task import Task
 from fedledger.learning.validation import Validation
-from fedledger.model import encode_weights, model_hash, read_weights
 from fedledger.notebook import Notebook
 from fedledger.progress import Progress
 from fedledger.protocol import PROTOCOL, require_current
-from fedledger.record import Abstentions, Entry, Part, Recipe, Reports, RoundRecord, Workings
-from fedledger.seeds import RoundSeeds, Secrets, derive
+from fedledger.seeds import RoundSeeds, Secrets
 from fedledger.wire.patience import Poller
 
 log = logging.getLogger(__name__)
@@ -53,10 +47,13 @@ log = logging.getLogger(__name__)
 # After this many rounds in a row that change nothing, the aggregator stops and says why.
 MAX_SKIPPED = 3
 _OVERTAKEN = (
+    "AuditorsSignedOff",
     "CannotCommit",
     "EntriesDifferFromCommitments",
     "NotBonded",
+    "OfficialsNotAccepted",
     "OnlyAggregator",
+    "StillWaiting",
     "VoidScoresRemain",
     "WrongPhase",
 )
@@ -92,9 +89,9 @@ class Aggregator:
         self.step = Step(agreement, Defence.of(agreement.terms, task.config.path.parent))
         self.reasons = Reasons(trail, self.archive)
         self.absences = AbsenceLog(self.archive, self.reasons)
-        self._evaluator = Evaluator(task, self.archive.frozen)
         used = self.step.defence.uses_validation and agreement.validation != NO_HASH
-        self._validation = Validation(task, self.archive.model(0) | self.archive.frozen) if used else None
+        validation = Validation(task, self.archive.model(0) | self.archive.frozen) if used else None
+        self._builder = RoundBuilder(self.archive, folder, key, Evaluator(task, self.archive.frozen), validation)
 
     def post_bond(self) -> None:
         if not self.trail.bonded and not self.trail.finished:
@@ -109,7 +106,7 @@ class Aggregator:
         """What a round carried into the next, for an auditor whose replay starts there."""
         if not self.folder.state(round).is_file():
             raise store.NotStored(f"the state after round {round}")
-        return sign_state(self.trail, self._key, HANDED_OVER, round, self._state(round))
+        return sign_state(self.trail, self._key, HANDED_OVER, round, self._builder.state_after(round))
 
     def run(self, gather: Callable[[RoundTrail], None], progress: Progress, ask: Ask | None = None) -> None:
         """`gather` returns once every selected node's answer is in the inbox, or its deadline has passed.
@@ -162,7 +159,11 @@ class Aggregator:
             except Reverted as refusal:
                 # A late commitment, an overturn or a reorganisation came between reading the chain and writing to it.
                 trail.refresh()
-                if refusal.error not in _OVERTAKEN or trail.block == seen:
+                if refusal.error not in _OVERTAKEN:
+                    raise
+                if trail.block == seen and trail.federation.read("changes") > trail.changes:
+                    raise Unreachable("the contract has changed in a block that is not confirmed yet") from None
+                if trail.block == seen:
                     raise
 
     def await_answers(self, round: RoundTrail) -> None:
@@ -220,28 +221,28 @@ class Aggregator:
     def _open(self) -> RoundTrail | None:
         trail, terms = self.trail, self.archive.agreement.terms
         number, basis = len(trail.rounds) + 1, trail.block
-        active = [node for node in trail.nodes if node.status is Status.ACTIVE]
-        quorum = terms.quorum_of(min(terms.round_size, len(active)))
-        if len(active) < quorum:
-            self._halt(f"only {len(active)} nodes are active, too few for a quorum; admit more, then start again")
-        if sum(selection.has_budget(trail, terms, node, number) for node in active) < quorum:
+        active = sum(node.status is Status.ACTIVE for node in trail.nodes)
+        quorum = selection.quorum(trail, terms, basis)
+        if active < quorum:
+            self._halt(f"only {active} nodes are active, too few for a quorum; admit more, then start again")
+        if selection.budget_is_spent(trail, terms, number, basis):
             log.warning("the privacy budget is spent after round %d", number - 1)
             trail.federation.send(self._key, "finish")
             return None
-        seeds = self._new_seeds(number)
+        awaited = selection.awaited(trail)
+        if awaited:
+            raise Unreachable(awaited)
+        seeds = self._new_seeds(number, basis)
         selected = selection.draw(trail, terms, number, basis, seeds)
         if len(selected) < quorum:
-            raise Unreachable(
-                f"{len(selection.consenting(trail, basis))} of {len(active)} nodes have accepted the new officials; "
-                "each does so with `fedledger node --accept-auditors`"
-            )
+            raise Unreachable("too few nodes for a quorum have accepted the new officials with --accept-auditors")
         trail.federation.open_round(self._key, number, basis, seeds.hashes(PROTOCOL), selected)
         trail.refresh()
         return trail.open_round
 
-    def _new_seeds(self, number: int) -> RoundSeeds:
+    def _new_seeds(self, number: int, basis: int) -> RoundSeeds:
         """The seeds of the round that is about to be opened. In a deployment, new officials bring new secrets."""
-        appointment = self.trail.appointment
+        appointment = self.trail.appointment_at(basis)
         if selection.is_public(self.trail):
             secrets = self._secrets.with_tenure(appointment, bytes(self._key.key))
             if secrets != self._secrets:
@@ -251,95 +252,15 @@ class Aggregator:
 
     def _finalise(self, round: RoundTrail, hiding: Hiding) -> bool:
         """Computes and records a round. Returns whether it changed the model."""
-        number, step, agreement = round.number, self.step, self.archive.agreement
         answers = self.inbox.close(round)
-        updates = self.archive.updates(answers)
-        direct = dict(round.commitments)
-        signed = {node: answer.root for node, answer in answers.items()}
-        hidden = hidden_updates(answers)
-        total, transcript = hiding.reveal(round, answers)
-        attendance = Attendance(
-            len(round.selected), direct | signed, frozenset(answers), frozenset(hidden), total, notes_of(answers)
-        )
-        seeds, state = self.seeds(round), self._state(round.parent)
-        view = step.view(number, updates, self.archive, self._validation, seeds)
-        judgement = step.judge(view, state)
-        judgement.findings.update(transcript)
-        view = step.masked(view, judgement.findings)
-        recipe = step.recipe(view.updates, attendance, judgement.measurements)
-        aggregate, carried = step.combined(view, attendance, recipe, from_hex(seeds.noise), state)
-        judgement.state.update(carried)
-        entries, evidence = step.entries(updates, attendance, recipe), step.evidence(judgement.measurements)
-        abstentions, counts = count_abstentions(agreement, self.archive, number, entries, updates.nodes, state)
-        judgement.state.update(counts)
-        reports = step.reports(attendance, entries)
-        weights = restored(self.archive, number, reports) or next_model(view.model, aggregate)
-        poll = polls.post(self.trail, self._key, number, attendance.notes) if reports.votes else None
-        salt = to_hex(derive(from_hex(seeds.screens), "salt"))
-        private = agreement.mechanism is not None
-        outcome = Outcome(
-            round=number,
-            kernel=step.kernel(recipe),
-            parameter=recipe.parameter,
-            epsilon=self._epsilon(number, entries),
-            aggregate_root=aggregate.root,
-            model_hash=model_hash(agreement.layout, weights),
-            record_hash=self._write(number, salt, judgement, recipe, abstentions, aggregate, weights, reports, poll),
-            evidence_root=SealedEvidence(number, salt, evidence, abstentions).root if private else NO_HASH,
-        )
-        relayed = {node: answers[node].signature for node in answers.keys() - direct.keys()}
-        self.trail.federation.finalise(self._key, outcome, entries, relayed, [] if private else evidence)
-        if private and not self.in_experiment:
-            self.absences.unpublished(number, answers.keys() - set(updates.nodes))
-        return outcome.model_hash != self.trail.model_hash(round.parent)
-
-    def _epsilon(self, round: int, entries: list[Entry]) -> int:
-        spent = self.archive.spent(round, {entry.node for entry in entries if entry.part is Part.INCLUDED})
-        budget = self.trail.federation.terms.epsilon
-        # This machine may round the budget's last millionth the other way than the owner's did.
-        if spent > budget + 1:
-            raise GaveUp(f"round {round} would spend more than the privacy budget, so it is not published")
-        return min(spent, budget)
-
-    def _write(
-        self,
-        round: int,
-        salt: str,
-        judgement: Judgement,
-        recipe: Recipe,
-        abstentions: list[Abstentions],
-        aggregate: Aggregate,
-        weights: Weights,
-        reports: Reports,
-        poll: str | None,
-    ) -> str:
-        """Writes a round's files over any from an earlier attempt, and gives the record's hash."""
-
-        def write(name: str, data: bytes) -> str:
-            self.folder.store.write(store.round_file(round, name), data)
-            return sha256(data)
-
-        self.folder.write(self.folder.state(round), encode_weights(judgement.state))
-        self.folder.store.remove(store.round_file(round, store.FINDINGS))
-        findings = write(store.FINDINGS, encode_weights(judgement.findings)) if judgement.findings else None
-        workings = Workings(
-            salt=salt,
-            measurements=judgement.measurements,
-            recipe=recipe,
-            findings_file=findings,
-            abstentions=abstentions,
-        )
-        record = RoundRecord(
-            round=round,
-            model_file=write(store.MODEL, encode_weights(weights)),
-            aggregate_file=write(store.AGGREGATE, aggregate.encode()),
-            workings_file=write(store.WORKINGS, workings.encode()),
-            metrics=self._evaluator.metrics(weights),
-            starting_metrics={} if self.archive.parent(round) else self._evaluator.metrics(self.archive.model(0)),
-            reports=reports,
-            poll=poll,
-        )
-        return write(store.RECORD, record.encode())
+        on_chain = dict(round.commitments)
+        prepared = self._builder.prepared(self.step, round, on_chain, answers, self.seeds(round), hiding)
+        relayed = {node: answers[node].signature for node in answers.keys() - on_chain.keys()}
+        self.trail.federation.finalise(self._key, prepared.outcome, prepared.entries, relayed, prepared.evidence)
+        if self.archive.agreement.mechanism and not self.in_experiment:
+            abstained = {node for node, answer in answers.items() if not (answer.update or answer.shelved)}
+            self.absences.unpublished(round.number, abstained)
+        return prepared.outcome.model_hash != self.trail.model_hash(round.parent)
 
     def _wrap_up(self) -> None:
         """What follows a finalised round. All of it can be done twice, since a crash may have cut it short."""
@@ -347,6 +268,8 @@ class Aggregator:
         for round in trail.rounds[trail.tip :]:
             if round.void:
                 folder.set_aside(round.number)
+        if trail.line:
+            self.inbox.discard_unused(trail.line[-1])
         undo_void_rounds(trail, self._key)
         if trail.federation.terms.penalties:
             report_conflicts(trail, self._key, self.inbox.conflicts)
@@ -359,6 +282,3 @@ class Aggregator:
         if self.scalars:
             self.scalars.write(self.archive)
         folder.remember(Deployment(address=trail.federation.address, head=trail.federation.connection.head()))
-
-    def _state(self, round: int) -> Weights:
-        return read_weights(self.folder.state(round)) if round else {}

@@ -133,12 +133,12 @@ class Server:
             raise HTTPException(403, f"not every node of round {number} has accepted this auditor for it")
         return round
 
-    def _require_replaying(self, caller: str, after: int = 0) -> None:
-        """The state that rounds carry over goes only to an official who may replay a round that starts from it."""
+    def _require_replaying(self, caller: str) -> None:
+        """The pruning marker holds the screens' state, so it goes only to an official who may replay some round."""
         self._gate.require_official(caller)
-        later = (round for round in reversed(self._trail.line) if round.number > after)
-        if self._trail.line and not any(access.may_read_round(self._trail, caller, round) for round in later):
-            raise HTTPException(403, "the nodes have not accepted this auditor for any later round")
+        line = self._trail.line
+        if line and not any(access.may_read_round(self._trail, caller, round) for round in reversed(line)):
+            raise HTTPException(403, "the nodes have not accepted this auditor for any round")
 
     def _names(self, request: Request) -> Response:
         self._gate.require_official(self._gate.caller(request))
@@ -150,7 +150,11 @@ class Server:
 
     def _state(self, request: Request) -> Response:
         round = self._finalised(request.path_params["round"])
-        self._require_replaying(self._gate.caller(request), after=round.number)
+        caller = self._gate.caller(request)
+        self._gate.require_official(caller)
+        following = (later for later in self._trail.line if later.parent == round.number)
+        if not any(access.may_read_round(self._trail, caller, later) for later in following):
+            raise HTTPException(403, f"the nodes have not accepted this auditor for the round after {round.number}")
         return Response(self._aggregator.signed_state(round.number), media_type="application/octet-stream")
 
     def _trigger(self, request: Request) -> Response:

@@ -22,6 +22,11 @@ class Fault(Document):
     unavailable: bool = False
     blameless: bool = False
 
+    @property
+    def overturns(self) -> bool:
+        """Whether an auditor who is sure of it votes to overturn its round."""
+        return self.of_a_round or self.blameless or self.unavailable
+
     def __str__(self) -> str:
         return f"round {self.round}, check {self.check}: {self.cause}"
 

@@ -7,7 +7,7 @@ import secrets
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 from urllib.parse import quote
 
 import httpx
@@ -24,17 +24,28 @@ from fedledger.wire.messages import Domain
 log = logging.getLogger(__name__)
 
 PIECE = 2**20
+READ_SECONDS = 120
+SLOWEST_BYTES_PER_SECOND = 10_000
 # A proxy may answer anything while the server behind it restarts, so no one reply is believed.
 RETRY_PAUSES = (0.02, 0.05, 0.1)
 
 Result = TypeVar("Result")
 
 
+class _Reply(NamedTuple):
+    content: bytes
+    headers: httpx.Headers
+
+    @property
+    def text(self) -> str:
+        return self.content.decode(errors="replace")
+
+
 class AggregatorClient:
     """One member's connection to the aggregator."""
 
     def __init__(self, url: str, domain: Domain, key: LocalAccount) -> None:
-        self._http = http_client(url, read_seconds=120)
+        self._http = http_client(url, READ_SECONDS)
         self._domain = domain
         self._key = key
         self._partial = "", bytearray()
@@ -44,7 +55,10 @@ class AggregatorClient:
         return _retrying(lambda: self._read_on(name))
 
     def names(self) -> Iterator[str]:
-        return map(str, self._json("/names"))
+        names = self._json("/names")
+        if not isinstance(names, list):
+            raise NotServed(f"the reply from {self._http.base_url} is no list of files")
+        return map(str, names)
 
     def seeds(self, round: int) -> RoundSeeds:
         return RoundSeeds.decode(self._request("GET", f"/rounds/{round}/seeds").content)
@@ -88,10 +102,19 @@ class AggregatorClient:
         with self._open("GET", f"/store/{name}", headers={"Range": f"bytes={len(got)}-"} if got else {}) as response:
             if response.status_code != httpx.codes.PARTIAL_CONTENT:
                 got.clear()
-            for piece in response.iter_bytes():
+            for piece in self._pieces(response):
                 got += piece
         self._partial = "", bytearray()
         return bytes(got)
+
+    def _pieces(self, response: httpx.Response) -> Iterator[bytes]:
+        """A reply's body. It gives up on one that trickles in, which could keep an auditor waiting for ever."""
+        give_up_at = time.monotonic() + READ_SECONDS
+        for piece in response.iter_bytes():
+            yield piece
+            give_up_at += len(piece) / SLOWEST_BYTES_PER_SECOND
+            if time.monotonic() > give_up_at:
+                raise NotServed(f"the aggregator at {self._http.base_url} sends too slowly")
 
     def _json(self, path: str) -> Any:
         return self._parsed(json.loads, self._request("GET", path).text)
@@ -102,13 +125,13 @@ class AggregatorClient:
         except ValueError:
             raise NotServed(f"the reply from {self._http.base_url} is not an aggregator's") from None
 
-    def _request(self, method: str, path: str, body: bytes = b"") -> httpx.Response:
+    def _request(self, method: str, path: str, body: bytes = b"") -> _Reply:
         return _retrying(lambda: self._request_once(method, path, body))
 
-    def _request_once(self, method: str, path: str, body: bytes | memoryview) -> httpx.Response:
+    def _request_once(self, method: str, path: str, body: bytes | memoryview) -> _Reply:
         with self._open(method, path, body) as response:
-            response.read()
-        return response
+            content = b"".join(self._pieces(response))
+        return _Reply(content, response.headers)
 
     @contextmanager
     def _open(

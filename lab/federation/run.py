@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 from fedledger.absence import Reason, grouped
 from fedledger.aggregator.defence import Defence
 from fedledger.aggregator.tensorboard import Scalars
-from fedledger.auditor.disputes import dispute, report_unavailable
+from fedledger.auditor.disputes import object_to
 from fedledger.auditor.overview import Overview
 from fedledger.auditor.queries import Queries, screen_rows
 from fedledger.auditor.settling import settle
@@ -199,6 +199,8 @@ def _prepare(config: Config, folder: Folder, outlets: Outlets, held: ExitStack) 
         # One user is every party here, so the nodes consent to any new officials at once.
         if node.status is Status.ACTIVE and node.accepted_at(trail.block) < trail.appointment:
             accept_officials(trail, node_key(folder, trail, node.index))
+    if trail.bonded and trail.aggregator_accepted < trail.appointment:
+        accept_officials(trail, aggregator_key)
     return aggregator, url
 
 
@@ -207,11 +209,8 @@ def _conclude(aggregator: "Aggregator", verdict: Verdict, page: ReportKeeper) ->
     folder, trail, archive = aggregator.folder, aggregator.trail, aggregator.archive
     federation, target, auditor = trail.federation, Target.named(folder.path), account(Keyring.of(folder).auditor)
     fault = verdict.fault
-    if fault and (fault.of_a_round or fault.unavailable) and federation.read("challengeable", fault.round):
-        if fault.of_a_round:
-            log.warning("%s", dispute(archive, auditor, fault.round))
-        else:
-            log.warning("%s", report_unavailable(trail, auditor, fault.round))
+    if fault and fault.overturns and federation.read("challengeable", fault.round):
+        log.warning("%s", object_to(archive, auditor, fault))
         folder.write(folder.model, archive.model_file(trail.tip))
     settle(trail, auditor, verdict)
     folder.remember(Deployment(address=federation.address, head=(head := federation.connection.head())))

@@ -25,6 +25,7 @@ from fedledger.contracts.values import Status
 from fedledger.document import sha256, to_hex
 from fedledger.errors import BadInput, Corrupted, Denied, NotWanted, Unreachable
 from fedledger.folder import Folder
+from fedledger.learning.evaluation import Evaluator
 from fedledger.learning.task import Task
 from fedledger.learning.training import Trainer
 from fedledger.node.outbox import Outbox
@@ -54,7 +55,11 @@ def live(tmp_path):
         aggregator = Aggregator(task, Trail(federation), folder, AGGREGATOR)
         aggregator.post_bond()
         federation.open_round(
-            AGGREGATOR, 1, aggregator.trail.block, aggregator._new_seeds(1).hashes(PROTOCOL), [0, 1, 2]
+            AGGREGATOR,
+            1,
+            aggregator.trail.block,
+            aggregator._new_seeds(1, aggregator.trail.block).hashes(PROTOCOL),
+            [0, 1, 2],
         )
         aggregator.trail.refresh()
         layout = aggregator.archive.agreement.layout
@@ -229,7 +234,7 @@ def test_transfers_that_break_off_go_on_from_there(live, monkeypatch):
     monkeypatch.setattr(Uploads, "receive", lambda *it: offsets.append(it[3]) or receive(*it))
     path = f"/rounds/1/uploads/{sha256(data[:1000])[2:]}"
     with put_by_hand(live, f"{path}/0", len(data), data[:4000]):
-        while client._request("GET", path).json() < 4000:
+        while client._json(path) < 4000:
             time.sleep(0.05)
         client.upload(1, data)
     assert (offsets, live.folder.store.read("rounds/00001/updates/0.update")) == ([0, 4000], data)
@@ -250,3 +255,23 @@ def test_transfers_that_break_off_go_on_from_there(live, monkeypatch):
 def test_health_and_metrics_need_no_key(live):
     assert httpx.get(f"{live.url}/health").json() == {"status": "ok"}
     assert "fedledger_active_nodes 3.0" in httpx.get(f"{live.url}/metrics").text
+
+
+def test_a_reply_that_trickles_in_is_given_up(live, monkeypatch):
+    client = live.client(NODES[0])
+    monkeypatch.setattr(client_module, "READ_SECONDS", -1)
+    with pytest.raises(Unreachable, match="too slowly"):
+        client.has_answer(1)
+
+
+def test_a_restart_sends_the_round_that_was_prepared_and_leaves_its_files_alone(live, monkeypatch):
+    """The first process's transaction may still be mined, and a second computation may give other metrics."""
+    for node in range(3):
+        live.client(NODES[node]).upload(1, live.answer(node).encode())
+    with patch.object(live.federation, "finalise", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
+        live.aggregator.run(lambda round: None, silent)
+    record = live.folder.store.read("rounds/00001/record.json")
+    monkeypatch.setattr(Evaluator, "metrics", lambda *_: {"loss": 7.0})
+    restarted = Aggregator(live.task, live.aggregator.trail, live.folder, AGGREGATOR)
+    restarted.run(lambda round: None, silent)
+    assert restarted.trail.line[0].outcome.record_hash == sha256(record)

@@ -4,7 +4,7 @@ from unittest.mock import patch
 
 import pytest
 
-from fedledger.aggregator import loop
+from fedledger.aggregator import round_builder
 from fedledger.aggregator.accusing import sealed_evidence
 from fedledger.aggregator.screens.free_riding import FreeRiding
 from fedledger.aggregator.screens.sybil import Sybil
@@ -72,14 +72,14 @@ def test_abstaining_earns_nothing_unless_penalties_are_off(tmp_path, penalties):
 
 
 def test_an_invented_abstention_fails_the_audit(tmp_path):
-    honest = loop.count_abstentions
+    honest = round_builder.count_abstentions
 
     def forgetting_node_2(agreement, history, round, entries, updated, state):
         return honest(agreement, history, round, entries, set(updated) - {2}, state)
 
     config = project(tmp_path, f"nodes = 3\nrounds = 1\n{CENTRAL}", TINY)
     with (
-        patch.object(loop, "count_abstentions", forgetting_node_2),
+        patch.object(round_builder, "count_abstentions", forgetting_node_2),
         pytest.raises(VerificationFailed, match="other abstentions"),
     ):
         run_here(config)

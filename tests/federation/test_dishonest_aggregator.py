@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from fedledger.aggregator import loop
+from fedledger.aggregator import round_builder
 from fedledger.auditor import VerificationFailed
 from fedledger.auditor.target import Target
 from fedledger.lab.attacks.aggregators import Cheat, OffByOne, corruption
@@ -59,10 +59,10 @@ def wrong_next_model(aggregator):
         stepped = true_step(weights, aggregate)
         if aggregator.trail.tip == 1:
             stepped["bias"].view("u4")[1] ^= 1
-            loop.next_model = true_step
+            round_builder.next_model = true_step
         return stepped
 
-    true_step, loop.next_model = loop.next_model, step
+    true_step, round_builder.next_model = round_builder.next_model, step
 
 
 def withheld_update(aggregator):

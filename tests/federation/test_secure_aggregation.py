@@ -206,8 +206,7 @@ def test_a_holder_who_opens_a_wrong_sum_is_named_and_the_bond_stands(tmp_path, m
     def off_by_one(self, question):
         with monkeypatch.context() as patched:
             if self.circle.round == 2:
-                opening = "open_sum" if hasattr(homomorphic, "open_sum") else "decrypt"
-                patched.setattr(homomorphic, opening, lambda *_: wrong if opening == "decrypt" else (EVERYONE, wrong))
+                patched.setattr(homomorphic, "open_sum", lambda *_: (EVERYONE, wrong))
             return decrypt(self, question)
 
     wrong = np.full(10, 1000, "<i4")
