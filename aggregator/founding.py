@@ -20,10 +20,16 @@ from fedledger.hiding import homomorphic
 from fedledger.layout import parameters_of
 from fedledger.learning import state
 from fedledger.learning.evaluation import Evaluator
+from fedledger.learning.fingerprint import validation_fingerprint
 from fedledger.learning.notices import privacy_notices
-from fedledger.learning.suitability import require_fitting_data, require_fitting_loss, require_trainable
+from fedledger.learning.suitability import (
+    require_fitting_data,
+    require_fitting_loss,
+    require_screenable,
+    require_trainable,
+)
 from fedledger.learning.task import Task
-from fedledger.learning.validation import Validation, validation_hash
+from fedledger.learning.validation import Validation
 from fedledger.model import encode_weights, model_hash
 from fedledger.protocol import PROTOCOL
 from fedledger.seeds import Secrets
@@ -41,6 +47,8 @@ class Founding:
         require_trainable(task, model)
         require_fitting_data(task, weights | frozen)
         validated = defence.uses_validation and task.has("validation_dataset")
+        if validated:
+            require_screenable(task, model)
         require_fitting_loss(task, weights | frozen, validated)
         defence.require_suited(layout, Validation(task, weights | frozen) if validated else None)
         if terms.aggregation.hiding == "homomorphic":
@@ -51,11 +59,13 @@ class Founding:
         self._files = {store.round_file(0, store.MODEL): (first := encode_weights(weights))}
         if frozen:
             self._files[store.FROZEN] = encode_weights(frozen)
+        fingerprint = validation_fingerprint(task)
         self.agreement = Agreement(
             protocol=PROTOCOL,
             terms=terms,
             code=code_hash(config.code_files),
-            validation=validation_hash(task),
+            validation=fingerprint.hash,
+            validation_grid=fingerprint.grid,
             layout=layout,
             first_model_file=sha256(first),
             frozen_file=sha256(self._files[store.FROZEN]) if frozen else None,

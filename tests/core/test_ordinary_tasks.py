@@ -22,6 +22,7 @@ from fedledger.learning.workbench import on_model
 from support.projects import ROOT, project
 
 SUITE = runpy.run_path(ROOT / "benchmarks/ordinary/tasks.py")
+pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
 QUICK = {name: case for name, case in SUITE["CASES"].items() if not case.slow}
 
 
@@ -76,6 +77,12 @@ def test_the_default_loss_never_changes_between_batches():
     loss(SCORES, torch.zeros(6, 3))
     with pytest.raises(BadInput, match="def loss"):
         loss(SCORES, SCORES)
+
+
+def test_a_nan_target_settles_no_loss():
+    loss = DefaultLoss()
+    assert loss(SCORES, FLAGS * torch.nan).isnan()
+    assert loss(SCORES, FLAGS) == functional.binary_cross_entropy_with_logits(SCORES, FLAGS)
 
 
 def test_a_model_that_reads_strides_keeps_the_plain_order(tmp_path):
