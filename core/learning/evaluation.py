@@ -106,4 +106,5 @@ def _predictions(outputs: Any, targets: Any) -> torch.Tensor | None:
     for axis in (outputs.ndim - 1, 1):
         if outputs.shape[:axis] + outputs.shape[axis + 1 :] == targets.shape and outputs.ndim > targets.ndim:
             return outputs.argmax(axis) if outputs.shape[axis] > 1 else None
-    return None
+    in_a_column = outputs.ndim > 1 and outputs.shape[1] > 1 and outputs[:, :1].shape == targets.shape
+    return outputs.argmax(1, keepdim=True) if in_a_column else None

@@ -3,6 +3,7 @@
 from enum import StrEnum
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn import functional
 
@@ -45,7 +46,7 @@ class DefaultLoss:
             raise _unclear(outputs, targets, "their shapes do not match")
         if not self._blind and not targets.isfinite().all():
             # No loss is then finite, and such targets must not settle the kind.
-            return (outputs * targets.reshape_as(outputs)).sum()
+            return torch.sum(outputs * targets.reshape_as(outputs))
         self.kind = self._elementwise_kind(outputs, targets)
         loss: Tensor = getattr(functional, self.kind)(outputs, targets.reshape_as(outputs).float(), reduction=reduction)
         return loss

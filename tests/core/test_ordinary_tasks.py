@@ -79,6 +79,12 @@ def test_the_default_loss_never_changes_between_batches():
         loss(SCORES, SCORES)
 
 
+def test_labels_in_a_column_give_the_same_metrics(tmp_path):
+    flat, column = (task_of(tmp_path / name, code) for name, code in (("a", ""), ("b", "targets = labels[:, None]")))
+    weights = state.weights_of(flat.model())
+    assert Evaluator(column, {}).metrics(weights) == Evaluator(flat, {}).metrics(weights)
+
+
 def test_a_nan_target_settles_no_loss():
     loss = DefaultLoss()
     assert loss(SCORES, FLAGS * torch.nan).isnan()
