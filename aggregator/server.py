@@ -13,9 +13,11 @@ from starlette.responses import JSONResponse, PlainTextResponse, Response, Strea
 from starlette.routing import Route
 
 from fedledger import store
+from fedledger.absence import OwnReasons
 from fedledger.accounting import MICRO
 from fedledger.aggregator.gate import Gate
 from fedledger.aggregator.loop import Aggregator
+from fedledger.aggregator.reasons import Reasons
 from fedledger.aggregator.uploads import Uploads
 from fedledger.contracts import access
 from fedledger.contracts.folding import RoundTrail
@@ -43,6 +45,9 @@ class Server:
         self._board = aggregator.board
         self._trail = aggregator.trail
         self._gate = Gate(aggregator.trail, aggregator.folder.private / "nonces.sqlite")
+        # Under privacy or hiding a node is told nothing that the chain does not show.
+        guarded = aggregator.archive.agreement.terms.guarded
+        self._reasons = Reasons(aggregator.trail, None) if guarded else aggregator.reasons
         self._uploads = Uploads(aggregator.folder.staging)
         self._checking = asyncio.Semaphore(_ANSWERS_IN_MEMORY)
 
@@ -66,6 +71,7 @@ class Server:
             Route("/store/{name:path}", self._file),
             Route("/names", self._names),
             Route("/trigger", self._trigger),
+            Route("/reasons/{after:int}", self._own_reasons),
             Route("/rounds/{round:int}/seeds", self._seeds),
             Route("/rounds/{round:int}/state", self._state),
             Route("/rounds/{round:int}/answer", self._has_answer),
@@ -127,12 +133,12 @@ class Server:
             raise HTTPException(403, f"not every node of round {number} has accepted this auditor for it")
         return round
 
-    def _require_replaying(self, caller: str, after: int = 0) -> None:
-        """The state that rounds carry over goes only to an official who may replay a round that starts from it."""
+    def _require_replaying(self, caller: str) -> None:
+        """The pruning marker holds the screens' state, so it goes only to an official who may replay some round."""
         self._gate.require_official(caller)
-        later = (round for round in reversed(self._trail.line) if round.number > after)
-        if self._trail.line and not any(access.may_read_round(self._trail, caller, round) for round in later):
-            raise HTTPException(403, "the nodes have not accepted this auditor for any later round")
+        line = self._trail.line
+        if line and not any(access.may_read_round(self._trail, caller, round) for round in reversed(line)):
+            raise HTTPException(403, "the nodes have not accepted this auditor for any round")
 
     def _names(self, request: Request) -> Response:
         self._gate.require_official(self._gate.caller(request))
@@ -144,12 +150,21 @@ class Server:
 
     def _state(self, request: Request) -> Response:
         round = self._finalised(request.path_params["round"])
-        self._require_replaying(self._gate.caller(request), after=round.number)
+        caller = self._gate.caller(request)
+        self._gate.require_official(caller)
+        following = (later for later in self._trail.line if later.parent == round.number)
+        if not any(access.may_read_round(self._trail, caller, later) for later in following):
+            raise HTTPException(403, f"the nodes have not accepted this auditor for the round after {round.number}")
         return Response(self._aggregator.signed_state(round.number), media_type="application/octet-stream")
 
     def _trigger(self, request: Request) -> Response:
         node = self._gate.node(request, in_good_standing=False)
         return Response(self._aggregator.archive.trigger(node.index), media_type="application/octet-stream")
+
+    def _own_reasons(self, request: Request) -> Response:
+        node = self._gate.node(request, in_good_standing=False)
+        own = OwnReasons(reasons=self._reasons.of_node(node, request.path_params["after"]))
+        return Response(own.encode(), media_type="application/json")
 
     def _has_answer(self, request: Request) -> Response:
         node, round = self._gate.node(request), self._trail.open_round
