@@ -1,4 +1,4 @@
-"""Metrics on the task's test set. They are reported, and never decide anything."""
+"""Metrics on the task's test set. They are reported and can stop a diverged run, but never judge a node."""
 
 import math
 from collections.abc import Callable, Iterable

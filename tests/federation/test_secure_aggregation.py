@@ -213,8 +213,10 @@ def test_a_holder_who_opens_a_wrong_sum_is_named_and_the_bond_stands(tmp_path, m
     monkeypatch.setattr(KeyHolder, "_decrypt", off_by_one)
     with pytest.raises(VerificationFailed) as raised:
         run(tmp_path, "homomorphic")
-    assert bond_stands(tmp_path / "run")
-    assert f"auditor {Target.named(tmp_path / 'run').trail().auditors[0]} signed" in str(raised.value)
+    trail = Target.named(tmp_path / "run").trail()
+    assert trail.bonded
+    assert trail.tip == 1
+    assert f"auditor {trail.auditors[0]} signed" in str(raised.value)
 
 
 def test_an_aggregator_that_alters_the_signed_sum_loses_its_bond(tmp_path, monkeypatch):
