@@ -82,7 +82,8 @@ def test_float_buffers_are_clipped_and_noised_and_discrete_ones_never_move():
 def test_the_seed_never_feeds_the_noise():
     first, second = Secrets.generate(repeatable=0), Secrets.generate(repeatable=0)
     assert (first.sampling, first.screens) == (second.sampling, second.screens)
-    assert len({secrets.seed("noise", round) for secrets in (first, second) for round in (1, 2)}) == 4
+    noise_seeds = {secrets.of_round(round, 0).noise for secrets in (first, second) for round in (1, 2)}
+    assert len(noise_seeds) == 4
 
 
 @given(st.integers(1, 30), st.integers(1, 30), st.integers(1, 20))
