@@ -3,10 +3,10 @@
 import logging
 from collections.abc import Iterable
 
-from fedledger.absence import Reason, Turnout, grouped, node_label
 from fedledger.aggregator.reasons import Reasons
-from fedledger.contracts.archive import Archive
 from fedledger.contracts.attendance import public_reason
+from fedledger.contracts.verified_store import VerifiedStore
+from fedledger.reporting.absence import Reason, Turnout, grouped, node_label
 
 log = logging.getLogger(__name__)
 
@@ -16,26 +16,26 @@ _MOST_NODES = 10
 class AbsenceLog:
     """Logs each reason the first time that it applies to a node, and sums them up on request."""
 
-    def __init__(self, archive: Archive, reasons: Reasons) -> None:
-        self._trail = archive.trail
-        self._terms = archive.agreement.terms
+    def __init__(self, verified_store: VerifiedStore, reasons: Reasons) -> None:
+        self._ledger = verified_store.ledger
+        self._terms = verified_store.agreement.terms
         self._reasons = reasons
-        self._seen = self._trail.tip
+        self._seen = self._ledger.tip
         self._said: set[tuple[int, Turnout, str]] = set()
 
     def catch_up(self) -> None:
         """Logs what is new in the rounds that have been finalised since the last call."""
-        trail = self._trail
-        for round in trail.rounds[self._seen : trail.tip]:
+        ledger = self._ledger
+        for round in ledger.rounds[self._seen : ledger.tip]:
             if round.outcome and not round.void:
                 for index, reason in self._reasons.of_round(round).items():
                     self._say(round.number, index, reason)
-        for node in trail.nodes:
+        for node in ledger.nodes:
             if node.penalties and node.penalties[-1].round > self._seen:
                 penalty = node.penalties[-1]
                 label = self._label(node.index)
                 log.warning("round %d: %s is suspended for %s", penalty.round, label, penalty.offence)
-        self._seen = trail.tip
+        self._seen = ledger.tip
 
     def unpublished(self, round: int, abstained: Iterable[int]) -> None:
         """Logs abstentions under central privacy, where the chain shows them as updates."""
@@ -44,7 +44,7 @@ class AbsenceLog:
 
     def summary(self, after: int = 0) -> list[str]:
         """A line for each reason of each node in the rounds after `after`. It is not for the chain or for members."""
-        absent = [(node.index, grouped(self._reasons.of_node(node, after))) for node in self._trail.nodes]
+        absent = [(node.index, grouped(self._reasons.of_node(node, after))) for node in self._ledger.nodes]
         absent = [(index, absences) for index, absences in absent if absences]
         lines = [f"{self._label(index)}: {it}" for index, absences in absent[:_MOST_NODES] for it in absences]
         if len(absent) > _MOST_NODES:

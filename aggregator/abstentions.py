@@ -6,9 +6,9 @@ from collections.abc import Collection
 import numpy as np
 
 from fedledger.aggregator.view import History
-from fedledger.agreement import Agreement
-from fedledger.layout import Weights
-from fedledger.record import Abstentions, Entry, Part
+from fedledger.protocol.agreement import Agreement
+from fedledger.protocol.layout import Weights
+from fedledger.protocol.round_record import Abstentions, Entry, UpdateStatus
 
 _COUNTS = "abstentions|counts"
 
@@ -24,7 +24,7 @@ def count_abstentions(
     if not (agreement.mechanism and privacy and privacy.penalties):
         return [], {}
     counts: dict[int, int] = dict(state[_COUNTS].tolist()) if _COUNTS in state else {}
-    paid = {entry.node for entry in entries if entry.part is Part.INCLUDED}
+    paid = {entry.node for entry in entries if entry.part is UpdateStatus.INCLUDED}
     for node in paid.difference(updated):
         counts[node] = counts.get(node, 0) + 1
     rows = sorted(counts.items())

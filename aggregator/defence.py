@@ -5,24 +5,24 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, cast
 
-from fedledger.aggregator.defender import Defender, Tolerant
-from fedledger.aggregator.optimizers import OPTIMIZERS, Optimizer
+from fedledger.aggregator.defence_method import ByzantineRobust, DefenceMethod
 from fedledger.aggregator.rules import DEFAULT_RULE, RULES
 from fedledger.aggregator.rules.custom import CustomRule
 from fedledger.aggregator.rules.rule import Rule
 from fedledger.aggregator.screens import DEFAULT_SCREENS, SCREENS, sparse_mask
 from fedledger.aggregator.screens.custom import CustomScreen
+from fedledger.aggregator.screens.reweighting import ReweightingScreen
 from fedledger.aggregator.screens.screen import Screen
-from fedledger.aggregator.screens.weigher import Weigher
-from fedledger.config import Terms
+from fedledger.aggregator.server_optimizers import OPTIMIZERS, ServerOptimizer
+from fedledger.config.methods import Kind, Method
+from fedledger.config.schema import Terms
 from fedledger.errors import BadInput
-from fedledger.layout import Layout
-from fedledger.methods import Kind, Method
-from fedledger.record import Kernel
-from fedledger.review import review_of
+from fedledger.protocol.baffle import review_of
+from fedledger.protocol.layout import Layout
+from fedledger.protocol.round_record import Kernel
 
 if TYPE_CHECKING:
-    from fedledger.learning.validation import Validation
+    from fedledger.training.validation import Validation
 
 # A method with both halves may be named as either.
 _BOTH: dict[str, Any] = {
@@ -36,7 +36,7 @@ _SCREENS: dict[str, type[Screen]] = SCREENS | _BOTH
 class Defence:
     rule: Rule
     screens: dict[str, Screen]
-    optimizer: Optimizer | None
+    optimizer: ServerOptimizer | None
 
     @classmethod
     def of(cls, terms: Terms, folder: Path | None) -> Self:
@@ -84,8 +84,10 @@ class Defence:
 
     def require_suited(self, layout: Layout, validation: "Validation | None") -> None:
         for name, screen in self.screens.items():
-            if lack := screen.lack(layout, validation):
-                raise BadInput(f"aggregation: {name} needs {lack}; change the task, or choose another method")
+            if missing_requirement := screen.missing_requirement(layout, validation):
+                raise BadInput(
+                    f"aggregation: {name} needs {missing_requirement}; change the task, or choose another method"
+                )
 
     @property
     def runs_users_code(self) -> bool:
@@ -97,16 +99,16 @@ class Defence:
         return self.runs_users_code or any(it.needs_validation or it.prefers_validation for it in screens)
 
 
-def _require_fit(terms: Terms, key: str, defender: Defender) -> None:
+def _require_fit(terms: Terms, key: str, defender: DefenceMethod) -> None:
     if terms.round_size < defender.fewest_nodes():
-        remedy = "lower hostile, " * isinstance(defender, Tolerant) + "add nodes or choose another method"
+        remedy = "lower hostile, " * isinstance(defender, ByzantineRobust) + "add nodes or choose another method"
         raise BadInput(
             f"{key} needs {defender.fewest_nodes()} nodes a round with these settings, and there are "
             f"{terms.round_size}; {remedy}"
         )
     if terms.round_size > defender.most_nodes:
         raise BadInput(f"{key} takes at most {defender.most_nodes} nodes a round; lower nodes_per_round")
-    if terms.central and isinstance(defender, Weigher) and not isinstance(defender, CustomScreen):
+    if terms.central and isinstance(defender, ReweightingScreen) and not isinstance(defender, CustomScreen):
         raise BadInput(f"{key} changes only weights, which central privacy fixes; remove it")
 
 

@@ -1,12 +1,12 @@
 """What the aggregator says in public when it gives up. An error's own text may hold a path, a key or data."""
 
-from fedledger.abstention import out_of_memory
 from fedledger.contracts.federation import Reverted
 from fedledger.errors import Failure, Malformed, TaskFault
-from fedledger.store import NotStored
+from fedledger.protocol.abstention import out_of_memory
+from fedledger.storage.store import NotStored
 
 
-class GaveUp(Failure):
+class AggregatorHalted(Failure):
     """A failure with a `public` reason, which may go on chain, and a detail that may not."""
 
     def __init__(self, public: str, detail: str = "") -> None:
@@ -16,7 +16,7 @@ class GaveUp(Failure):
 
 def public_reason_for(error: Exception) -> str:
     """A sentence for the chain, which quotes nothing of the error's own text."""
-    if isinstance(error, GaveUp):
+    if isinstance(error, AggregatorHalted):
         return error.public
     if out_of_memory(error.__cause__ or error):
         cause = "it ran out of memory"

@@ -5,14 +5,14 @@ from collections.abc import Callable
 from functools import cache, cached_property
 from typing import TYPE_CHECKING
 
-from fedledger.absence import Reason, Turnout
-from fedledger.contracts.archive import Archive
 from fedledger.contracts.attendance import inactive_in, public_reason, turnouts
-from fedledger.contracts.folding import NodeTrail, RoundTrail
-from fedledger.contracts.trail import Trail
+from fedledger.contracts.indexer import NodeState, RoundState
+from fedledger.contracts.ledger import Ledger
+from fedledger.contracts.verified_store import VerifiedStore
 from fedledger.errors import Failure
-from fedledger.protocol import PROTOCOL
-from fedledger.store import NotStored
+from fedledger.protocol.versions import PROTOCOL
+from fedledger.reporting.absence import Reason, Turnout
+from fedledger.storage.store import NotStored
 
 if TYPE_CHECKING:
     from fedledger.aggregator.defence import Defence
@@ -21,19 +21,25 @@ log = logging.getLogger(__name__)
 
 
 class Reasons:
-    """Gives the reasons for finalised rounds. Without `archive`, or where `may_read` says no, only the public ones."""
+    """Gives the reasons for finalised rounds.
+
+    Without `verified_store`, or where `may_read` says no, it gives only the public ones.
+    """
 
     def __init__(
-        self, trail: Trail, archive: Archive | None, may_read: Callable[[RoundTrail], bool] = lambda _: True
+        self,
+        ledger: Ledger,
+        verified_store: VerifiedStore | None,
+        may_read: Callable[[RoundState], bool] = lambda _: True,
     ) -> None:
-        self._trail = trail
-        self._archive = archive
+        self._ledger = ledger
+        self._verified_store = verified_store
         self._may_read = may_read
         # A reorganisation may give a number to another round, so the transaction is part of the key.
         self._cached = cache(self._work_out)
         self._warned = False
 
-    def of_round(self, round: RoundTrail) -> dict[int, Reason]:
+    def of_round(self, round: RoundState) -> dict[int, Reason]:
         """The reason of each node that the round selected and did not include."""
         try:
             return self._cached(round.number, round.finalised_in)
@@ -43,14 +49,14 @@ class Reasons:
             self._warned = True
             return _public(round)
 
-    def of_node(self, node: NodeTrail, after: int = 0) -> dict[int, Reason]:
+    def of_node(self, node: NodeState, after: int = 0) -> dict[int, Reason]:
         """By round, why a node did not shape each standing round after `after`. Not being drawn needs no reason."""
-        line = self._trail.line
+        line = self._ledger.line
         found: dict[int, Reason] = {}
         for stretch, turnout in inactive_in(node, line):
             found |= {round.number: public_reason(turnout) for round in line[stretch] if round.number > after}
         for number in node.selections:
-            round = self._trail.rounds[number - 1]
+            round = self._ledger.rounds[number - 1]
             if number > after and round.outcome and not round.void:
                 reason = self.of_round(round).get(node.index)
                 if reason:
@@ -58,30 +64,32 @@ class Reasons:
         return found
 
     def _work_out(self, number: int, _transaction: str) -> dict[int, Reason]:
-        round = self._trail.rounds[number - 1]
+        round = self._ledger.rounds[number - 1]
         found = _public(round)
         absent = {node: reason.turnout for node, reason in found.items()}
-        if not absent or self._archive is None or round.void or not self._may_read(round):
+        if not absent or self._verified_store is None or round.void or not self._may_read(round):
             return found
         # A round in which every update was left out is skipped, and the chain then calls them all unused.
         weightless = [node for node, turnout in absent.items() if turnout in (Turnout.LEFT_OUT, Turnout.UNUSED)]
         if weightless:
-            found |= self._left_out(self._archive, round, {node: absent[node] for node in weightless})
+            found |= self._left_out(self._verified_store, round, {node: absent[node] for node in weightless})
         for node in absent:
             if absent[node] is Turnout.ABSTAINED:
-                found[node] = self._abstained(self._archive, number, node)
+                found[node] = self._abstained(self._verified_store, number, node)
         return found
 
-    def _abstained(self, archive: Archive, round: int, node: int) -> Reason:
+    def _abstained(self, verified_store: VerifiedStore, round: int, node: int) -> Reason:
         try:
-            cause = archive.answer(round, node).cause
+            cause = verified_store.submission(round, node).cause
         except NotStored as error:
             log.debug("an abstention's cause is gone, as after pruning: %s", error)
             cause = None
         return Reason.of_cause(cause) if cause else public_reason(Turnout.ABSTAINED)
 
-    def _left_out(self, archive: Archive, round: RoundTrail, nodes: dict[int, Turnout]) -> dict[int, Reason]:
-        terms, protocol = archive.agreement.terms, self._trail.federation.protocol
+    def _left_out(
+        self, verified_store: VerifiedStore, round: RoundState, nodes: dict[int, Turnout]
+    ) -> dict[int, Reason]:
+        terms, protocol = verified_store.agreement.terms, self._ledger.federation.protocol
         if terms.central or terms.aggregation.hiding:
             return {}
         excluded = [node for node, turnout in nodes.items() if turnout is Turnout.LEFT_OUT]
@@ -90,10 +98,10 @@ class Reasons:
             return dict.fromkeys(excluded, Reason(turnout=Turnout.LEFT_OUT, text=text))
         found = dict.fromkeys(excluded, _by_rule(terms.aggregation.rule.use if terms.aggregation.rule else "default"))
         screens = self._defence.screens
-        measurements = archive.workings(round.number).measurements if screens else {}
+        measurements = verified_store.private_record(round.number).measurements if screens else {}
         # In reverse, so that the first screen to object is the one that is named.
         for name in reversed([name for name in screens if name in measurements]):
-            for node, text in screens[name].reasons(measurements[name], archive.agreement.policy).items():
+            for node, text in screens[name].reasons(measurements[name], verified_store.agreement.policy).items():
                 if node in nodes:
                     found[node] = Reason(turnout=Turnout.LEFT_OUT, source=f"the {name} screen", text=text)
         return found
@@ -103,11 +111,11 @@ class Reasons:
         # Imported here, since the rules load a compiler that most queries do not need.
         from fedledger.aggregator.defence import Defence
 
-        assert self._archive
-        return Defence.of(self._archive.agreement.terms, None)
+        assert self._verified_store
+        return Defence.of(self._verified_store.agreement.terms, None)
 
 
-def _public(round: RoundTrail) -> dict[int, Reason]:
+def _public(round: RoundState) -> dict[int, Reason]:
     return {node: public_reason(it) for node, it in turnouts(round).items() if it is not Turnout.INCLUDED}
 
 

@@ -6,15 +6,15 @@ from contextlib import contextmanager
 
 from eth_account.signers.local import LocalAccount
 
-from fedledger.aggregator.loop import Aggregator
-from fedledger.aggregator.server import Server
+from fedledger.aggregator.api.server import Server
+from fedledger.aggregator.round_loop import Aggregator
 from fedledger.contracts import selection
-from fedledger.contracts.values import Status
+from fedledger.contracts.abi_types import Status
 from fedledger.errors import BadInput
-from fedledger.progress import Progress, silent
-from fedledger.wire.addresses import require_safe
-from fedledger.wire.patience import Poller, patiently
-from fedledger.wire.server import Listener, serve
+from fedledger.reporting.progress import Progress, silent
+from fedledger.transport.addresses import require_safe
+from fedledger.transport.http_server import Listener, serve
+from fedledger.transport.retry import Poller, retry_until_reachable
 
 
 @contextmanager
@@ -24,8 +24,8 @@ def serving(aggregator: Aggregator, key: LocalAccount, listener: Listener, publi
         raise BadInput(f"members cannot dial {listener.host}; give the address that they should use with --url")
     with serve(Server(aggregator).app(), listener) as bound:
         url = require_safe(public_url or bound)
-        if url != aggregator.trail.url:
-            patiently(lambda: aggregator.trail.federation.send(key, "announce", url))
+        if url != aggregator.ledger.url:
+            retry_until_reachable(lambda: aggregator.ledger.federation.send(key, "announce", url))
         yield url
 
 
@@ -34,34 +34,34 @@ def run_rounds(aggregator: Aggregator, progress: Progress) -> None:
 
     def attempt() -> None:
         _await_nodes(aggregator, progress)
-        aggregator.run(aggregator.await_answers, progress)
+        aggregator.run(aggregator.await_submissions, progress)
 
     with aggregator.announcing_failure():
-        patiently(attempt)
+        retry_until_reachable(attempt)
 
 
 def await_overturn(aggregator: Aggregator) -> None:
     """An overturn, an extension or a reorganisation opens a finished run again."""
-    trail, poller = aggregator.trail, Poller(shortest=1.0)
+    ledger, poller = aggregator.ledger, Poller(shortest=1.0)
     while True:
-        patiently(trail.refresh)
-        if not trail.finished:
+        retry_until_reachable(ledger.refresh)
+        if not ledger.finished:
             run_rounds(aggregator, silent)
-        poller.wait(trail.changes)
+        poller.wait(ledger.changes)
 
 
 def _await_nodes(aggregator: Aggregator, progress: Progress) -> None:
     """Waits for the nodes to join, or to accept new officials: for all, or for one deadline after a quorum has."""
-    trail, terms = aggregator.trail, aggregator.archive.agreement.terms
+    ledger, terms = aggregator.ledger, aggregator.verified_store.agreement.terms
     short_at, poller = time.monotonic(), Poller(longest=5.0)
-    trail.refresh()
-    while not trail.finished and (not trail.rounds or trail.rounds[-1].appointment < trail.appointment):
-        ready = len(selection.consenting(trail, trail.block))
-        expected = sum(node.status is Status.ACTIVE for node in trail.nodes) if trail.rounds else terms.nodes
+    ledger.refresh()
+    while not ledger.finished and (not ledger.rounds or ledger.rounds[-1].appointment < ledger.appointment):
+        ready = len(selection.consenting(ledger, ledger.block))
+        expected = sum(node.status is Status.ACTIVE for node in ledger.nodes) if ledger.rounds else terms.nodes
         progress("Waiting for nodes", ready, expected)
         if ready < terms.quorum_of(min(terms.round_size, expected)):
             short_at = time.monotonic()
         if ready == expected or time.monotonic() - short_at >= terms.deadline_seconds:
             return
-        poller.wait(trail.changes)
-        trail.refresh()
+        poller.wait(ledger.changes)
+        ledger.refresh()

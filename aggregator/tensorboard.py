@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from fedledger.accounting import MICRO
-from fedledger.contracts.archive import Archive
+from fedledger.contracts.verified_store import VerifiedStore
 from fedledger.errors import BadInput
-from fedledger.record import Part
+from fedledger.privacy.accounting import MICRO
+from fedledger.protocol.round_record import UpdateStatus
 
 
 class Scalars:
@@ -18,14 +18,17 @@ class Scalars:
         self._writer: Writer | None = None
         self._written = 0
 
-    def write(self, archive: Archive) -> None:
+    def write(self, verified_store: VerifiedStore) -> None:
         """The standing rounds that this process has not written yet."""
         self._writer = self._writer or self._open()
-        for round in (it for it in archive.trail.line if it.number > self._written):
+        for round in (it for it in verified_store.ledger.line if it.number > self._written):
             assert round.outcome
-            record = archive.record(round.number)
+            record = verified_store.record(round.number)
             scalars = {f"test/{name}": value for name, value in record.metrics.items()}
-            scalars |= {f"nodes/{it.name.lower()}": len(round.nodes(it)) for it in (Part.INCLUDED, Part.EXCLUDED)}
+            scalars |= {
+                f"nodes/{it.name.lower()}": len(round.nodes(it))
+                for it in (UpdateStatus.INCLUDED, UpdateStatus.EXCLUDED)
+            }
             scalars["privacy/epsilon"] = round.outcome.epsilon / MICRO or None
             for node, metrics in record.reports.holdout.items():
                 scalars |= {f"self-reported {name}/node {node}": value for name, value in metrics.items()}

@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 
-from fedledger.agreement import Policy
-from fedledger.layout import Array, Weights, moved
-from fedledger.record import REMEMBERED_TURNS, Measurement, close
-from fedledger.seeds import derive
-from fedledger.update import Update, Updates
+from fedledger.crypto.seeds import derive
+from fedledger.protocol.agreement import Policy
+from fedledger.protocol.layout import Array, Weights, apply_delta
+from fedledger.protocol.round_record import REMEMBERED_TURNS, ScreenScores, within_tolerance
+from fedledger.protocol.update import Update, Updates
 
 if TYPE_CHECKING:
-    from fedledger.learning.validation import Validation
+    from fedledger.training.validation import Validation
 
 
 class History(Protocol):
@@ -38,7 +38,7 @@ class RoundView:
 
     `state` is the method's own, and survives restarts. A screen writes to `findings` whatever it found by
     optimisation. An auditor passes the aggregator's `findings` and `claimed`, and the screen then re-evaluates
-    those and searches for nothing. `doubted` holds the nodes that earlier screens have left out of this round.
+    those and searches for nothing. `already_excluded` holds the nodes that earlier screens have left out of this round.
     """
 
     round: int
@@ -50,8 +50,8 @@ class RoundView:
     sketch_key: bytes
     state: dict[str, Array] = field(default_factory=dict)
     findings: dict[str, Array] = field(default_factory=dict)
-    claimed: Measurement | None = None
-    doubted: frozenset[int] = frozenset()
+    claimed: ScreenScores | None = None
+    already_excluded: frozenset[int] = frozenset()
 
     @property
     def model(self) -> Weights:
@@ -67,7 +67,7 @@ class RoundView:
 
     def moved(self, change: Array) -> Weights:
         """The model with a vector added to its parameters."""
-        return moved(self.updates.layout, self.model, change)
+        return apply_delta(self.updates.layout, self.model, change)
 
     def earlier_turns(self, node: int) -> list[int]:
         """The last few."""
@@ -104,7 +104,7 @@ class RoundView:
         if self.claimed is None:
             self.findings[name] = own
         recorded = self.findings[name]
-        if recorded.shape != own.shape or not close(own, recorded).all():
+        if recorded.shape != own.shape or not within_tolerance(own, recorded).all():
             raise ValueError(f"other figures are recorded as {name}")
         return recorded
 

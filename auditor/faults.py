@@ -3,7 +3,7 @@
 import re
 
 from fedledger.auditor.verdict import Verdict
-from fedledger.rows import counted
+from fedledger.reporting.rows import counted
 
 _BYTES = re.compile(r"""\bb'(?:[^'\\]|\\.)*'|\bb"(?:[^"\\]|\\.)*\"""")
 

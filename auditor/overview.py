@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 from typing import Self
 
-from fedledger.absence import Absence, Turnout, node_label
-from fedledger.auditor.explaining import is_penalised
+from fedledger.auditor.penalty_explanation import is_penalised
 from fedledger.auditor.queries import Queries
-from fedledger.contracts.folding import NodeTrail
-from fedledger.improvement import improved, in_words
-from fedledger.record import Part
-from fedledger.rows import one_line
+from fedledger.contracts.indexer import NodeState
+from fedledger.protocol.round_record import UpdateStatus
+from fedledger.reporting.absence import Absence, Turnout, node_label
+from fedledger.reporting.improvement import improved, in_words
+from fedledger.reporting.rows import one_line
 
 NO_BETTER = (
     "The model ended little or no better than it started. Check the learning rate, the loss, the units of each "
@@ -18,7 +18,7 @@ NO_BETTER = (
 
 
 @dataclass(frozen=True)
-class Site:
+class SiteSummary:
     """One node's share in the model. `included` holds the standing rounds that it shaped."""
 
     index: int
@@ -42,40 +42,43 @@ class Site:
 class Overview:
     """`metrics` compares the last model with the first in words, and `improved` is None if that cannot be judged."""
 
-    sites: list[Site]
+    sites: list[SiteSummary]
     metrics: str
     improved: bool | None
 
     @classmethod
     def of(cls, queries: Queries) -> Self:
         """Reads it from the trail, and from the store as far as the caller may."""
-        trail, archive = queries.trail, queries.archive
-        included: list[list[int]] = [[] for _ in trail.nodes]
-        for round in trail.line:
-            for index in round.nodes(Part.INCLUDED):
+        ledger, verified_store = queries.ledger, queries.verified_store
+        included: list[list[int]] = [[] for _ in ledger.nodes]
+        for round in ledger.line:
+            for index in round.nodes(UpdateStatus.INCLUDED):
                 included[index].append(round.number)
-        sites = [_site(queries, node, own) for node, own in zip(trail.nodes, included, strict=True)]
-        if not (archive and trail.line):
+        sites = [_site(queries, node, own) for node, own in zip(ledger.nodes, included, strict=True)]
+        if not (verified_store and ledger.line):
             return cls(sites, "", None)
-        start, end = archive.record(trail.line[0].number).starting_metrics, archive.record(trail.tip).metrics
+        start, end = (
+            verified_store.record(ledger.line[0].number).starting_metrics,
+            verified_store.record(ledger.tip).metrics,
+        )
         return cls(sites, one_line(in_words(start, end)), improved(start, end))
 
     @property
-    def penalised(self) -> list[Site]:
+    def penalised(self) -> list[SiteSummary]:
         """The nodes with a penalty that was not lifted."""
         return [site for site in self.sites if site.penalised]
 
     @property
-    def contributors(self) -> list[Site]:
+    def contributors(self) -> list[SiteSummary]:
         """The nodes that shaped the model."""
         return [site for site in self.sites if site.included]
 
     @property
-    def troubled(self) -> list[Site]:
+    def troubled(self) -> list[SiteSummary]:
         """The nodes without a penalty that missed a turn or never had one, from the one that shaped least."""
         found = [site for site in self.sites if not site.penalised and (site.troubles or not site.included)]
         return sorted(found, key=lambda site: (not site.troubles, len(site.included)))
 
 
-def _site(queries: Queries, node: NodeTrail, included: list[int]) -> Site:
-    return Site(node.index, queries.name(node), included, queries.absences(node), is_penalised(node))
+def _site(queries: Queries, node: NodeState, included: list[int]) -> SiteSummary:
+    return SiteSummary(node.index, queries.name(node), included, queries.absences(node), is_penalised(node))

@@ -4,22 +4,22 @@ import logging
 from functools import cached_property, partial
 from pathlib import Path
 
-from fedledger.absence import Absence, grouped
-from fedledger.accounting import MICRO
 from fedledger.aggregator.reasons import Reasons
-from fedledger.auditor.explaining import Explainer
-from fedledger.auditor.target import Target
-from fedledger.contracts.archive import Archive
+from fedledger.auditor.locator import FederationLocator
+from fedledger.auditor.penalty_explanation import Explainer
+from fedledger.contracts.abi_types import FULL_REPUTATION, Member, StakeState
 from fedledger.contracts.connection import NotIndexed
-from fedledger.contracts.folding import NodeTrail, RoundTrail
-from fedledger.contracts.trail import Trail
-from fedledger.contracts.values import FULL_REPUTATION, Member, Place
-from fedledger.document import to_hex
+from fedledger.contracts.indexer import NodeState, RoundState
+from fedledger.contracts.ledger import Ledger
+from fedledger.contracts.verified_store import VerifiedStore
 from fedledger.errors import BadInput, Denied, Failure, Malformed
-from fedledger.model import model_hash, read_weights, same_bits
-from fedledger.protocol import PROTOCOL
-from fedledger.record import ONE, Kernel, Part
-from fedledger.rows import Row
+from fedledger.privacy.accounting import MICRO
+from fedledger.protocol.document import to_hex
+from fedledger.protocol.model_file import model_hash, read_weights, same_bits
+from fedledger.protocol.round_record import ONE, Kernel, UpdateStatus
+from fedledger.protocol.versions import PROTOCOL
+from fedledger.reporting.absence import Absence, grouped
+from fedledger.reporting.rows import Row
 
 log = logging.getLogger(__name__)
 
@@ -27,24 +27,24 @@ log = logging.getLogger(__name__)
 class Queries:
     """Metrics and site names come from the store, and are left out where the caller cannot read it."""
 
-    def __init__(self, target: Target, trail: Trail | None = None) -> None:
+    def __init__(self, target: FederationLocator, ledger: Ledger | None = None) -> None:
         self.target = target
-        self.trail = trail or target.trail()
-        self.explainer = Explainer(target, self.trail)
+        self.ledger = ledger or target.ledger()
+        self.explainer = Explainer(target, self.ledger)
 
     def rounds(self) -> list[Row]:
         """A row for each finalised round, void ones too."""
-        return [self._round(round) for round in self.trail.rounds if round.outcome]
+        return [self._round(round) for round in self.ledger.rounds if round.outcome]
 
     def round(self, number: int) -> Row:
         """One round in full."""
-        trail = self.trail
-        round = trail.finalised(number)
+        ledger = self.ledger
+        round = ledger.finalised(number)
         assert round.outcome
         row = self._round(round) | {
             "kernel": round.outcome.kernel.name.lower().replace("_", "-"),
             "provable": round.outcome.kernel in (Kernel.WEIGHTED_SUM, Kernel.TRIMMED_SUM, Kernel.SIGN_VOTE),
-            "previous_model_hash": trail.model_hash(round.parent),
+            "previous_model_hash": ledger.model_hash(round.parent),
             "aggregator": round.aggregator,
             "overturned_by": round.overturned_by,
             "aggregate_root": round.outcome.aggregate_root,
@@ -58,34 +58,34 @@ class Queries:
             "overturned_in": round.overturned_in,
             "reasons": {node: str(reason) for node, reason in self.reasons.of_round(round).items()},
         }
-        if self.archive and not round.void:
-            record = self.archive.record(number)
+        if self.verified_store and not round.void:
+            record = self.verified_store.record(number)
             row["self_reported"] = record.reports.model_dump(include={"holdout", "features"})
             if record.poll:
                 row["votes"] = {"poisoned": record.reports.votes, "transaction": record.poll}
-        if self.archive and self.target.reads_round(trail, round) and not round.void:
-            row["screens"] = screen_rows(self.archive, number)
+        if self.verified_store and self.target.reads_round(ledger, round) and not round.void:
+            row["screens"] = screen_rows(self.verified_store, number)
         return row
 
     def nodes(self) -> list[Row]:
         """A row for each node."""
-        return [self._node(node, member) for node, member in zip(self.trail.nodes, self._members, strict=True)]
+        return [self._node(node, member) for node, member in zip(self.ledger.nodes, self._members, strict=True)]
 
     def node(self, name: str) -> Row:
         """One node in full. Takes an index, an address or a site's name."""
-        trail = self.trail
-        found = [node for node in trail.nodes if name.lower() in (str(node.index), node.address.lower())]
-        found += [node for node in trail.nodes if self.name(node) == name and node not in found]
+        ledger = self.ledger
+        found = [node for node in ledger.nodes if name.lower() in (str(node.index), node.address.lower())]
+        found += [node for node in ledger.nodes if self.name(node) == name and node not in found]
         if not found:
             raise BadInput(
-                f"there is no node {name!r}; give an index under {len(trail.nodes)}, an address or a site's name"
+                f"there is no node {name!r}; give an index under {len(ledger.nodes)}, an address or a site's name"
             )
         if len(found) > 1:
             raise BadInput(f"{name!r} is one node's index and another's name; give the node's address")
         node = found[0]
-        rounds = [trail.rounds[number - 1] for number in node.selections if trail.rounds[number - 1].outcome]
-        return self._node(node, trail.federation.members(node.index, 1)[0]) | {
-            "sybil_score": trail.federation.read("sybilScore", node.index) / ONE,
+        rounds = [ledger.rounds[number - 1] for number in node.selections if ledger.rounds[number - 1].outcome]
+        return self._node(node, ledger.federation.members(node.index, 1)[0]) | {
+            "sybil_score": ledger.federation.read("sybilScore", node.index) / ONE,
             **{
                 kind: [round.number for round in rounds if node.index in _attendance(round)[kind]]
                 for kind in ("included", "excluded", "missing")
@@ -103,16 +103,16 @@ class Queries:
             "absences": [str(absence) for absence in self.absences(node)],
         }
 
-    def absences(self, node: NodeTrail) -> list[Absence]:
+    def absences(self, node: NodeState) -> list[Absence]:
         """Why a node did not shape the standing rounds that it missed.
 
         The causes and the screens' reasons go to the officials and to the node itself. Others get what the chain shows.
         """
-        target, trail = self.target, self.trail
+        target, ledger = self.target, self.ledger
         reasons = self.reasons.of_node(node)
         if reasons and target.key and target.key.address == node.address and not target.folder:
             try:
-                client = target.client(trail)
+                client = target.client(ledger)
                 assert client
                 told = client.own_reasons()
             except Failure as error:
@@ -124,14 +124,14 @@ class Queries:
     @cached_property
     def reasons(self) -> Reasons:
         """The reasons for each round, as far as the caller may read its files."""
-        return Reasons(self.trail, self.archive, partial(self.target.reads_round, self.trail))
+        return Reasons(self.ledger, self.verified_store, partial(self.target.reads_round, self.ledger))
 
     def trigger(self, node: int) -> bytes:
         """A node may fetch the trigger that was found against it, and no other."""
-        target, trail = self.target, self.trail
-        if target.reads_updates(trail):
-            return target.required_archive(trail).trigger(node)
-        if (client := target.client(trail)) and target.key and target.key.address == trail.nodes[node].address:
+        target, ledger = self.target, self.ledger
+        if target.reads_updates(ledger):
+            return target.required_archive(ledger).trigger(node)
+        if (client := target.client(ledger)) and target.key and target.key.address == ledger.nodes[node].address:
             return client.own_trigger()
         raise BadInput("only an auditor or the node itself may read its trigger; give that keystore with --key")
 
@@ -139,21 +139,21 @@ class Queries:
         """The round that made a weights file. Round 0 is the starting model."""
         if not path.is_file():
             raise BadInput(f"there is no file {path}; name a .safetensors file")
-        archive, trail = self.target.required_archive(self.trail), self.trail
-        layout = archive.agreement.layout
+        verified_store, ledger = self.target.required_archive(self.ledger), self.ledger
+        layout = verified_store.agreement.layout
         try:
             weights = read_weights(path)
             found = model_hash(layout, weights)
         except Malformed as error:
             raise Failure(f"{path} is no model of this federation: {error}") from None
         changing = {tensor.name for tensor in layout.tensors}
-        if same_bits({name: array for name, array in weights.items() if name not in changing}, archive.frozen):
-            if found == trail.model_hash(0):
+        if same_bits({name: array for name, array in weights.items() if name not in changing}, verified_store.frozen):
+            if found == ledger.model_hash(0):
                 return {"round": 0, "model_hash": found}
-            for round in (*trail.line, *trail.rounds):
+            for round in (*ledger.line, *ledger.rounds):
                 if round.outcome and round.outcome.model_hash == found:
                     return self._round(round)
-            if repair := trail.repairs.get(found):
+            if repair := ledger.repairs.get(found):
                 return {
                     "round": repair.round,
                     "model_hash": found,
@@ -163,26 +163,26 @@ class Queries:
         raise Failure(f"no round of this federation made {path}")
 
     @cached_property
-    def archive(self) -> Archive | None:
+    def verified_store(self) -> VerifiedStore | None:
         """The store, if the caller may read it."""
         try:
-            return self.target.archive(self.trail)
+            return self.target.verified_store(self.ledger)
         except Denied:
             # A suspended node may not read the store, and must still be able to see why it was suspended.
             return None
 
     @cached_property
     def _members(self) -> list[Member]:
-        return self.trail.federation.members(0, len(self.trail.nodes))
+        return self.ledger.federation.members(0, len(self.ledger.nodes))
 
-    def name(self, node: NodeTrail) -> str | None:
+    def name(self, node: NodeState) -> str | None:
         """The site's name, if the agreement has one and the caller may read it."""
-        return self.archive.agreement.terms.site_name(node.index) if self.archive else None
+        return self.verified_store.agreement.terms.site_name(node.index) if self.verified_store else None
 
-    def _round(self, round: RoundTrail) -> Row:
+    def _round(self, round: RoundState) -> Row:
         assert round.outcome
-        federation = self.trail.federation
-        record = self.archive.record(round.number) if self.archive and not round.void else None
+        federation = self.ledger.federation
+        record = self.verified_store.record(round.number) if self.verified_store and not round.void else None
         transactions: dict[str, int | None] = {**round.transactions}
         if record and record.poll:
             transactions[record.poll] = None
@@ -190,7 +190,7 @@ class Queries:
             "round": round.number,
             "model_hash": round.outcome.model_hash,
             **_attendance(round),
-            "abstained": round.nodes(Part.ABSTAINED),
+            "abstained": round.nodes(UpdateStatus.ABSTAINED),
             "gas": self._gas(transactions),
             "epsilon": round.outcome.epsilon / MICRO if federation.terms.epsilon else None,
             "overturned": round.void,
@@ -200,7 +200,7 @@ class Queries:
 
     def _gas(self, transactions: dict[str, int | None]) -> int | None:
         """The gas of transactions in the given blocks, or None if the chain's node no longer has their receipts."""
-        connection = self.trail.federation.connection
+        connection = self.ledger.federation.connection
         try:
             receipts = [
                 connection.receipt(it, None if connection.embedded else block) for it, block in transactions.items()
@@ -210,29 +210,29 @@ class Queries:
             return None
         return sum(int(receipt["gasUsed"], 16) for receipt in receipts)
 
-    def _node(self, node: NodeTrail, member: Member) -> Row:
-        stake = self.trail.federation.terms.stake
+    def _node(self, node: NodeState, member: Member) -> Row:
+        stake = self.ledger.federation.terms.stake
         return {
             "index": node.index,
             "name": self.name(node),
             "address": node.address,
             "status": str(node.status),
             "reputation": member.reputation / FULL_REPUTATION,
-            "stake": stake if node.place is Place.STAKED else 0,
-            "slashed": stake if node.place is Place.POOL else 0,
-            "escrow": stake if node.place is Place.ESCROW else 0,
+            "stake": stake if node.place is StakeState.STAKED else 0,
+            "slashed": stake if node.place is StakeState.POOL else 0,
+            "escrow": stake if node.place is StakeState.ESCROW else 0,
             "penalties": [
                 {"round": it.round, "offence": str(it.offence), "stage": str(it.stage)} for it in node.penalties
             ],
         }
 
 
-def screen_rows(archive: Archive, round: int) -> dict[str, Row]:
+def screen_rows(verified_store: VerifiedStore, round: int) -> dict[str, Row]:
     """Each screen's recorded figures for a round. This release's screens never interpret an earlier protocol's."""
     # Imported here, since the rules load a compiler that no other query needs.
     from fedledger.aggregator.defence import Defence
 
-    agreement = archive.agreement
+    agreement = verified_store.agreement
     screens = Defence.of(agreement.terms, None).screens if agreement.protocol == PROTOCOL else {}
     return {
         name: {
@@ -248,10 +248,10 @@ def screen_rows(archive: Archive, round: int) -> dict[str, Row]:
                 for it in measurement.pairs
             ],
         }
-        for name, measurement in archive.workings(round).measurements.items()
+        for name, measurement in verified_store.private_record(round).measurements.items()
     }
 
 
-def _attendance(round: RoundTrail) -> dict[str, list[int]]:
-    included, excluded = round.nodes(Part.INCLUDED), round.nodes(Part.EXCLUDED, Part.UNUSED)
+def _attendance(round: RoundState) -> dict[str, list[int]]:
+    included, excluded = round.nodes(UpdateStatus.INCLUDED), round.nodes(UpdateStatus.EXCLUDED, UpdateStatus.UNUSED)
     return {"included": included, "excluded": excluded, "missing": sorted(set(round.selected) - {*included, *excluded})}

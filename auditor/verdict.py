@@ -1,7 +1,7 @@
 """The result of an audit."""
 
-from fedledger.document import Document
 from fedledger.errors import Failure
+from fedledger.protocol.document import Document
 
 PRUNED = "the aggregator has pruned updates of rounds that can no longer be challenged"
 NOT_ACCEPTED = "not every node of the earlier rounds has accepted this auditor"

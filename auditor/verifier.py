@@ -7,20 +7,20 @@ from pathlib import Path
 
 from eth_account.signers.local import LocalAccount
 
-from fedledger.auditor import run_checks
-from fedledger.auditor.audit import Audit, Blameless, Lacking, Replay, Skipped, require
-from fedledger.auditor.round_checks import EACH_ROUND, ChainInconsistent, opened_evidence
-from fedledger.auditor.target import Target
+from fedledger.auditor.audit import Audit, MissingInput, Replay, Skipped, UnattributableFault, require
+from fedledger.auditor.checks import run_checks
+from fedledger.auditor.checks.round_checks import EACH_ROUND, ChainInconsistent, opened_evidence
+from fedledger.auditor.locator import FederationLocator
 from fedledger.auditor.verdict import Fault, Verdict, VerificationFailed
-from fedledger.config import Config
+from fedledger.config.schema import Config
 from fedledger.contracts.embedded.chain import EmbeddedChain
 from fedledger.contracts.embedded.journal import BrokenJournal
-from fedledger.contracts.folding import RoundTrail
-from fedledger.contracts.trail import Trail
+from fedledger.contracts.indexer import RoundState
+from fedledger.contracts.ledger import Ledger
 from fedledger.errors import BadInput, Corrupted, Denied, Failure, OtherRelease, TaskFault, Unreachable
-from fedledger.progress import Progress, silent
-from fedledger.record import Kernel
-from fedledger.store import NotStored
+from fedledger.protocol.round_record import Kernel
+from fedledger.reporting.progress import Progress, silent
+from fedledger.storage.store import NotStored
 
 
 def verify(
@@ -40,13 +40,13 @@ def verify(
     Raises `VerificationFailed` if a check fails. The verdict lists any check that the caller had to skip.
     `home` is the folder that holds the key to homomorphic sums.
     """
-    verdict = examine(Target.named(run, address, key, folder, confirmations, home), config, head, progress)
+    verdict = examine(FederationLocator.named(run, address, key, folder, confirmations, home), config, head, progress)
     if verdict.fault:
         raise VerificationFailed(verdict)
     return verdict
 
 
-def examine(target: Target, config: Path | str | None, head: str | None, progress: Progress) -> Verdict:
+def examine(target: FederationLocator, config: Path | str | None, head: str | None, progress: Progress) -> Verdict:
     """Runs every check, and returns the verdict whether or not one failed."""
     return Verifier(target, target.config(config)).whole(head, progress)
 
@@ -60,15 +60,15 @@ class Verifier:
 
     audit: Audit
 
-    def __init__(self, target: Target, config: Config | None, trail: Trail | None = None) -> None:
-        """`trail` is the caller's own view of a chain that is named by URL, if it keeps one."""
+    def __init__(self, target: FederationLocator, config: Config | None, ledger: Ledger | None = None) -> None:
+        """`ledger` is the caller's own view of a chain that is named by URL, if it keeps one."""
         self._target = target
-        self._given_trail = trail
+        self._given_trail = ledger
         self._config = config
         self.begun = False
         self._remembered: str | None = None
         self._chain: EmbeddedChain | None = None
-        self._replayed: list[RoundTrail] = []
+        self._replayed: list[RoundState] = []
         self._passed: dict[str, None] = {}
         self._skipped: dict[str, str] = {}
         self._unreplayed: set[int] = set()
@@ -77,9 +77,9 @@ class Verifier:
         self._fault: Fault | None = None
 
     @property
-    def trail(self) -> Trail | None:
+    def ledger(self) -> Ledger | None:
         """The trail that the checks ran on, if the chain could be read. For a folder it comes from the journal."""
-        return self.audit.trail if hasattr(self, "audit") else None
+        return self.audit.ledger if hasattr(self, "audit") else None
 
     @property
     def last_round(self) -> int:
@@ -124,13 +124,13 @@ class Verifier:
         """Whether the chain has since dropped a round that this has judged."""
         if not self.begun:
             return False
-        trail = self.audit.trail
+        ledger = self.audit.ledger
         with suppress(_Stopped):
             self._read_on()
         judged = self._replayed[-1:]
         if self._fault and self._fault.round:
             judged.append(self._current)
-        return any(it.void or it not in trail.rounds[it.number - 1 : it.number] for it in judged)
+        return any(it.void or it not in ledger.rounds[it.number - 1 : it.number] for it in judged)
 
     def _begin(self, head: str | None) -> None:
         audit = self.audit = self._open()
@@ -144,19 +144,19 @@ class Verifier:
         if self._chain:
             with self._check("journal", 0):
                 self._chain.catch_up()
-        self.audit.trail.refresh()
+        self.audit.ledger.refresh()
 
     def _require_heads(self, head: str | None) -> None:
-        trail = self.audit.trail
+        ledger = self.audit.ledger
         # On another chain a reorganisation may rightly drop the block that the folder remembers.
-        own = self._remembered if trail.federation.connection.embedded else None
+        own = self._remembered if ledger.federation.connection.embedded else None
         if heads := [it for it in (head, own) if it]:
-            with self._check("head", len(trail.rounds)):
+            with self._check("head", len(ledger.rounds)):
                 for remembered in heads:
-                    require(trail.holds(remembered), f"the chain no longer holds block {remembered}")
+                    require(ledger.holds(remembered), f"the chain no longer holds block {remembered}")
 
     def _replay(self, progress: Progress, through: int | None = None) -> None:
-        line = [round for round in self.audit.trail.line if through is None or round.number <= through]
+        line = [round for round in self.audit.ledger.line if through is None or round.number <= through]
         for round in line[len(self._replayed) :]:
             self._current = round
             assert round.outcome
@@ -171,12 +171,12 @@ class Verifier:
 
     def _check_openings(self) -> None:
         """Sealed evidence is opened after its round, so it may appear after that round was replayed."""
-        trail, last = self.audit.trail, self.last_round
-        if trail.federation.terms.kernel != Kernel.NOISY_SUM:
+        ledger, last = self.audit.ledger, self.last_round
+        if ledger.federation.terms.kernel != Kernel.NOISY_SUM:
             return
-        cases = [(node, penalty) for node in trail.nodes for penalty in node.penalties if penalty.grounds]
+        cases = [(node, penalty) for node in ledger.nodes for penalty in node.penalties if penalty.grounds]
         for node, penalty in sorted(cases, key=lambda case: case[1].round):
-            self._current = trail.rounds[penalty.round - 1]
+            self._current = ledger.rounds[penalty.round - 1]
             if self._current.void or penalty.round > last or (node.index, penalty.round) in self._openings_checked:
                 continue
             try:
@@ -189,7 +189,7 @@ class Verifier:
             self._openings_checked.add((node.index, penalty.round))
 
     def _check_the_whole(self) -> None:
-        folder, tip = self._target.folder, self.audit.trail.tip
+        folder, tip = self._target.folder, self.audit.ledger.tip
         checks = [run_checks.inventory, run_checks.completion]
         if folder:
             checks.append(run_checks.latest_model)
@@ -201,37 +201,37 @@ class Verifier:
                 self._chain.check_snapshot(folder.chain)
 
     def _verdict(self, head: str | None) -> Verdict:
-        trail = self.trail
+        ledger = self.ledger
         return Verdict(
             rounds=len(self._replayed),
             last_round=self.last_round,
-            overturned=[round.number for round in trail.rounds if round.void] if trail else [],
+            overturned=[round.number for round in ledger.rounds if round.void] if ledger else [],
             passed=[name for name in self._passed if name not in self._skipped],
             skipped=self._skipped,
             unreplayed=sorted(self._unreplayed),
             lacking=self._lacking,
             fault=self._fault,
-            head=trail.federation.connection.block_hash(trail.block) if trail else None,
+            head=ledger.federation.connection.block_hash(ledger.block) if ledger else None,
             head_given=head is not None,
         )
 
     def _open(self) -> Audit:
         target, folder = self._target, self._target.folder
         if folder is None:
-            trail = self._given_trail or target.trail()
-            source = target.source(trail) if target.reads_updates(trail) else None
+            ledger = self._given_trail or target.ledger()
+            source = target.source(ledger) if target.reads_updates(ledger) else None
             names = set(source.names()) if source else None
-            trail.refresh()
-            return Audit(target, trail, self._config, names, None)
+            ledger.refresh()
+            return Audit(target, ledger, self._config, names, None)
         names, model = self._files()
         if target.url:
-            return Audit(target, self._given_trail or target.trail(), self._config, names, model)
+            return Audit(target, self._given_trail or target.ledger(), self._config, names, model)
         with self._check("journal", 0):
             self._chain = chain = EmbeddedChain.replay(folder.chain)
-            trail = target.trail(chain)
-            if chain.torn and trail.finished:
-                raise BrokenJournal(trail.block + 1, "its last line is cut short; if a crash did that, resume the run")
-        return Audit(target, trail, self._config, names, model)
+            ledger = target.ledger(chain)
+            if chain.torn and ledger.finished:
+                raise BrokenJournal(ledger.block + 1, "its last line is cut short; if a crash did that, resume the run")
+        return Audit(target, ledger, self._config, names, model)
 
     def _files(self) -> tuple[set[str], bytes | None]:
         """Read before the chain is, as the folder's head is, so that a live run cannot get ahead of them."""
@@ -249,7 +249,7 @@ class Verifier:
             self._skipped.setdefault(name, str(reason))
             if of_a_round:
                 self._unreplayed.add(round)
-            if isinstance(reason, Lacking) and self._lacking is None:
+            if isinstance(reason, MissingInput) and self._lacking is None:
                 self._lacking = f"the check {name} {reason}"
         except (Unreachable, Denied, TaskFault, OtherRelease):
             # These say nothing about the run: the audit itself could not go on.
@@ -264,8 +264,8 @@ class Verifier:
                 round=self._round_of(error, round),
                 check=name,
                 cause=str(error),
-                of_a_round=of_a_round and not unavailable and not isinstance(error, Blameless),
-                blameless=isinstance(error, Blameless),
+                of_a_round=of_a_round and not unavailable and not isinstance(error, UnattributableFault),
+                blameless=isinstance(error, UnattributableFault),
                 unavailable=unavailable,
             )
             raise _Stopped from None
@@ -275,6 +275,6 @@ class Verifier:
     def _round_of(self, error: Failure, current: int) -> int:
         if isinstance(error, BrokenJournal) and error.block and self._target.folder:
             with suppress(BadInput):
-                intact = self._target.trail(EmbeddedChain.replay(self._target.folder.chain, before=error.block))
+                intact = self._target.ledger(EmbeddedChain.replay(self._target.folder.chain, before=error.block))
                 return len(intact.rounds) + (not intact.finished and not intact.open_round)
         return error.round if isinstance(error, run_checks.StrayFile) else current

@@ -22,17 +22,17 @@ def peer(multiplier, rate, steps):
 def cases():
     import numpy as np
 
-    from fedledger.accounting import Allowance, Mechanism
-    from fedledger.config import Terms
-    from fedledger.learning.private_loop import noise_multiplier
+    from fedledger.config.schema import Terms
+    from fedledger.privacy.accounting import CentralDpMechanism, LocalDpBudget
+    from fedledger.privacy.dp_sgd import noise_multiplier
 
     def terms(mode, budget):
         return Terms.model_validate({"nodes": 20, "rounds": 20, "privacy": {"mode": mode, "epsilon": budget}})
 
     for budget in (1.0, 2.0, 4.0, 8.0):
-        mechanism = Mechanism.for_terms(terms("central", budget), np.ones(100))
+        mechanism = CentralDpMechanism.for_terms(terms("central", budget), np.ones(100))
         yield f"central, 20 turns|{budget:g}", (mechanism.sigma / mechanism.clip, 1.0, 20)
-        multiplier = noise_multiplier(Allowance.for_terms(terms("local", budget)), 128 / 3000, 24)
+        multiplier = noise_multiplier(LocalDpBudget.for_terms(terms("local", budget)), 128 / 3000, 24)
         yield f"local, 480 steps of 128 in 3,000|{budget:g}", (multiplier, 128 / 3000, 480)
 
 

@@ -15,10 +15,10 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_model, save_file
 
-from fedledger.config import Config
+from fedledger.config.schema import Config
 from fedledger.lab.attacks import ATTACKS
-from fedledger.lab.attacks.attack import Cast
-from fedledger.learning.task import Task
+from fedledger.lab.attacks.attack import AttackerSet
+from fedledger.training.task import Task
 
 SHOWN = 64
 
@@ -30,7 +30,7 @@ def audit(*arguments):
 @torch.no_grad()
 def main(results):
     attacked, clean = (next(Path(results).glob(f"cells/{name}-mean-*")) for name in ("pixel", "absent"))
-    cast = Cast(Task(Config.load(attacked / "federation.toml")), 4)
+    cast = AttackerSet(Task(Config.load(attacked / "federation.toml")), 4)
     (inputs, labels), stamped = cast.test, ATTACKS["pixel"]().probe(cast)
     with tempfile.TemporaryDirectory() as folder:
         run, wrong, repaired = (Path(folder, name) for name in ("run", "wrong.safetensors", "repaired.safetensors"))

@@ -17,13 +17,14 @@ import numpy as np
 import torch
 from scipy.stats import beta
 
-from fedledger.accounting import Mechanism
-from fedledger.config import Config
-from fedledger.exact.aggregate import noisy_mean, private_clips
-from fedledger.learning import private_loop, state
-from fedledger.learning.task import Task
-from fedledger.learning.training import Node, Trainer
-from fedledger.update import Update, Updates
+from fedledger.config.schema import Config
+from fedledger.kernels.aggregate import noisy_mean, private_clips
+from fedledger.privacy import dp_sgd
+from fedledger.privacy.accounting import CentralDpMechanism
+from fedledger.protocol.update import Update, Updates
+from fedledger.training import state_dict
+from fedledger.training.task import Task
+from fedledger.training.trainer import Node, Trainer
 
 DELTA = 1e-5
 TASK = """
@@ -43,8 +44,8 @@ def task_for(folder, mode):
 
 
 def central(task, share):
-    layout = state.split(task.model())[0]
-    true = Mechanism.for_terms(task.terms, np.ones(4))
+    layout = state_dict.split(task.model())[0]
+    true = CentralDpMechanism.for_terms(task.terms, np.ones(4))
     mechanism = true.model_copy(update={"sigma": round(true.sigma * share)})
 
     def trial(present):
@@ -57,12 +58,12 @@ def central(task, share):
 
 def local(task, share):
     """Two steps, each on a Poisson sample of three records in four. A record's gradient is its input."""
-    layout, weights, frozen = state.split(task.model())
-    trainer, true = Trainer(task, layout, frozen), private_loop.noise_multiplier
+    layout, weights, frozen = state_dict.split(task.model())
+    trainer, true = Trainer(task, layout, frozen), dp_sgd.noise_multiplier
 
     def trial(present):
         inputs = torch.diag(torch.tensor([100.0 * present, 1, 1, 1]))
-        with patch.object(private_loop, "noise_multiplier", lambda *settings: share * true(*settings)):
+        with patch.object(dp_sgd, "noise_multiplier", lambda *settings: share * true(*settings)):
             dataset = torch.utils.data.TensorDataset(inputs, torch.zeros(4))
             return trainer.fit(Node(task, 0, None, 1), dataset, weights).parameters(layout)[0]
 

@@ -17,22 +17,23 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
-from fedledger.auditor import VerificationFailed, repairing, tracing, verify
+from fedledger.auditor import VerificationFailed, verify
 from fedledger.auditor.audit import Audit
 from fedledger.auditor.disputes import dispute
+from fedledger.auditor.forensics import tracing, unlearning
+from fedledger.auditor.locator import FederationLocator
 from fedledger.auditor.report.page import write_report
-from fedledger.auditor.target import Target
 from fedledger.auditor.verifier import Verifier
-from fedledger.config import Config
+from fedledger.config.methods import Method
+from fedledger.config.schema import Config
 from fedledger.lab import run_federation, run_grid
 from fedledger.lab.attacks.aggregators import OffByOne, corruption
-from fedledger.lab.attacks.attack import Cast
-from fedledger.lab.attacks.innocents import Ordinary
-from fedledger.lab.federation import run as running
-from fedledger.lab.grid.theatre import Theatre
-from fedledger.learning.task import Task
-from fedledger.methods import Method
-from fedledger.progress import silent
+from fedledger.lab.attacks.attack import AttackerSet
+from fedledger.lab.attacks.benign import Ordinary
+from fedledger.lab.grid.in_process_backend import InProcessBackend
+from fedledger.reporting.progress import silent
+from fedledger.simulation import run as running
+from fedledger.training.task import Task
 
 TASK = """
 import torch
@@ -85,22 +86,27 @@ def prepared(feature, config):
     save_file({"inputs": torch.rand(40, 1, 16, 16), "labels": torch.arange(40) % 10}, wrong := folder / "wrong")
 
     def audit():
-        return Audit(target := Target.named(run), target.trail(), Config.load(config))
+        return Audit(target := FederationLocator.named(run), target.ledger(), Config.load(config))
 
     def disputed():
-        with (target := Target.named(run)).writable() as trail:
+        with (target := FederationLocator.named(run)).writable() as ledger:
             fault = Verifier(target, Config.load(config)).follow(silent).fault
-            dispute(target.archive(trail), running.account(running.Keyring.of(target.folder).auditor), fault.round)
+            dispute(
+                target.verified_store(ledger), running.account(running.Keyring.of(target.folder).auditor), fault.round
+            )
 
     return {
         "resume": (["run", config, "--out", run], lambda: run_federation(config, run)),
         "verify": (["audit", "verify", run], lambda: verify(run)),
-        "report": (["audit", "report", run], lambda: write_report(run / "report.html", Target.named(run), verify(run))),
+        "report": (
+            ["audit", "report", run],
+            lambda: write_report(run / "report.html", FederationLocator.named(run), verify(run)),
+        ),
         "dispute": (["audit", "dispute", run, 4], disputed),
         "trace": (["audit", "trace", run, wrong], lambda: tracing.trace(audit(), wrong, Method(use="gain"), silent)),
         "repair": (
             ["audit", "repair", run, 0, "--out", run / "repaired"],
-            lambda: repairing.repair(audit(), [0], run / "repaired", silent),
+            lambda: unlearning.repair(audit(), [0], run / "repaired", silent),
         ),
     }[feature]
 
@@ -114,7 +120,9 @@ def made(config, out, feature):
 
     task, cheat = Task(Config.load(config)), corruption(OffByOne, 4) if feature == "dispute" else None
     with suppress(InterruptedError, VerificationFailed):
-        running.run_on(Theatre(Ordinary(), Cast(task, 0)), task.config, running.Folder(out), stop, cheat)
+        running.run_on(
+            InProcessBackend(Ordinary(), AttackerSet(task, 0)), task.config, running.Folder(out), stop, cheat
+        )
 
 
 def seconds(work, folder):

@@ -61,48 +61,53 @@ def ours(mode):
     """The mean, and the bytes of one upload."""
     from eth_account import Account
 
-    from fedledger.answer import Answer, Slot
-    from fedledger.hiding import homomorphic, unmasking
-    from fedledger.hiding.circle import Circle
-    from fedledger.hiding.grid import Grid
-    from fedledger.hiding.masker import Masker
-    from fedledger.layout import Layout, Tensor
-    from fedledger.model import unpack
-    from fedledger.notebook import Notebook
-    from fedledger.update import Update
-    from fedledger.wire.messages import Domain
+    from fedledger.crypto.eip712 import Domain
+    from fedledger.protocol.layout import Layout, Tensor
+    from fedledger.protocol.model_file import unpack
+    from fedledger.protocol.submission import Slot, Submission
+    from fedledger.protocol.update import Update
+    from fedledger.secure_aggregation import homomorphic, masking_server
+    from fedledger.secure_aggregation.fixed_point import FixedPointEncoder
+    from fedledger.secure_aggregation.graph import SecAggGraph
+    from fedledger.secure_aggregation.masking_client import SecAggClient
+    from fedledger.storage.write_ahead_log import WriteAheadLog
 
     layout = Layout(tensors=(Tensor(name="w", shape=(SIZE,), dtype="float32", role="parameter"),))
-    grid, keys = Grid.after(layout, *[{"w": UPDATES[0]}] * 2, NODES), [Account.create() for _ in range(NODES)]
-    circle = Circle(Domain(1, keys[0].address), 1, {node: key.address for node, key in enumerate(keys)}, b"", NODES)
+    grid, keys = (
+        FixedPointEncoder.after(layout, *[{"w": UPDATES[0]}] * 2, NODES),
+        [Account.create() for _ in range(NODES)],
+    )
+    graph = SecAggGraph(Domain(1, keys[0].address), 1, {node: key.address for node, key in enumerate(keys)}, b"", NODES)
 
     def uploads(hide):
         hidden = {}
         for node, key in enumerate(keys):
             slot, payload = (
-                Slot(circle.domain, 1, node),
+                Slot(graph.domain, 1, node),
                 hide(node, grid.encode(Update.quantise(layout, UPDATES[node]))),
             )
-            sent = Answer.sign(layout, slot, payload, key).encode()
-            hidden[node] = Answer.decode(layout, slot, sent, key.address, hiding=True).hidden
+            sent = Submission.sign(layout, slot, payload, key).encode()
+            hidden[node] = Submission.decode(layout, slot, sent, key.address, hiding=True).hidden
         return hidden, len(sent)
 
     if mode == "homomorphic":
         key = unpack(homomorphic.new_key())
-        holder, bindings = keys[0].address, {node: Slot(circle.domain, 1, node).binding for node in range(NODES)}
+        holder, bindings = keys[0].address, {node: Slot(graph.domain, 1, node).binding for node in range(NODES)}
         hidden, size = uploads(lambda node, values: homomorphic.encrypt(key["public"], holder, bindings[node], values))
         label = homomorphic.label_of(holder, homomorphic.name_of(key["public"]))
         return grid.total(*homomorphic.open_sum(key["secret"], label, hidden, bindings, SIZE)).mean.floats(), size
     with tempfile.TemporaryDirectory() as folder:
-        maskers = [Masker(circle, Notebook(Path(folder, str(node))), key, node) for node, key in enumerate(keys)]
+        maskers = [
+            SecAggClient(graph, WriteAheadLog(Path(folder, str(node))), key, node) for node, key in enumerate(keys)
+        ]
 
         def exchange(stage, questions):
             return {node: maskers[node].respond(stage, question) for node, question in questions.items()}
 
-        setup = unmasking.set_up(circle, exchange)
+        setup = masking_server.set_up(graph, exchange)
         hidden, size = uploads(lambda node, values: maskers[node].hide(values))
-        transcript = unmasking.recover(circle, setup, hidden, SIZE, exchange)
-        return grid.total(*transcript.unmask(circle, hidden, SIZE)).mean.floats(), size
+        transcript = masking_server.recover(graph, setup, hidden, SIZE, exchange)
+        return grid.total(*transcript.unmask(graph, hidden, SIZE)).mean.floats(), size
 
 
 def main():

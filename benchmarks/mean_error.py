@@ -10,11 +10,11 @@ from unittest.mock import patch
 
 import numpy as np
 
-from fedledger.auditor.target import Target
-from fedledger.learning.state import change
-from fedledger.learning.task import Task
-from fedledger.learning.training import Trainer
-from fedledger.update import Update
+from fedledger.auditor.locator import FederationLocator
+from fedledger.protocol.update import Update
+from fedledger.training.state_dict import change
+from fedledger.training.task import Task
+from fedledger.training.trainer import Trainer
 
 
 def error(found, updates):
@@ -23,13 +23,16 @@ def error(found, updates):
 
 
 def main(run, every=1):
-    target = Target.named(run)
-    archive = target.archive(target.trail())
-    layout, stored, unquantised = archive.agreement.layout, [], []
-    trainer = Trainer(Task(target.config(None)), layout, archive.frozen)
-    for round in archive.trail.line:
-        before, updates = archive.model(round.parent), archive.updates(archive.answers(round.number))
-        found = change(layout, before, archive.model(round.number))
+    target = FederationLocator.named(run)
+    verified_store = target.verified_store(target.ledger())
+    layout, stored, unquantised = verified_store.agreement.layout, [], []
+    trainer = Trainer(Task(target.config(None)), layout, verified_store.frozen)
+    for round in verified_store.ledger.line:
+        before, updates = (
+            verified_store.model(round.parent),
+            verified_store.updates(verified_store.submissions(round.number)),
+        )
+        found = change(layout, before, verified_store.model(round.number))
         stored.append(error(found, updates.floats))
         if round.number % int(every) == 0:
             with patch.object(Update, "quantise", wraps=Update.quantise) as quantise:

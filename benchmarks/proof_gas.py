@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from fedledger.aggregator.rules import RULES
-from fedledger.model import model_hash
+from fedledger.protocol.model_file import model_hash
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 from support.arrays import layout_of, stacked
@@ -26,9 +26,9 @@ def gas(network, name, updates, before, wrong_step=False):
     cheated = replace(honest, after={"p0": honest.after["p0"] + 1}) if wrong_step else honest.off_by_one(coordinate)
     data, proof = cheated.data, (cheated.step_proof if wrong_step else cheated.aggregate_proof)(coordinate)
     consortium.open()
-    federation.finalise(AGGREGATOR, data.outcome, data.entries, [it.signature for it in cheated.answers], [])
+    federation.finalise(AGGREGATOR, data.outcome, data.entries, [it.signature for it in cheated.submissions], [])
     receipt = federation.challenge(STRANGER, 1, proof.function, data.struct, *proof.arguments)
-    assert consortium.trail.rounds[0].void
+    assert consortium.ledger.rounds[0].void
     return receipt["gasUsed"]
 
 

@@ -75,10 +75,10 @@ def time_peers(arguments):
 
 def time_ours(arguments):
     from fedledger.aggregator.rules import RULES
-    from fedledger.exact.aggregate import combine
-    from fedledger.layout import Layout, Tensor
-    from fedledger.record import Kernel
-    from fedledger.update import Update, Updates
+    from fedledger.kernels.aggregate import combine
+    from fedledger.protocol.layout import Layout, Tensor
+    from fedledger.protocol.round_record import Kernel
+    from fedledger.protocol.update import Update, Updates
 
     layout = Layout(tensors=(Tensor(name="weights", shape=(arguments.size,), dtype="float32", role="parameter"),))
     rows = updates(arguments.nodes, arguments.size)
@@ -100,25 +100,25 @@ def around(stack):
     """What a round does with the same updates beside its rule, and a median with a clip factor on each."""
     from eth_account import Account
 
-    from fedledger.answer import Answer, Slot
-    from fedledger.exact.aggregate import combine
-    from fedledger.exact.clipping import clip_factors, squared_norms
-    from fedledger.record import Kernel, Recipe
-    from fedledger.wire.messages import Domain
+    from fedledger.crypto.eip712 import Domain
+    from fedledger.kernels.aggregate import combine
+    from fedledger.kernels.clipping import clip_factors, squared_norms
+    from fedledger.protocol.round_record import AggregationPlan, Kernel
+    from fedledger.protocol.submission import Slot, Submission
 
     key, count, norms = Account.create(), len(stack), squared_norms(stack)
     slot, clips = Slot(Domain(1, key.address), 1, 0), clip_factors(norms, min(norms) // 2)
-    recipe = Recipe(kernel=Kernel.TRIMMED_SUM, weights=[1] * count, clips=clips, parameter=(count - 1) // 2)
+    recipe = AggregationPlan(kernel=Kernel.TRIMMED_SUM, weights=[1] * count, clips=clips, parameter=(count - 1) // 2)
     yield "The median, each update with a clip factor", lambda: combine(stack, recipe)
     yield "The trimmed mean, likewise", lambda: combine(stack, recipe.model_copy(update={"parameter": count // 5}))
     yield "Norms", lambda: squared_norms(stack)
     with tempfile.TemporaryDirectory() as folder:
         files = [Path(folder, str(row)) for row in range(count)]
         for row, file in enumerate(files):
-            file.write_bytes(Answer.sign(stack.layout, slot, stack[row], key).encode())
+            file.write_bytes(Submission.sign(stack.layout, slot, stack[row], key).encode())
         yield "Reading, from the page cache", lambda: sum(len(it.read_bytes()) for it in files)
         held = [it.read_bytes() for it in files]
-    yield "Hashing and checking", lambda: [Answer.decode(stack.layout, slot, it, key.address).root for it in held]
+    yield "Hashing and checking", lambda: [Submission.decode(stack.layout, slot, it, key.address).root for it in held]
 
 
 def main(arguments):

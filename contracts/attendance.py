@@ -3,16 +3,16 @@
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 
-from fedledger.absence import Reason, Turnout
-from fedledger.contracts.folding import NodeTrail, RoundTrail
-from fedledger.contracts.values import Status
-from fedledger.record import Part
+from fedledger.contracts.abi_types import Status
+from fedledger.contracts.indexer import NodeState, RoundState
+from fedledger.protocol.round_record import UpdateStatus
+from fedledger.reporting.absence import Reason, Turnout
 
 _TURNOUTS = {
-    Part.ABSTAINED: Turnout.ABSTAINED,
-    Part.UNUSED: Turnout.UNUSED,
-    Part.EXCLUDED: Turnout.LEFT_OUT,
-    Part.INCLUDED: Turnout.INCLUDED,
+    UpdateStatus.ABSTAINED: Turnout.ABSTAINED,
+    UpdateStatus.UNUSED: Turnout.UNUSED,
+    UpdateStatus.EXCLUDED: Turnout.LEFT_OUT,
+    UpdateStatus.INCLUDED: Turnout.INCLUDED,
 }
 _WORDS = {
     Turnout.NOT_JOINED: (
@@ -40,7 +40,7 @@ def public_reason(turnout: Turnout) -> Reason:
     return _REASONS[turnout]
 
 
-def turnouts(round: RoundTrail) -> dict[int, Turnout]:
+def turnouts(round: RoundState) -> dict[int, Turnout]:
     """The part of each node that a finalised round selected."""
     found = dict.fromkeys(round.selected, Turnout.MISSING)
     for part, turnout in _TURNOUTS.items():
@@ -48,7 +48,7 @@ def turnouts(round: RoundTrail) -> dict[int, Turnout]:
     return found
 
 
-def inactive_in(node: NodeTrail, rounds: Sequence[RoundTrail]) -> Iterator[tuple[slice, Turnout]]:
+def inactive_in(node: NodeState, rounds: Sequence[RoundState]) -> Iterator[tuple[slice, Turnout]]:
     """The stretches of `rounds` whose nodes were drawn while this one was not active."""
     statuses = [(0, Status.UNKNOWN), *node.statuses]
     starts = [bisect_left(rounds, block, key=lambda round: round.basis) for block, _ in statuses]

@@ -1,19 +1,19 @@
 """Checks that a federation runs fedledger's own contracts, so that its events mean what they say."""
 
 from fedledger.contracts.federation import MODULES, artifact
-from fedledger.contracts.trail import Trail
-from fedledger.document import from_hex, sha256
+from fedledger.contracts.ledger import Ledger
 from fedledger.errors import Failure, Unreachable
-from fedledger.protocol import PROTOCOL
+from fedledger.protocol.document import from_hex, sha256
+from fedledger.protocol.versions import PROTOCOL
 
 # The length and SHA-256 of the creation code of each earlier protocol version.
 _EARLIER_CODE = {1: (32_579, "0x2e7e73babf0abdf54f3e13686bf23c34890c07df7b6b6eb7f827ac49952f8e80")}
 
 
-def require_genuine(trail: Trail) -> None:
+def require_genuine(ledger: Ledger) -> None:
     """Raises unless the federation, and each module that it calls, was deployed from fedledger's bytecode."""
-    federation = trail.federation
-    creation = federation.connection.transaction(trail.deployment, trail.deployed_at)
+    federation = ledger.federation
+    creation = federation.connection.transaction(ledger.deployment, ledger.deployed_at)
     if federation.protocol == PROTOCOL:
         code = from_hex(artifact()["bytecode"])
         length, digest = len(code), sha256(code)

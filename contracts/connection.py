@@ -17,11 +17,11 @@ from web3.exceptions import ContractLogicError
 from web3.providers import BaseProvider
 from web3.types import RPCEndpoint, RPCResponse, TxParams, TxReceipt, Wei
 
+from fedledger.contracts.pending_transaction import NotSent, PendingTransaction
 from fedledger.contracts.replies import EmptyResult, RpcError, result_of
-from fedledger.contracts.submission import NotSent, Submission
 from fedledger.contracts.transport import HttpTransport
-from fedledger.document import from_hex, to_hex
 from fedledger.errors import Failure, Unreachable
+from fedledger.protocol.document import from_hex, to_hex
 
 log = logging.getLogger(__name__)
 
@@ -61,7 +61,7 @@ class Connection:
         self._highest_seen_at = 0.0
         self._clock_offset = 0.0
         self._sending: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)
-        self._unconfirmed: dict[tuple[str, ...], Submission] = {}
+        self._unconfirmed: dict[tuple[str, ...], PendingTransaction] = {}
 
     @classmethod
     def to(cls, url: str, confirmations: int = 0) -> Self:
@@ -223,7 +223,7 @@ class Connection:
         action = tuple(call.values())
         with self._sending[key.address]:
             if action not in self._unconfirmed:
-                self._unconfirmed[action] = Submission(self, key, call, transaction.get("gas"))
+                self._unconfirmed[action] = PendingTransaction(self, key, call, transaction.get("gas"))
             try:
                 receipt = self._unconfirmed[action].confirm()
             except (NotSent, ContractLogicError):

@@ -9,7 +9,7 @@ from eth_abi import decode
 from eth_utils.abi import collapse_if_tuple, event_abi_to_log_topic
 
 from fedledger.contracts.federation import Federation, abi
-from fedledger.document import from_hex, to_hex
+from fedledger.protocol.document import from_hex, to_hex
 
 Reader = Callable[[bytes, bytes], dict[str, Any]]
 

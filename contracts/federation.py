@@ -15,14 +15,14 @@ from eth_utils.address import to_checksum_address
 from web3.exceptions import ContractLogicError
 from web3.types import TxParams, TxReceipt, Wei
 
-from fedledger.agreement import Agreement, Policy
-from fedledger.contracts import values
+from fedledger.contracts import abi_types
+from fedledger.contracts.abi_types import Ballot, ChainTerms, Hashes, Member, Outcome, as_struct
 from fedledger.contracts.connection import Connection
-from fedledger.contracts.values import Ballot, ChainTerms, Hashes, Member, Outcome, as_struct
-from fedledger.document import from_hex
+from fedledger.crypto.eip712 import Domain
 from fedledger.errors import BadInput, Failure
-from fedledger.record import Entry, Evidence
-from fedledger.wire.messages import Domain
+from fedledger.protocol.agreement import Agreement, Policy
+from fedledger.protocol.document import from_hex
+from fedledger.protocol.round_record import Entry, Evidence
 
 # The contracts that a federation calls, in the order of its `Modules` struct.
 MODULES = ("Referee", "Membership", "Payouts", "Penalties", "Disputes")
@@ -88,7 +88,7 @@ class Federation:
         terms, policy = ChainTerms.of(agreement), as_struct(agreement.policy)
         types = get_abi_input_types(abi("constructor")["constructor"])
         arguments = encode(types, (as_struct(hashes), terms, policy, aggregator, auditors, modules))
-        rewards = Wei(values.wei(agreement.terms.money.rewards))
+        rewards = Wei(abi_types.wei(agreement.terms.money.rewards))
         with _reverts("deploy"):
             receipt = connection.send(owner, {"data": from_hex(artifact()["bytecode"]) + arguments, "value": rewards})
         return cls(connection, str(receipt["contractAddress"]))
@@ -137,9 +137,9 @@ class Federation:
         evidence: list[Evidence],
     ) -> None:
         """Records a round. `relayed` holds, by node, the signature of each commitment that is not on chain yet."""
-        pieces = list(map(values.evidence_struct, evidence))
+        pieces = list(map(abi_types.evidence_struct, evidence))
         waiting = [entry for entry in entries if entry.node in relayed]
-        signatures = [values.compact(relayed[entry.node]) for entry in waiting]
+        signatures = [abi_types.compact(relayed[entry.node]) for entry in waiting]
         if len(entries) <= ENTRIES_PER_TRANSACTION:
             self.send(key, "finalise", as_struct(outcome), list(map(as_struct, entries)), signatures, pieces)
             return
@@ -148,7 +148,7 @@ class Federation:
             nodes = [entry.node for entry in waiting[batch]]
             roots = [from_hex(entry.root) for entry in waiting[batch]]
             self.send(key, "relay", outcome.round, nodes, roots, signatures[batch])
-        self.send(key, "finalisePacked", as_struct(outcome), values.packed(entries), pieces)
+        self.send(key, "finalisePacked", as_struct(outcome), abi_types.packed(entries), pieces)
 
     def judge(self, function: str, record: tuple[str, str, bytes], *proof: Any) -> bool:
         """Asks the referee about a proof. This sends nothing, but the node that answers sees the proof."""
@@ -160,7 +160,7 @@ class Federation:
         return self.send(key, "challenge", round, data[:4], data[4 + 3 * 32 :], value=self.terms.deposit)
 
     def vote(self, key: LocalAccount, node: int, round: int, ballot: Ballot) -> None:
-        self.send(key, "vote", node, round, values.ordinal(ballot))
+        self.send(key, "vote", node, round, abi_types.ordinal(ballot))
 
     def read(self, function: str, *arguments: Any, at: str | None = None, block: int | str = "pending") -> Any:
         """Calls a view function, of the contract `at` another address if one is given."""

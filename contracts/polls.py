@@ -3,43 +3,43 @@
 from eth_abi import encode
 from eth_account.signers.local import LocalAccount
 
+from fedledger.contracts.abi_types import compact
 from fedledger.contracts.connection import NotIndexed
 from fedledger.contracts.federation import artifact
-from fedledger.contracts.trail import Trail
-from fedledger.contracts.values import compact
-from fedledger.document import from_hex, to_hex
-from fedledger.notes import Notes
+from fedledger.contracts.ledger import Ledger
+from fedledger.protocol.document import from_hex, to_hex
+from fedledger.protocol.node_metadata import NodeMetadata
 
 
-def post(trail: Trail, key: LocalAccount, round: int, notes: dict[int, Notes]) -> str:
+def post(ledger: Ledger, key: LocalAccount, round: int, notes: dict[int, NodeMetadata]) -> str:
     """Puts the nodes' signed votes on chain, and returns the transaction's hash."""
-    return to_hex(trail.federation.connection.send(key, {"data": _creation(trail, round, notes)})["transactionHash"])
+    return to_hex(ledger.federation.connection.send(key, {"data": _creation(ledger, round, notes)})["transactionHash"])
 
 
-def holds(trail: Trail, transaction: str | None, round: int, notes: dict[int, Notes]) -> bool:
+def holds(ledger: Ledger, transaction: str | None, round: int, notes: dict[int, NodeMetadata]) -> bool:
     """Whether that transaction made the poll of just these votes."""
     if not transaction:
         return False
-    connection = trail.federation.connection
+    connection = ledger.federation.connection
     try:
         sent = connection.transaction(transaction)
     except NotIndexed:
         # The node's index shows nothing either way. The round's own blocks do.
-        during = trail.rounds[round - 1]
-        block = connection.block_of(transaction, during.opened_at, during.finalised_at or trail.block)
+        during = ledger.rounds[round - 1]
+        block = connection.block_of(transaction, during.opened_at, during.finalised_at or ledger.block)
         if block is None:
             return False
         sent = connection.transaction(transaction, block)
-    if sent["to"] or sent["input"] != to_hex(_creation(trail, round, notes)):
+    if sent["to"] or sent["input"] != to_hex(_creation(ledger, round, notes)):
         return False
     return int(connection.receipt(transaction, int(sent["blockNumber"], 16))["status"], 16) == 1
 
 
-def _creation(trail: Trail, round: int, notes: dict[int, Notes]) -> bytes:
+def _creation(ledger: Ledger, round: int, notes: dict[int, NodeMetadata]) -> bytes:
     votes = [
-        (trail.nodes[node].address, own.vote.poisoned, compact(from_hex(own.vote.signature)))
+        (ledger.nodes[node].address, own.vote.poisoned, compact(from_hex(own.vote.signature)))
         for node, own in sorted(notes.items())
         if own.vote
     ]
     types = ["address", "uint32", "(address,bool,(bytes32,bytes32))[]"]
-    return from_hex(artifact("Poll")["bytecode"]) + encode(types, [trail.federation.address, round, votes])
+    return from_hex(artifact("Poll")["bytecode"]) + encode(types, [ledger.federation.address, round, votes])

@@ -6,15 +6,15 @@ from typing import Self
 
 from eth_account.signers.local import LocalAccount
 
-from fedledger import store
+from fedledger.contracts.ledger import Ledger
 from fedledger.contracts.signed_state import open_signed_state, sign_state
-from fedledger.contracts.trail import Trail
 from fedledger.errors import Corrupted
-from fedledger.folder import Folder
-from fedledger.layout import Weights
-from fedledger.model import read_weights
-from fedledger.record import REMEMBERED_TURNS
-from fedledger.store import NotStored, Source
+from fedledger.protocol.layout import Weights
+from fedledger.protocol.model_file import read_weights
+from fedledger.protocol.round_record import REMEMBERED_TURNS
+from fedledger.storage import store
+from fedledger.storage.run_directory import RunDirectory
+from fedledger.storage.store import NotStored, Source
 
 _SUBJECT = "pruned"
 
@@ -27,41 +27,43 @@ class Pruned:
     state: Weights
 
     @classmethod
-    def of(cls, trail: Trail, source: Source) -> Self:
+    def of(cls, ledger: Ledger, source: Source) -> Self:
         try:
             data = source.read(store.PRUNED)
         except NotStored:
             return cls(0, {})
-        through, state = open_signed_state(trail, data, _SUBJECT, store.PRUNED)
-        if through not in (it.number for it in trail.line) or trail.federation.read("challengeable", through):
+        through, state = open_signed_state(ledger, data, _SUBJECT, store.PRUNED)
+        if through not in (it.number for it in ledger.line) or ledger.federation.read("challengeable", through):
             raise Corrupted(f"the store is pruned through round {through}, whose challenge window has not closed")
         return cls(through, state)
 
-    def removes(self, trail: Trail, round: int, node: int) -> bool:
+    def removes(self, ledger: Ledger, round: int, node: int) -> bool:
         """Each node's last few turns stay, because screens look back at them."""
-        turns = trail.nodes[node].standing_turns
+        turns = ledger.nodes[node].standing_turns
         end = bisect_right(turns, self.through)
         return round <= self.through and round not in turns[max(0, end - REMEMBERED_TURNS) : end]
 
 
-def prune(trail: Trail, folder: Folder, key: LocalAccount) -> tuple[int, int]:
+def prune(ledger: Ledger, folder: RunDirectory, key: LocalAccount) -> tuple[int, int]:
     """Gives the last round pruned, and how many files went. The marker is written first, so this may be cut short."""
-    trail.require_aggregator(key.address)
-    closed = bisect_left(trail.line, True, key=lambda round: bool(trail.federation.read("challengeable", round.number)))
+    ledger.require_aggregator(key.address)
+    closed = bisect_left(
+        ledger.line, True, key=lambda round: bool(ledger.federation.read("challengeable", round.number))
+    )
     if not closed:
         return 0, 0
-    through = trail.line[closed - 1].number
+    through = ledger.line[closed - 1].number
     pruned = Pruned(through, read_weights(folder.state(through)))
     present = set(folder.store.names())
     files = {
         store.update_file(round.number, entry.node)
-        for round in trail.line[:closed]
+        for round in ledger.line[:closed]
         for entry in round.entries
-        if pruned.removes(trail, round.number, entry.node)
+        if pruned.removes(ledger, round.number, entry.node)
     }
     if not files & present:
         return through, 0
-    folder.store.write(store.PRUNED, sign_state(trail, key, _SUBJECT, through, pruned.state))
+    folder.store.write(store.PRUNED, sign_state(ledger, key, _SUBJECT, through, pruned.state))
     for name in files & present:
         folder.store.remove(name)
     for round in range(1, through):

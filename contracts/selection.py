@@ -2,87 +2,87 @@
 
 from bisect import bisect_left
 
-from fedledger.config import Terms
-from fedledger.contracts.folding import NodeTrail, RoundTrail
-from fedledger.contracts.trail import Trail
-from fedledger.contracts.values import Status
-from fedledger.document import from_hex
+from fedledger.config.schema import Terms
+from fedledger.contracts.abi_types import Status
+from fedledger.contracts.indexer import NodeState, RoundState
+from fedledger.contracts.ledger import Ledger
+from fedledger.crypto.seeds import RoundSeeds, select
 from fedledger.errors import Malformed
-from fedledger.seeds import RoundSeeds, select
+from fedledger.protocol.document import from_hex
 
 
-def is_public(trail: Trail) -> bool:
+def is_public(ledger: Ledger) -> bool:
     """Whether nodes are drawn by a block hash, as in a deployment. Under `run` the config's seed fixes the draw."""
-    return trail.federation.protocol > 1 and not trail.federation.terms.auditors_close_windows
+    return ledger.federation.protocol > 1 and not ledger.federation.terms.auditors_close_windows
 
 
-def consenting(trail: Trail, block: int) -> list[NodeTrail]:
+def consenting(ledger: Ledger, block: int) -> list[NodeState]:
     """The nodes that were active at a block, and had accepted the officials of that time."""
-    active = [node for node in trail.nodes if node.status_at(block) is Status.ACTIVE]
-    if trail.federation.protocol == 1:
+    active = [node for node in ledger.nodes if node.status_at(block) is Status.ACTIVE]
+    if ledger.federation.protocol == 1:
         return active
-    appointment = trail.appointment_at(block)
+    appointment = ledger.appointment_at(block)
     return [node for node in active if node.accepted_at(block) == appointment]
 
 
-def has_budget(trail: Trail, terms: Terms, node: NodeTrail, round: int) -> bool:
+def has_budget(ledger: Ledger, terms: Terms, node: NodeState, round: int) -> bool:
     """Whether a node has privacy budget left for a round.
 
     Under local privacy each selection spends a turn, since an update that went unused may have been seen all the same.
     """
-    spent = node.selections if trail.federation.protocol > 1 and not terms.central else node.turns
-    return bisect_left(spent, round) < trail.federation.terms.turns
+    spent = node.selections if ledger.federation.protocol > 1 and not terms.central else node.turns
+    return bisect_left(spent, round) < ledger.federation.terms.turns
 
 
-def quorum(trail: Trail, terms: Terms, block: int) -> int:
+def quorum(ledger: Ledger, terms: Terms, block: int) -> int:
     """The fewest nodes that a round may select, given the nodes that were active at a block."""
-    active = sum(node.status_at(block) is Status.ACTIVE for node in trail.nodes)
+    active = sum(node.status_at(block) is Status.ACTIVE for node in ledger.nodes)
     return terms.quorum_of(min(terms.round_size, active))
 
 
-def budget_is_spent(trail: Trail, terms: Terms, round: int, block: int) -> bool:
+def budget_is_spent(ledger: Ledger, terms: Terms, round: int, block: int) -> bool:
     """Whether enough nodes were active at a block for a round, but too few of them had privacy budget left."""
-    active = [node for node in trail.nodes if node.status_at(block) is Status.ACTIVE]
-    with_budget = sum(has_budget(trail, terms, node, round) for node in active)
-    return with_budget < quorum(trail, terms, block) <= len(active)
+    active = [node for node in ledger.nodes if node.status_at(block) is Status.ACTIVE]
+    with_budget = sum(has_budget(ledger, terms, node, round) for node in active)
+    return with_budget < quorum(ledger, terms, block) <= len(active)
 
 
-def awaited(trail: Trail) -> str | None:
+def awaited(ledger: Ledger) -> str | None:
     """Whose consent the contract needs before another round can open, in words, or None."""
-    active = sum(node.status is Status.ACTIVE for node in trail.nodes)
-    accepted = len(consenting(trail, trail.block))
-    if trail.aggregator_accepted < trail.appointment:
-        return f"the officials are now {trail.officials}; to go on under them, start again with --accept-auditors"
+    active = sum(node.status is Status.ACTIVE for node in ledger.nodes)
+    accepted = len(consenting(ledger, ledger.block))
+    if ledger.aggregator_accepted < ledger.appointment:
+        return f"the officials are now {ledger.officials}; to go on under them, start again with --accept-auditors"
     if 2 * accepted <= active:
         return (
             f"{accepted} of {active} nodes have accepted the new officials; each does so with "
             "`fedledger node --accept-auditors`"
         )
-    if 2 * len(trail.signed_off.intersection(trail.auditors)) >= len(trail.auditors):
+    if 2 * len(ledger.signed_off.intersection(ledger.auditors)) >= len(ledger.auditors):
         return "the auditors stopped watching when the run finished; they must start `fedledger audit watch` again"
     return None
 
 
-def draw(trail: Trail, terms: Terms, round: int, basis: int, seeds: RoundSeeds | None) -> list[int]:
+def draw(ledger: Ledger, terms: Terms, round: int, basis: int, seeds: RoundSeeds | None) -> list[int]:
     """The nodes that a round must select, be it the next one or an earlier one. A public draw needs no seeds."""
-    if is_public(trail):
-        seed = trail.beacon(round, basis)
+    if is_public(ledger):
+        seed = ledger.beacon(round, basis)
     else:
         assert seeds
         seed = seeds.sampling
-    eligible = [node for node in consenting(trail, basis) if has_budget(trail, terms, node, round)]
+    eligible = [node for node in consenting(ledger, basis) if has_budget(ledger, terms, node, round)]
     times_selected = {node.index: bisect_left(node.selections, round) for node in eligible}
     return select(from_hex(seed), times_selected, terms.round_size)
 
 
-def require_drawn(trail: Trail, terms: Terms, round: RoundTrail, seeds: RoundSeeds | None = None) -> None:
+def require_drawn(ledger: Ledger, terms: Terms, round: RoundState, seeds: RoundSeeds | None = None) -> None:
     """Raises unless a round selected the nodes that the draw gives."""
-    earliest = trail.rounds[round.parent - 1].finalised_at if round.parent else 0
-    current = trail.federation.protocol > 1
-    new_officials = current and trail.appointment_at(round.basis) != round.appointment
+    earliest = ledger.rounds[round.parent - 1].finalised_at if round.parent else 0
+    current = ledger.federation.protocol > 1
+    new_officials = current and ledger.appointment_at(round.basis) != round.appointment
     if new_officials or not earliest <= round.basis < round.opened_at:
         raise Malformed("nodes were drawn from an outdated list")
-    if current and len(round.selected) < quorum(trail, terms, round.basis):
+    if current and len(round.selected) < quorum(ledger, terms, round.basis):
         raise Malformed("fewer nodes were selected than make a quorum")
-    if draw(trail, terms, round.number, round.basis, seeds) != round.selected:
+    if draw(ledger, terms, round.number, round.basis, seeds) != round.selected:
         raise Malformed("other nodes were selected than the seed draws")

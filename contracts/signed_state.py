@@ -2,21 +2,21 @@
 
 from eth_account.signers.local import LocalAccount
 
-from fedledger.contracts.trail import Trail
+from fedledger.contracts.ledger import Ledger
 from fedledger.errors import Corrupted, Malformed
-from fedledger.layout import Weights
-from fedledger.model import decode_weights, encode_weights, pack, unpack
+from fedledger.protocol.layout import Weights
+from fedledger.protocol.model_file import decode_weights, encode_weights, pack, unpack
 
 # The subject under which a state is signed for an auditor who may not read the rounds that led to it.
 HANDED_OVER = "state"
 
 
-def sign_state(trail: Trail, key: LocalAccount, subject: str, round: int, state: Weights) -> bytes:
+def sign_state(ledger: Ledger, key: LocalAccount, subject: str, round: int, state: Weights) -> bytes:
     encoded = encode_weights(state)
-    return _packed(round, encoded, trail.federation.domain.statement(round, subject, encoded).sign(key))
+    return _packed(round, encoded, ledger.federation.domain.statement(round, subject, encoded).sign(key))
 
 
-def open_signed_state(trail: Trail, data: bytes, subject: str, name: str) -> tuple[int, Weights]:
+def open_signed_state(ledger: Ledger, data: bytes, subject: str, name: str) -> tuple[int, Weights]:
     """The round and the state in the file `name`, if an aggregator signed them."""
     try:
         parts = unpack(data)
@@ -27,8 +27,8 @@ def open_signed_state(trail: Trail, data: bytes, subject: str, name: str) -> tup
         parts.get("state", b""),
         parts.get("signature", b""),
     )
-    signer = trail.federation.domain.statement(round, subject, state).signer(signature)
-    if signer not in trail.bonds or data != _packed(round, state, signature):
+    signer = ledger.federation.domain.statement(round, subject, state).signer(signature)
+    if signer not in ledger.bonds or data != _packed(round, state, signature):
         raise Corrupted(f"{name} is not signed by an aggregator")
     try:
         return round, decode_weights(state)

@@ -7,7 +7,7 @@ from web3.providers import JSONBaseProvider
 from web3.types import RPCEndpoint, RPCResponse
 
 from fedledger.errors import Unreachable
-from fedledger.wire.addresses import http_client
+from fedledger.transport.addresses import http_client
 
 
 class HttpTransport(JSONBaseProvider):

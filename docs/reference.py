@@ -9,7 +9,7 @@ from typing import get_args
 import typer
 
 from fedledger import auditor, lab
-from fedledger.config import Aggregation, ConfigFile, Money, Privacy, Site, Training
+from fedledger.config.schema import Aggregation, ConfigFile, Money, Privacy, SiteConfig, Training
 from fedledger.lab.attacks.attack import Attack
 from fedledger.lab.catalogue import catalogue
 from fedledger.lab.grid.plan import Grid
@@ -34,7 +34,7 @@ def commands(group, path):
 def keys(section, prefix="", shown=()):
     for name, field in section.model_fields.items():
         kinds = (field.annotation, *get_args(field.annotation))
-        if table := next((it for it in kinds if it in (Training, Aggregation, Privacy, Money, Site)), None):
+        if table := next((it for it in kinds if it in (Training, Aggregation, Privacy, Money, SiteConfig)), None):
             yield from () if name in shown else keys(table, f"{name}.")
         elif name not in shown:
             default = "required" if field.is_required() else value(field.default)

@@ -3,8 +3,8 @@
 from importlib.resources import files
 from pathlib import Path
 
+from fedledger.config.loading import suggestion
 from fedledger.errors import BadInput
-from fedledger.settings import suggestion
 
 NAMES = ("starter", "hospitals", "cifar", "next-word", "lora", "demo")
 

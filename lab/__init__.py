@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from fedledger.lab.federation.cluster import Cluster
-from fedledger.lab.federation.run import Run, run_federation
-from fedledger.progress import Progress, silent
-from fedledger.rows import Row
+from fedledger.reporting.progress import Progress, silent
+from fedledger.reporting.rows import Row
+from fedledger.simulation.backends.ray_cluster import Cluster
+from fedledger.simulation.run import Run, run_federation
 
 __all__ = ["Run", "run_certified", "run_federation", "run_grid", "run_leakage"]
 
@@ -39,6 +39,6 @@ def run_certified(
     plan: Path | str, out: Path | str, *, workers: int | None = None, progress: Progress = silent
 ) -> list[Row]:
     """Writes the certified accuracy at each radius in `out`, as a table and a plot, and gives the table."""
-    from fedledger.lab.certifying.run import certify
+    from fedledger.lab.certified.run import certify
 
     return certify(Path(plan).resolve(), Path(out).resolve(), workers, progress)

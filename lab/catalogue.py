@@ -2,21 +2,21 @@
 
 from collections.abc import Mapping
 
-from fedledger.aggregator.optimizers import OPTIMIZERS
 from fedledger.aggregator.rules import RULES
 from fedledger.aggregator.screens import SCREENS
-from fedledger.auditor.inspecting import INSPECTORS
-from fedledger.auditor.tracing import TRACERS
+from fedledger.aggregator.server_optimizers import OPTIMIZERS
+from fedledger.auditor.forensics.backdoor_removal import REMOVERS
+from fedledger.auditor.forensics.inspection import INSPECTORS
+from fedledger.auditor.forensics.tracing import TRACERS
+from fedledger.config.methods import Section
 from fedledger.lab.attacks import ATTACKS
-from fedledger.lab.certifying.parts import CERTIFIERS
+from fedledger.lab.certified.parts import CERTIFIERS
 from fedledger.lab.datasets.splits import SPLITS
 from fedledger.lab.leakage import SNOOPS
-from fedledger.learning.cleansing import CLEANSERS
-from fedledger.learning.mending import MENDERS
-from fedledger.learning.protections import PROTECTIONS
-from fedledger.methods import Section
-from fedledger.review import REVIEWS
-from fedledger.rows import Row
+from fedledger.privacy.leakage_defences import PROTECTIONS
+from fedledger.protocol.baffle import REVIEWS
+from fedledger.reporting.rows import Row
+from fedledger.training.data_sanitisation import CLEANSERS
 
 _KINDS: dict[str, Mapping[str, type[Section]]] = {
     "attack": ATTACKS,
@@ -28,7 +28,7 @@ _KINDS: dict[str, Mapping[str, type[Section]]] = {
     "certificate": CERTIFIERS,
     "inspect": INSPECTORS,
     "trace": TRACERS,
-    "mend": MENDERS,
+    "mend": REMOVERS,
     "optimizer": OPTIMIZERS,
     "protection": PROTECTIONS,
     "split": SPLITS,

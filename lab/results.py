@@ -8,13 +8,13 @@ from typing import TypeVar
 
 from joblib import Parallel, delayed
 
-from fedledger.disk import occupied, write_durably
 from fedledger.errors import BadInput
-from fedledger.folder import exclusive
-from fedledger.lab.federation.cluster import Cluster
-from fedledger.lab.federation.run import cores
-from fedledger.progress import Progress
-from fedledger.rows import Row, csv_text
+from fedledger.reporting.progress import Progress
+from fedledger.reporting.rows import Row, csv_text
+from fedledger.simulation.backends.ray_cluster import Cluster
+from fedledger.simulation.run import cores
+from fedledger.storage.atomic import occupied, write_durably
+from fedledger.storage.run_directory import exclusive
 
 Part = TypeVar("Part")
 

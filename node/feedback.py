@@ -2,13 +2,13 @@
 
 import logging
 
-from fedledger.absence import Reason, Turnout
 from fedledger.contracts.attendance import public_reason, turnouts
-from fedledger.contracts.folding import NodeTrail
-from fedledger.contracts.trail import Trail
+from fedledger.contracts.indexer import NodeState
+from fedledger.contracts.ledger import Ledger
 from fedledger.errors import Failure
-from fedledger.rows import one_line
-from fedledger.wire.client import AggregatorClient
+from fedledger.reporting.absence import Reason, Turnout
+from fedledger.reporting.rows import one_line
+from fedledger.transport.http_client import AggregatorClient
 
 log = logging.getLogger(__name__)
 
@@ -16,15 +16,15 @@ log = logging.getLogger(__name__)
 class Feedback:
     """Logs each finalised round that did not use this node's update, from the latest one at its start."""
 
-    def __init__(self, trail: Trail) -> None:
-        self._trail = trail
-        self._told = max(0, trail.tip - 1)
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        self._told = max(0, ledger.tip - 1)
 
-    def catch_up(self, node: NodeTrail, client: AggregatorClient | None) -> None:
+    def catch_up(self, node: NodeState, client: AggregatorClient | None) -> None:
         """Logs the rounds that are new. The chain says what happened, and the aggregator why."""
-        trail = self._trail
-        new = [round for round in trail.rounds[self._told : trail.tip] if round.outcome and not round.void]
-        self._told = trail.tip
+        ledger = self._ledger
+        new = [round for round in ledger.rounds[self._told : ledger.tip] if round.outcome and not round.void]
+        self._told = ledger.tip
         for round in new:
             turnout = turnouts(round).get(node.index, Turnout.INCLUDED)
             # The node has logged an abstention itself, with more detail.

@@ -5,14 +5,14 @@ from typing import Self
 
 from eth_account.signers.local import LocalAccount
 
-from fedledger.abstention import Cause
-from fedledger.answer import Answer, Content, Slot
-from fedledger.contracts.archive import Archive
-from fedledger.disk import write_durably
-from fedledger.layout import Layout
-from fedledger.notebook import Notebook
-from fedledger.notes import Notes
-from fedledger.wire.messages import Domain
+from fedledger.contracts.verified_store import VerifiedStore
+from fedledger.crypto.eip712 import Domain
+from fedledger.protocol.abstention import Cause
+from fedledger.protocol.layout import Layout
+from fedledger.protocol.node_metadata import NodeMetadata
+from fedledger.protocol.submission import Content, Slot, Submission
+from fedledger.storage.atomic import write_durably
+from fedledger.storage.write_ahead_log import WriteAheadLog
 
 
 class Outbox:
@@ -25,25 +25,27 @@ class Outbox:
         self._layout = layout
 
     @classmethod
-    def of(cls, folder: Path, archive: Archive) -> Self:
-        hiding = archive.agreement.terms.aggregation.hiding is not None
-        return cls(folder / "outbox", archive.trail.federation.domain, archive.agreement.layout, hiding)
+    def of(cls, folder: Path, verified_store: VerifiedStore) -> Self:
+        hiding = verified_store.agreement.terms.aggregation.hiding is not None
+        return cls(folder / "outbox", verified_store.ledger.federation.domain, verified_store.agreement.layout, hiding)
 
-    def kept(self, key: LocalAccount, node: int, round: int) -> Answer | None:
+    def kept(self, key: LocalAccount, node: int, round: int) -> Submission | None:
         path = self._path(node, round)
         if not path.is_file():
             return None
         slot = Slot(self._domain, round, node)
-        return Answer.decode(self._layout, slot, path.read_bytes(), key.address, self._hiding)
+        return Submission.decode(self._layout, slot, path.read_bytes(), key.address, self._hiding)
 
-    def sign(self, key: LocalAccount, node: int, round: int, update: Content, notes: Notes | None = None) -> Answer:
-        answer = Answer.sign(self._layout, Slot(self._domain, round, node), update, key, notes)
+    def sign(
+        self, key: LocalAccount, node: int, round: int, update: Content, notes: NodeMetadata | None = None
+    ) -> Submission:
+        submission = Submission.sign(self._layout, Slot(self._domain, round, node), update, key, notes)
         path = self._path(node, round)
         earlier = [it for it in path.parent.iterdir() if it != path] if path.parent.is_dir() else []
-        write_durably(path, answer.encode(), spent=earlier.pop() if earlier else None)
+        write_durably(path, submission.encode(), spent=earlier.pop() if earlier else None)
         for leftover in earlier:
             leftover.unlink(missing_ok=True)
-        return answer
+        return submission
 
     def note_abstention(self, node: int, round: int, cause: Cause) -> None:
         """Keeps the cause at the site. Under privacy or hiding it is kept nowhere else."""
@@ -62,8 +64,8 @@ class Outbox:
     def spend(self, node: int, turns: int) -> None:
         write_durably(self._folder / f"{node}.spent", str(turns).encode())
 
-    def notebook(self, node: int) -> Notebook:
-        return Notebook(self._folder / f"{node}.stages")
+    def write_ahead_log(self, node: int) -> WriteAheadLog:
+        return WriteAheadLog(self._folder / f"{node}.stages")
 
     def _path(self, node: int, round: int) -> Path:
         return self._folder / str(node) / f"{round}.update"

@@ -6,27 +6,27 @@ from pathlib import Path
 
 import numpy as np
 
-from fedledger.contracts.archive import Archive
-from fedledger.layout import Array
-from fedledger.learning.training import Trainer
-from fedledger.review import Baffle
+from fedledger.contracts.verified_store import VerifiedStore
+from fedledger.protocol.baffle import Baffle
+from fedledger.protocol.layout import Array
+from fedledger.training.trainer import Trainer
 
 
 class Voter:
-    def __init__(self, review: Baffle, archive: Archive, trainer: Trainer) -> None:
+    def __init__(self, review: Baffle, verified_store: VerifiedStore, trainer: Trainer) -> None:
         self._review = review
-        self._archive = archive
+        self._verified_store = verified_store
         self._trainer = trainer
         self._rates: dict[int, dict[int, Array | None]] = {}
 
     def poisoned(self, node: int, data: Path | None, round: int) -> bool | None:
         """None while there are too few models to compare with, and for a model that was accepted before."""
-        archive, known, needed = self._archive, self._rates.get(node, {}), self._review.lookback + 2
-        rounds = list(islice(self._accepted(archive.parent(round)), needed))
-        if len(rounds) < needed or rounds[0] != archive.parent(round):
+        verified_store, known, needed = self._verified_store, self._rates.get(node, {}), self._review.lookback + 2
+        rounds = list(islice(self._accepted(verified_store.parent(round)), needed))
+        if len(rounds) < needed or rounds[0] != verified_store.parent(round):
             return None
         self._rates[node] = {
-            it: known[it] if it in known else self._trainer.errors(node, data, round, archive.model(it))
+            it: known[it] if it in known else self._trainer.errors(node, data, round, verified_store.model(it))
             for it in reversed(rounds)
         }
         rates = list(self._rates[node].values())
@@ -34,11 +34,11 @@ class Voter:
 
     def _accepted(self, round: int) -> Iterator[int]:
         """The rounds whose models led to this one's, newest first."""
-        archive = self._archive
+        verified_store = self._verified_store
         while round:
-            if archive.record(round).reports.restores(archive.parent(round)):
-                round = archive.parent(round)
+            if verified_store.record(round).reports.restores(verified_store.parent(round)):
+                round = verified_store.parent(round)
             else:
                 yield round
-            round = archive.parent(round)
+            round = verified_store.parent(round)
         yield 0

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from fedledger.scripts import acting, backdoors, exports
+from fedledger.scripts import backdoors, disputes, exports
 from fedledger.scripts.console import commands, complain, progress_bar, say
 from fedledger.scripts.options import (
     AddressIfUrl,
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from fedledger.auditor.queries import Queries
 
 app = commands("Verify a run, ask about it, and act on it.")
-app.add_typer(acting.app)
+app.add_typer(disputes.app)
 app.add_typer(backdoors.app)
 app.add_typer(exports.app)
 
@@ -75,7 +75,7 @@ def report(
         verifier = Verifier(named, named.config(config))
         with progress_bar() as progress:
             verdict = verifier.whole(head, progress)
-        write_report(out, verdict, Queries(named, verifier.trail) if verifier.trail else None)
+        write_report(out, verdict, Queries(named, verifier.ledger) if verifier.ledger else None)
     except Exception as error:
         # An earlier page must not stand for an audit that could not be done.
         if out.exists():
@@ -143,7 +143,7 @@ def node(
     as_csv: Csv = False,
 ) -> None:
     """Show one node's rounds, and the evidence against it."""
-    from fedledger.disk import write_durably
+    from fedledger.storage.atomic import write_durably
 
     row = (queries := _queries(run, address, key, folder)).node(name)
     require_new(trigger)
@@ -172,8 +172,8 @@ def _queries(run: str, address: str | None, key: Path | None, folder: Path | Non
     from fedledger.auditor.queries import Queries
 
     queries = Queries(target(run, address, key, folder))
-    if queries.trail.halted:
-        complain(f"the aggregator has stopped: {queries.trail.halted}", "warning")
+    if queries.ledger.halted:
+        complain(f"the aggregator has stopped: {queries.ledger.halted}", "warning")
     return queries
 
 

@@ -26,7 +26,7 @@ from fedledger.scripts.output import show
 
 if TYPE_CHECKING:
     from fedledger.auditor.audit import Audit
-    from fedledger.auditor.target import Target
+    from fedledger.auditor.locator import FederationLocator
 
 app = commands()
 
@@ -47,12 +47,12 @@ def inspect(
     as_csv: Csv = False,
 ) -> None:
     """List the inputs that may carry a trigger."""
-    from fedledger.auditor import inspecting
     from fedledger.auditor.audit import Audit
+    from fedledger.auditor.forensics import inspection
 
     require_new(out)
     named = target(run, address, key, folder)
-    rows = inspecting.inspect(Audit(named, named.trail(), named.config(config)), inputs, method(by), out)
+    rows = inspection.inspect(Audit(named, named.ledger(), named.config(config)), inputs, method(by), out)
     show(rows, as_json, as_csv, ("input", "class", "second_opinion", "novel"))
 
 
@@ -69,19 +69,19 @@ def trace(
     as_json: Json = False,
 ) -> None:
     """Name the nodes and rounds that taught the model its wrong answers on some examples."""
-    from fedledger.auditor import tracing
     from fedledger.auditor.audit import Audit
+    from fedledger.auditor.forensics import tracing
 
     if charge and method(by).use != "gain":
         raise BadInput("--charge: a stake moves on calibrated evidence alone; leave out --method")
     named = target(run, address, key, folder)
     with progress_bar() as progress:
-        found = tracing.trace(Audit(named, named.trail(), named.config(config)), examples, method(by), progress)
+        found = tracing.trace(Audit(named, named.ledger(), named.config(config)), examples, method(by), progress)
     rows = [{"node": node, "rounds": list(it), "highest": max(it.values()) / 1000} for node, it in found.named.items()]
     show(found.model_dump() if as_json else rows, as_json, False, ("node", "rounds", "highest"))
     if charge:
-        with named.writable() as trail:
-            for node, outcome in tracing.charge(trail, auditor_key(named), found).items():
+        with named.writable() as ledger:
+            for node, outcome in tracing.charge(ledger, auditor_key(named), found).items():
                 complain(f"node {node}: {outcome}")
 
 
@@ -96,11 +96,11 @@ def repair(
     folder: FolderIfUrl = None,
 ) -> None:
     """Write a model without some nodes' influence, and record on chain where it came from."""
-    from fedledger.auditor import repairing
+    from fedledger.auditor.forensics import unlearning
 
     named, without = target(run, address, key, folder), sorted(set(nodes))
     with _as_auditor(named, config, out) as audit, progress_bar() as progress:
-        recorded = _record(audit, repairing.repair(audit, nodes, out, progress), without)
+        recorded = _record(audit, unlearning.repair(audit, nodes, out, progress), without)
     say(f"Wrote {out}, and {recorded} without nodes {without}")
 
 
@@ -115,28 +115,28 @@ def mend(
     folder: FolderIfUrl = None,
 ) -> None:
     """Write a model without a backdoor whose authors are not known, and record on chain where it came from."""
-    from fedledger.auditor import repairing
+    from fedledger.auditor.forensics import unlearning
 
     with _as_auditor(target(run, address, key, folder), config, out) as audit:
-        mended, done = repairing.mend(audit, method(by), out)
+        mended, done = unlearning.mend(audit, method(by), out)
         say(f"Wrote {out}, and {_record(audit, mended, [])}, mended: {done}")
 
 
 @contextmanager
-def _as_auditor(named: "Target", config: Path | None, out: Path) -> Iterator["Audit"]:
+def _as_auditor(named: "FederationLocator", config: Path | None, out: Path) -> Iterator["Audit"]:
     from fedledger.auditor.audit import Audit
 
     require_new(out)
-    with named.writable() as trail:
-        trail.require_auditor(auditor_key(named).address)
-        yield Audit(named, trail, named.config(config))
+    with named.writable() as ledger:
+        ledger.require_auditor(auditor_key(named).address)
+        yield Audit(named, ledger, named.config(config))
 
 
 def _record(audit: "Audit", model: str, without: list[int]) -> str:
-    from fedledger.document import from_hex
+    from fedledger.protocol.document import from_hex
 
-    audit.trail.federation.send(auditor_key(audit.target), "recordRepair", from_hex(model), audit.trail.tip, without)
-    return f"recorded {model} as round {audit.trail.tip}'s model"
+    audit.ledger.federation.send(auditor_key(audit.target), "recordRepair", from_hex(model), audit.ledger.tip, without)
+    return f"recorded {model} as round {audit.ledger.tip}'s model"
 
 
 if __name__ == "__main__":

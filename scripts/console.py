@@ -18,8 +18,8 @@ import typer
 from typer.core import TyperGroup
 
 from fedledger.errors import Failure, TaskFault
-from fedledger.progress import Progress
-from fedledger.rows import printable
+from fedledger.reporting.progress import Progress
+from fedledger.reporting.rows import printable
 
 
 def say(text: str) -> None:

@@ -28,17 +28,17 @@ def export(
     from fedledger.auditor.verdict import VerificationFailed
     from fedledger.auditor.verifier import Verifier
     from fedledger.contracts.embedded.chain import EmbeddedChain
-    from fedledger.lab.federation.keyring import official_key, own_key
+    from fedledger.simulation.keyring import own_key, role_key
 
     certificate.require_empty(out)
     named = target(run, address, key, folder)
-    signer = named.key or (official_key(named.folder, "auditor") if node is None else own_key(named.folder, node))
+    signer = named.key or (role_key(named.folder, "auditor") if node is None else own_key(named.folder, node))
     verdict = None
     if named.key or node is not None:
         # A folder's snapshot is only an index, so what is signed comes from its journal.
-        trail = named.trail(EmbeddedChain.replay(named.folder.chain) if named.folder and not named.url else None)
-        round, as_auditor = trail.tip, signer.address in trail.auditors
-        if not as_auditor and signer.address not in trail.node_at:
+        ledger = named.ledger(EmbeddedChain.replay(named.folder.chain) if named.folder and not named.url else None)
+        round, as_auditor = ledger.tip, signer.address in ledger.auditors
+        if not as_auditor and signer.address not in ledger.node_at:
             raise BadInput(f"{signer.address} is no auditor or node of this federation; use one's keystore")
     else:
         as_auditor = True
@@ -48,10 +48,10 @@ def export(
             verdict = verifier.whole(head, progress)
         if verdict.fault:
             raise VerificationFailed(verdict)
-        round, trail = verdict.last_round, verifier.audit.trail
+        round, ledger = verdict.last_round, verifier.audit.ledger
     if not round:
         raise Failure("no round has been finalised yet, so there is no model to certify")
-    certificate.export(named.required_archive(trail), signer, round, verdict, out)
+    certificate.export(named.required_archive(ledger), signer, round, verdict, out)
     say(f"Wrote the model of round {round} to {out}, signed by {signer.address}")
     _tell_skipped(verdict.skipped if verdict else {})
 
@@ -68,7 +68,7 @@ def check(
 
     found = certificate.check(folder)
     if chain:
-        certificate.check_on_chain(found, target(chain, found.chain.contract, None).trail())
+        certificate.check_on_chain(found, target(chain, found.chain.contract, None).ledger())
     say(f"Signed by {found.signer.address}: round {found.chain.round} of {found.chain.contract}")
     _tell_skipped(found.skipped)
     say("The chain agrees" if chain else "Anyone can sign such a folder: know that address, or give --chain")

@@ -11,7 +11,7 @@ app = commands("Make and inspect keystores. The password comes from FEDLEDGER_PA
 @app.command()
 def new(keystores: list[Path]) -> None:
     """Make a keystore at each path, and print its address."""
-    from fedledger.wire.keys import create_keystore
+    from fedledger.crypto.keystore import create_keystore
 
     chosen = password(new=True)
     for keystore in keystores:
@@ -21,7 +21,7 @@ def new(keystores: list[Path]) -> None:
 @app.command()
 def address(keystore: Path) -> None:
     """Print a keystore's address."""
-    from fedledger.wire.keys import address_of
+    from fedledger.crypto.keystore import address_of
 
     say(address_of(str(keystore.absolute())))
 

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from fedledger.errors import Failure
-from fedledger.progress import silent
+from fedledger.reporting.progress import silent
 from fedledger.scripts.console import commands, progress_bar, say
 from fedledger.scripts.options import ConfigFile, Device, GpuShare, Ray, StoreUrl, TensorBoard, on_device
 from fedledger.scripts.output import table

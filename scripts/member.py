@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from fedledger.errors import BadInput
-from fedledger.rows import ether
+from fedledger.reporting.rows import ether
 from fedledger.scripts.console import commands, say
 from fedledger.scripts.options import AddressIfUrl, FolderIfUrl, KeyIfUrl, NodeIfFolder, Run, require_new, target
 
@@ -23,15 +23,15 @@ def fetch(
     folder: FolderIfUrl = None,
 ) -> None:
     """Get a model, checked against its hash on chain."""
-    from fedledger.disk import write_durably
+    from fedledger.storage.atomic import write_durably
 
     require_new(out)
-    trail = (named := target(run, address, key, folder)).trail()
-    round = trail.tip if round is None else round
-    if round and trail.finalised(round).void:
-        raise BadInput(f"round {round} was overturned; the latest model is that of round {trail.tip}")
-    write_durably(out, named.required_archive(trail).model_file(round))
-    say(f"Wrote the model of round {round}, {trail.model_hash(round)}, to {out}")
+    ledger = (named := target(run, address, key, folder)).ledger()
+    round = ledger.tip if round is None else round
+    if round and ledger.finalised(round).void:
+        raise BadInput(f"round {round} was overturned; the latest model is that of round {ledger.tip}")
+    write_durably(out, named.required_archive(ledger).model_file(round))
+    say(f"Wrote the model of round {round}, {ledger.model_hash(round)}, to {out}")
 
 
 @app.command()
@@ -43,25 +43,25 @@ def withdraw(
 ) -> None:
     """Leave, and collect the stake and any reward that is due; or collect a bond, a prize or unearned funding."""
     from fedledger.contracts import payouts
-    from fedledger.contracts.values import Place
-    from fedledger.lab.federation.keyring import node_key
+    from fedledger.contracts.abi_types import StakeState
+    from fedledger.simulation.keyring import node_key
 
     named = target(run, address, key)
-    with named.writable() as trail:
-        signer = named.key or node_key(named.folder, trail, node)
-        collected = payouts.collect(trail, signer)
-        if collected or signer.address not in trail.node_at:
+    with named.writable() as ledger:
+        signer = named.key or node_key(named.folder, ledger, node)
+        collected = payouts.collect(ledger, signer)
+        if collected or signer.address not in ledger.node_at:
             say(f"Collected {ether(collected)} of bond, deposits, prizes and unearned funding")
-        if trail.bonds.get(signer.address) is Place.STAKED:
+        if ledger.bonds.get(signer.address) is StakeState.STAKED:
             say("The bond is due once the run is over and no round can be challenged; run this again then")
-        if signer.address not in trail.node_at:
+        if signer.address not in ledger.node_at:
             return
-        paid = payouts.withdraw(trail, signer)
+        paid = payouts.withdraw(ledger, signer)
         say(f"Withdrew {ether(paid.stake)} of stake and {ether(paid.reward)} of rewards")
         if paid.stake_waits:
             say(
                 "The node has left. Its stake is due once the auditors approve its rounds, or after "
-                f"{trail.federation.terms.wait_seconds} s; run this again then"
+                f"{ledger.federation.terms.wait_seconds} s; run this again then"
             )
         if paid.reward_waits:
             say("Rewards are due once the run is over and no round can be challenged; run this again then")
@@ -77,11 +77,11 @@ def appeal(
 ) -> None:
     """Object to a penalty. The auditors must vote again, and deliberately, or the stake goes back."""
     from fedledger.contracts import membership
-    from fedledger.lab.federation.keyring import node_key
+    from fedledger.simulation.keyring import node_key
 
     named = target(run, address, key)
-    with named.writable() as trail:
-        membership.appeal(trail, named.key or node_key(named.folder, trail, node), grounds)
+    with named.writable() as ledger:
+        membership.appeal(ledger, named.key or node_key(named.folder, ledger, node), grounds)
     say("The appeal is on chain")
 
 

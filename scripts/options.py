@@ -14,8 +14,8 @@ from fedledger.errors import BadInput
 if TYPE_CHECKING:
     from eth_account.signers.local import LocalAccount
 
-    from fedledger.auditor.target import Target
-    from fedledger.methods import Method
+    from fedledger.auditor.locator import FederationLocator
+    from fedledger.config.methods import Method
 
 ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG", help="Your copy of federation.toml.")]
 Run = Annotated[str, typer.Argument(metavar="RUN", help="A run's folder, or a chain's URL.")]
@@ -56,31 +56,31 @@ def password(new: bool = False) -> str:
 
 
 def unlock(keystore: Path) -> "LocalAccount":
-    from fedledger.wire.keys import open_keystore
+    from fedledger.crypto.keystore import open_keystore
 
     return open_keystore(keystore, password())
 
 
-def target(run: str, address: str | None, key: Path | None, folder: Path | None = None) -> "Target":
-    from fedledger.auditor.target import Target
+def target(run: str, address: str | None, key: Path | None, folder: Path | None = None) -> "FederationLocator":
+    from fedledger.auditor.locator import FederationLocator
 
-    return Target.named(
+    return FederationLocator.named(
         run, address, unlock(key) if key else None, folder, confirmations(), key and node_folder(key, None)
     )
 
 
-def auditor_key(named: "Target") -> "LocalAccount":
-    from fedledger.lab.federation.keyring import official_key
+def auditor_key(named: "FederationLocator") -> "LocalAccount":
+    from fedledger.simulation.keyring import role_key
 
-    return named.key or official_key(named.folder, "auditor")
+    return named.key or role_key(named.folder, "auditor")
 
 
 def method(text: str) -> "Method":
     """A name, or a table as in a config."""
     import tomllib
 
-    from fedledger.methods import Method
-    from fedledger.settings import check_settings
+    from fedledger.config.loading import check_settings
+    from fedledger.config.methods import Method
 
     try:
         table = tomllib.loads(f"it = {text}")["it"] if text.lstrip().startswith("{") else {"use": text.strip()}

@@ -43,20 +43,24 @@ def deploy(
     rpc: Rpc = DEFAULT_RPC,
 ) -> None:
     """Put the agreement on chain, and print the contract's address."""
-    from fedledger.aggregator.founding import Founding
-    from fedledger.config import Config
+    from fedledger.aggregator.deployment import FederationDeployer
+    from fedledger.config.schema import Config
     from fedledger.contracts.connection import Connection
     from fedledger.contracts.membership import fund_official
-    from fedledger.folder import Folder
-    from fedledger.learning.task import Task
-    from fedledger.wire.keys import address_of
+    from fedledger.crypto.keystore import address_of
+    from fedledger.storage.run_directory import RunDirectory
+    from fedledger.training.task import Task
 
     parties = [address_of(party) for party in (aggregator, *auditor)]
-    founding, owner, connection = Founding(Task(Config.load(config))), unlock(key), Connection.to(rpc, confirmations())
-    (folder := Folder(out)).check_store(store)
+    deployer, owner, connection = (
+        FederationDeployer(Task(Config.load(config))),
+        unlock(key),
+        Connection.to(rpc, confirmations()),
+    )
+    (folder := RunDirectory(out)).check_store(store)
     with folder.claim():
         folder.keep_store_url(store)
-        federation = founding.deploy(connection, folder, owner, parties[0], parties[1:])
+        federation = deployer.deploy(connection, folder, owner, parties[0], parties[1:])
     for party in parties:
         fund_official(federation, owner, party)
     say(federation.address)
@@ -75,19 +79,19 @@ def admit(
 ) -> None:
     """Give accounts a role and, on the embedded chain, funds. Also readmits a node, or replaces an official."""
     from fedledger.contracts.membership import admit_node, replace_aggregator, seat_auditor
-    from fedledger.wire.keys import address_of
+    from fedledger.crypto.keystore import address_of
 
     if (replacing and role is not Role.AUDITOR) or (len(accounts) > 1 and (replacing or role is Role.AGGREGATOR)):
         raise BadInput("a replacement names one account, with --role aggregator or with --role auditor --replacing")
-    parties, owner, trail = list(map(address_of, accounts)), unlock(key), target(rpc, address, None).trail()
+    parties, owner, ledger = list(map(address_of, accounts)), unlock(key), target(rpc, address, None).ledger()
     for party in parties:
         if role is Role.NODE:
-            say(f"{party} is node {admit_node(trail, owner, party)}")
+            say(f"{party} is node {admit_node(ledger, owner, party)}")
         elif role is Role.AUDITOR:
-            seat_auditor(trail, owner, party, replacing and address_of(replacing))
+            seat_auditor(ledger, owner, party, replacing and address_of(replacing))
             say(f"{party} is an auditor")
         else:
-            replace_aggregator(trail, owner, party)
+            replace_aggregator(ledger, owner, party)
             say(f"{party} is the aggregator")
 
 
@@ -100,12 +104,12 @@ def extend(
     key: KeyIfUrl = None,
 ) -> None:
     """Open a finished run for more rounds."""
-    from fedledger.contracts import membership, values
-    from fedledger.lab.federation.keyring import official_key
+    from fedledger.contracts import abi_types, membership
+    from fedledger.simulation.keyring import role_key
 
-    with (named := target(run, address, key)).writable() as trail:
-        membership.extend(trail, named.key or official_key(named.folder, "owner"), rounds, values.wei(rewards))
-    say(f"The run now has {trail.extended_to} rounds; start the nodes, or `fedledger run`, again")
+    with (named := target(run, address, key)).writable() as ledger:
+        membership.extend(ledger, named.key or role_key(named.folder, "owner"), rounds, abi_types.wei(rewards))
+    say(f"The run now has {ledger.extended_to} rounds; start the nodes, or `fedledger run`, again")
 
 
 if __name__ == "__main__":

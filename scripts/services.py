@@ -34,7 +34,7 @@ from fedledger.scripts.options import (
 if TYPE_CHECKING:
     from eth_account.signers.local import LocalAccount
 
-    from fedledger.contracts.trail import Trail
+    from fedledger.contracts.ledger import Ledger
 
 log = logging.getLogger("fedledger.aggregator")
 app = commands()
@@ -52,8 +52,8 @@ def chain(
     """Serve the embedded chain over JSON-RPC."""
     from fedledger.contracts.embedded.chain import EmbeddedChain
     from fedledger.contracts.embedded.rpc import Rpc
-    from fedledger.wire.keys import address_of
-    from fedledger.wire.server import Listener, serve
+    from fedledger.crypto.keystore import address_of
+    from fedledger.transport.http_server import Listener, serve
 
     listener = Listener(host, port, tls_cert, tls_key)
     EmbeddedChain.create(folder, [address_of(owner)] if owner else [])
@@ -81,35 +81,37 @@ def aggregator(
     ] = False,
 ) -> None:
     """Run the rounds, then go on serving models and the audit trail until stopped."""
-    from fedledger.aggregator.loop import Aggregator
+    from fedledger.aggregator.round_loop import Aggregator
     from fedledger.aggregator.service import await_overturn, run_rounds, serving
     from fedledger.aggregator.tensorboard import Scalars
-    from fedledger.config import Config
-    from fedledger.folder import Folder
-    from fedledger.learning.task import Task
-    from fedledger.log_file import AGGREGATOR_LOG, logged_to
-    from fedledger.wire.patience import patiently
-    from fedledger.wire.server import Listener
+    from fedledger.config.schema import Config
+    from fedledger.reporting.log_file import AGGREGATOR_LOG, logged_to
+    from fedledger.storage.run_directory import RunDirectory
+    from fedledger.training.task import Task
+    from fedledger.transport.http_server import Listener
+    from fedledger.transport.retry import retry_until_reachable
 
-    listener, own, signer = Listener(host, port, tls_cert, tls_key), Folder(folder), unlock(key)
+    listener, own, signer = Listener(host, port, tls_cert, tls_key), RunDirectory(folder), unlock(key)
     with on_device(device):
         task, scalars = Task(Config.load(config)), Scalars(tensorboard) if tensorboard else None
-    trail = patiently(target(rpc, None, None, folder).trail)
+    ledger = retry_until_reachable(target(rpc, None, None, folder).ledger)
     with (
         own.claim(),
         logged_to(own.private / AGGREGATOR_LOG),
-        serving(running := patiently(lambda: Aggregator(task, trail, own, signer)), signer, listener, url) as announced,
+        serving(
+            running := retry_until_reachable(lambda: Aggregator(task, ledger, own, signer)), signer, listener, url
+        ) as announced,
     ):
         running.scalars = scalars
         say(f"aggregator at {announced}")
-        patiently(running.post_bond)
+        retry_until_reachable(running.post_bond)
         if accept_auditors:
-            _accept(trail, signer)
+            _accept(ledger, signer)
         with progress_bar() as progress:
             run_rounds(running, progress)
         for line in running.absences.summary():
             log.warning("%s", line)
-        say(f"finished after round {trail.tip}; still serving members and auditors")
+        say(f"finished after round {ledger.tip}; still serving members and auditors")
         with suppress(KeyboardInterrupt):
             await_overturn(running)
 
@@ -135,24 +137,24 @@ def node(
     device: Device = None,
 ) -> None:
     """Stake, then train in every round until the federation has finished."""
-    from fedledger.config import Config
-    from fedledger.node.site import Site
-    from fedledger.wire.patience import patiently
+    from fedledger.config.schema import Config
+    from fedledger.node.service import NodeService
+    from fedledger.transport.retry import retry_until_reachable
 
     own, signer = Config.load(config), unlock(key)
-    trail = patiently(target(rpc, address, None).trail)
+    ledger = retry_until_reachable(target(rpc, address, None).ledger)
     with on_device(device):
-        site = Site(own, trail, signer, node_folder(key, folder), data, relay)
-        if accept_auditors and signer.address in trail.node_at:
-            _accept(trail, signer)
+        site = NodeService(own, ledger, signer, node_folder(key, folder), data, relay)
+        if accept_auditors and signer.address in ledger.node_at:
+            _accept(ledger, signer)
         site.run()
 
 
-def _accept(trail: "Trail", signer: "LocalAccount") -> None:
+def _accept(ledger: "Ledger", signer: "LocalAccount") -> None:
     from fedledger.contracts.membership import accept_officials
 
-    officials = trail.officials
-    accept_officials(trail, signer)
+    officials = ledger.officials
+    accept_officials(ledger, signer)
     say(f"Accepted {officials}")
 
 
@@ -160,13 +162,13 @@ def _accept(trail: "Trail", signer: "LocalAccount") -> None:
 def prune(run: Run, key: KeyIfUrl = None, folder: FolderIfUrl = None) -> None:
     """As the aggregator, delete the updates of rounds that can no longer be challenged."""
     from fedledger.contracts import pruning
-    from fedledger.lab.federation.keyring import official_key
+    from fedledger.simulation.keyring import role_key
 
     if "://" in run and folder is None:
         raise BadInput("prune works on the aggregator's folder; give --folder")
     named = target(run, None, key, folder)
     assert named.folder
-    through, files = pruning.prune(named.trail(), named.folder, named.key or official_key(named.folder, "aggregator"))
+    through, files = pruning.prune(named.ledger(), named.folder, named.key or role_key(named.folder, "aggregator"))
     say(f"Deleted {files} updates; the challenge windows of {through} rounds have closed")
 
 

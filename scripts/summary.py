@@ -3,8 +3,8 @@
 import shlex
 from typing import TYPE_CHECKING
 
-from fedledger.log_file import AGGREGATOR_LOG
-from fedledger.rows import counted
+from fedledger.reporting.log_file import AGGREGATOR_LOG
+from fedledger.reporting.rows import counted
 from fedledger.scripts.console import say
 
 if TYPE_CHECKING:

@@ -5,25 +5,25 @@ from typing import ClassVar
 import numpy as np
 
 from fedledger.aggregator.rules.mean import Mean
-from fedledger.aggregator.screens.rehearsal import rehearsed
-from fedledger.aggregator.screens.weigher import Weigher
+from fedledger.aggregator.screens.learned.detector import simulated_clean_updates
+from fedledger.aggregator.screens.reweighting import ReweightingScreen
 from fedledger.aggregator.view import RoundView, generator, shuffled
-from fedledger.layout import Array
+from fedledger.protocol.layout import Array
 
 _DIRECTIONS = 10
 
 
-class Attention(Weigher, Mean):
+class Attention(ReweightingScreen, Mean):
     """Weighs updates by an attention network, trained on attacks that the server simulates (Wan and Chen 2021)."""
 
     needs_validation: ClassVar[bool] = True
 
     def weigh(self, view: RoundView) -> Array:
-        from fedledger.learning.detectors import attending
+        from fedledger.aggregator.rules import attention_network
 
         layers = _layers(view)
-        encoder = view.learned(lambda: attending.fit(*_simulated(view, layers), view.random_seed("fit")))
-        found = attending.attend(encoder, _features([view.updates.at(places) for places in layers]))
+        encoder = view.learned(lambda: attention_network.fit(*_simulated(view, layers), view.random_seed("fit")))
+        found = attention_network.attend(encoder, _features([view.updates.at(places) for places in layers]))
         shares = view.settled("attention", found * len(found))
         kept: Array = shares / shares.max() * (shares > 0.05)
         return kept
@@ -51,7 +51,9 @@ def _features(layers: list[Array]) -> Array:
 def _simulated(view: RoundView, layers: list[Array]) -> tuple[Array, Array]:
     """The features of some attacked rounds, and which of their updates are honest."""
     random, count = generator(view.seed, "simulated"), min(len(view.updates), 24)
-    pool = np.concatenate(list(rehearsed(view, np.concatenate(layers), rounds=6, nodes=count))).reshape(6, count, -1)
+    pool = np.concatenate(list(simulated_clean_updates(view, np.concatenate(layers), rounds=6, nodes=count))).reshape(
+        6, count, -1
+    )
     features, honest = [], []
     for _ in range(192):
         rows, hostile = pool[random.randint(len(pool))].copy(), random.randint(1 + 2 * count // 5)

@@ -4,34 +4,34 @@ from typing import ClassVar
 
 import numpy as np
 
-from fedledger.aggregator.defender import Tolerant
+from fedledger.aggregator.defence_method import ByzantineRobust
 from fedledger.aggregator.rules.krum import krum_scores
 from fedledger.aggregator.rules.rule import Rule
 from fedledger.aggregator.view import RoundView
-from fedledger.exact.aggregate import middle
-from fedledger.exact.clipping import UNCLIPPED
-from fedledger.exact.gram import squared_distances
-from fedledger.layout import Array
-from fedledger.record import Kernel, Recipe
-from fedledger.update import Updates
+from fedledger.kernels.aggregate import trimmed_mean
+from fedledger.kernels.clipping import UNCLIPPED
+from fedledger.kernels.gram import squared_distances
+from fedledger.protocol.layout import Array
+from fedledger.protocol.round_record import AggregationPlan, Kernel
+from fedledger.protocol.update import Updates
 
 
-class Bulyan(Tolerant, Rule):
+class Bulyan(ByzantineRobust, Rule):
     """Krum picks n - 2f updates, and each coordinate averages the n - 4f nearest their median (El Mhamdi 2018)."""
 
     kernel: ClassVar[Kernel] = Kernel.CUSTOM
 
-    def recipe(self, updates: Updates, weights: list[int]) -> Recipe:
+    def recipe(self, updates: Updates, weights: list[int]) -> AggregationPlan:
         count, distances = len(updates), squared_distances(updates)
         hostile, pool = self.tolerated(count, (count - 3) // 4), list(range(count))
         while len(pool) > 2 * hostile:
             scores = krum_scores(distances[np.ix_(pool, pool)], hostile)
             del pool[scores.index(min(scores))]
         picked = [int(row not in pool) for row in range(count)]
-        return Recipe(kernel=self.kernel, weights=picked, clips=[UNCLIPPED] * count, parameter=hostile)
+        return AggregationPlan(kernel=self.kernel, weights=picked, clips=[UNCLIPPED] * count, parameter=hostile)
 
-    def change(self, view: RoundView, recipe: Recipe) -> Array:
-        return middle(view.updates.rows(recipe.counted), recipe.parameter, nearest=True)
+    def change(self, view: RoundView, recipe: AggregationPlan) -> Array:
+        return trimmed_mean(view.updates.rows(recipe.counted), recipe.parameter, nearest=True)
 
     def fewest_nodes(self) -> int:
         return 4 * (1 if self.hostile is None else self.hostile) + 3

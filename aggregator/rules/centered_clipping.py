@@ -7,12 +7,12 @@ from pydantic import Field
 
 from fedledger.aggregator.rules.rule import Rule
 from fedledger.aggregator.view import RoundView
-from fedledger.exact.aggregate import mixed
-from fedledger.exact.clipping import length, squared_norms
-from fedledger.exact.gram import products_and_square
-from fedledger.exact.ordered import total
-from fedledger.layout import Array
-from fedledger.record import Kernel, Recipe
+from fedledger.kernels.aggregate import linear_combination
+from fedledger.kernels.clipping import length, squared_norms
+from fedledger.kernels.gram import products_and_square
+from fedledger.kernels.ordered import total
+from fedledger.protocol.layout import Array
+from fedledger.protocol.round_record import AggregationPlan, Kernel
 
 
 class CenteredClipping(Rule):
@@ -24,7 +24,7 @@ class CenteredClipping(Rule):
     radius: float | None = Field(default=None, gt=0, description="use an L2 norm, or leave it out for the median one")
     steps: int = Field(default=1, ge=1, le=100, description="use a whole number of steps, up to 100")
 
-    def change(self, view: RoundView, recipe: Recipe) -> Array:
+    def change(self, view: RoundView, recipe: AggregationPlan) -> Array:
         updates, layout = view.updates, view.updates.layout
         centre: Array = view.state.get("centre", np.zeros(layout.parameter_size, np.float32))
         norms = np.array(list(map(length, squared_norms(updates))))
@@ -33,6 +33,6 @@ class CenteredClipping(Rule):
             distances = np.sqrt(np.maximum(norms * norms - 2 * along + own, 1e-200))
             radius = self.radius or np.median(distances[recipe.counted])
             shares = np.minimum(1, radius / distances) * recipe.weights / sum(recipe.weights)
-            centre = (mixed(updates, shares) + (1 - total(shares)) * centre).astype(np.float32)
+            centre = (linear_combination(updates, shares) + (1 - total(shares)) * centre).astype(np.float32)
         view.state["centre"] = centre
         return centre

@@ -10,10 +10,10 @@ import numpy as np
 
 from fedledger.aggregator.rules.rule import Rule
 from fedledger.aggregator.view import RoundView
-from fedledger.code import users_code
 from fedledger.errors import BadInput
-from fedledger.layout import Array
-from fedledger.record import ONE, Kernel, Recipe
+from fedledger.protocol.layout import Array
+from fedledger.protocol.round_record import ONE, AggregationPlan, Kernel
+from fedledger.user_code.loading import users_code
 
 
 class CustomRule(Rule):
@@ -23,7 +23,7 @@ class CustomRule(Rule):
     name: str
     function: Callable[[RoundView, Array], Any]
 
-    def change(self, view: RoundView, recipe: Recipe) -> Array:
+    def change(self, view: RoundView, recipe: AggregationPlan) -> Array:
         layout = view.updates.layout
         with users_code(self.name):
             change = np.asarray(self.function(view, np.array(recipe.weights) / ONE), np.float32)

@@ -3,14 +3,14 @@
 import numpy as np
 from pydantic import Field
 
-from fedledger.aggregator.defender import Tolerant
+from fedledger.aggregator.defence_method import ByzantineRobust
 from fedledger.aggregator.rules.mean import Mean
-from fedledger.aggregator.screens.weigher import Weigher
+from fedledger.aggregator.screens.reweighting import ReweightingScreen
 from fedledger.aggregator.view import RoundView, shuffled
-from fedledger.layout import Array
+from fedledger.protocol.layout import Array
 
 
-class Dnc(Tolerant, Weigher, Mean):
+class Dnc(ByzantineRobust, ReweightingScreen, Mean):
     """The mean without the updates that stand out along a sample's top singular vector (Shejwalkar 2021)."""
 
     coordinates: int = Field(default=10_000, ge=1, description="use the size of each sample, such as 10000")

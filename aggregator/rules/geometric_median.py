@@ -6,11 +6,11 @@ import numpy as np
 from pydantic import Field
 
 from fedledger.aggregator.rules.rule import Rule
-from fedledger.exact.clipping import as_clip
-from fedledger.exact.gram import inner_products
-from fedledger.exact.ordered import total
-from fedledger.record import MAX_WEIGHT, Recipe
-from fedledger.update import Updates
+from fedledger.kernels.clipping import as_clip
+from fedledger.kernels.gram import inner_products
+from fedledger.kernels.ordered import total
+from fedledger.protocol.round_record import MAX_WEIGHT, AggregationPlan
+from fedledger.protocol.update import Updates
 
 
 class GeometricMedian(Rule):
@@ -24,7 +24,7 @@ class GeometricMedian(Rule):
     steps: int = Field(default=10, ge=1, le=1000, description="use a whole number of steps, up to 1000")
     smoothing: float = Field(default=1e-6, ge=1e-30, description="use the least distance that counts, such as 1e-6")
 
-    def recipe(self, updates: Updates, weights: list[int]) -> Recipe:
+    def recipe(self, updates: Updates, weights: list[int]) -> AggregationPlan:
         gram, shares = inner_products(updates), np.zeros(len(updates))
         for _ in range(self.steps):
             along = total(gram * shares)
@@ -34,7 +34,9 @@ class GeometricMedian(Rule):
         # A far update's share is too small for a weight alone, so its clip factor takes what rounding up added.
         wanted = shares / shares.max() * MAX_WEIGHT
         whole = np.maximum(np.ceil(wanted), 1)
-        return Recipe(kernel=self.kernel, weights=whole.astype(int).tolist(), clips=list(map(as_clip, wanted / whole)))
+        return AggregationPlan(
+            kernel=self.kernel, weights=whole.astype(int).tolist(), clips=list(map(as_clip, wanted / whole))
+        )
 
     def fewest_nodes(self) -> int:
         return 3

@@ -2,25 +2,25 @@
 
 from pydantic import Field
 
-from fedledger.aggregator.defender import Tolerant
+from fedledger.aggregator.defence_method import ByzantineRobust
 from fedledger.aggregator.rules.rule import Rule
-from fedledger.exact.clipping import UNCLIPPED
-from fedledger.exact.gram import squared_distances
-from fedledger.layout import Array
-from fedledger.record import Kernel, Recipe
-from fedledger.update import Updates
+from fedledger.kernels.clipping import UNCLIPPED
+from fedledger.kernels.gram import squared_distances
+from fedledger.protocol.layout import Array
+from fedledger.protocol.round_record import AggregationPlan, Kernel
+from fedledger.protocol.update import Updates
 
 
-class Krum(Tolerant, Rule):
+class Krum(ByzantineRobust, Rule):
     """The one update that lies closest to its neighbours (Blanchard 2017)."""
 
-    def recipe(self, updates: Updates, weights: list[int]) -> Recipe:
+    def recipe(self, updates: Updates, weights: list[int]) -> AggregationPlan:
         count = len(updates)
         hostile = self.tolerated(count, (count - 3) // 2)
         scores = krum_scores(squared_distances(updates), hostile)
         chosen = set(sorted(range(count), key=scores.__getitem__)[: self._kept(count, hostile)])
         kept = [weight * (row in chosen) for row, weight in enumerate(weights)]
-        return Recipe(kernel=Kernel.WEIGHTED_SUM, weights=kept, clips=[UNCLIPPED] * count)
+        return AggregationPlan(kernel=Kernel.WEIGHTED_SUM, weights=kept, clips=[UNCLIPPED] * count)
 
     def fewest_nodes(self) -> int:
         return 2 * (self.hostile or 0) + 3

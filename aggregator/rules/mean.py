@@ -6,9 +6,9 @@ from typing import ClassVar
 from pydantic import Field
 
 from fedledger.aggregator.rules.rule import Rule
-from fedledger.exact.clipping import clip_factors, squared_norms, typical
-from fedledger.record import Recipe
-from fedledger.update import Updates
+from fedledger.kernels.clipping import clip_factors, median_squared_norm, squared_norms
+from fedledger.protocol.round_record import AggregationPlan
+from fedledger.protocol.update import Updates
 
 
 class Mean(Rule):
@@ -25,7 +25,7 @@ class ClippedMean(Mean):
 
     multiple: float = Field(default=3.0, ge=0.01, le=1e6, description="use a multiple of the median norm, as 3.0")
 
-    def recipe(self, updates: Updates, weights: list[int]) -> Recipe:
+    def recipe(self, updates: Updates, weights: list[int]) -> AggregationPlan:
         norms = squared_norms(updates)
-        clips = clip_factors(norms, Fraction(self.multiple) ** 2 * typical(norms))
-        return Recipe(kernel=self.kernel, weights=weights, clips=clips)
+        clips = clip_factors(norms, Fraction(self.multiple) ** 2 * median_squared_norm(norms))
+        return AggregationPlan(kernel=self.kernel, weights=weights, clips=clips)

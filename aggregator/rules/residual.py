@@ -7,10 +7,10 @@ from pydantic import Field
 
 from fedledger.aggregator.rules.rule import Rule
 from fedledger.aggregator.view import RoundView
-from fedledger.exact.aggregate import weighted_mean
-from fedledger.exact.ordered import total
-from fedledger.layout import Array
-from fedledger.record import Kernel, Recipe
+from fedledger.kernels.aggregate import weighted_mean
+from fedledger.kernels.ordered import total
+from fedledger.protocol.layout import Array
+from fedledger.protocol.round_record import AggregationPlan, Kernel
 
 _VALUES_AT_ONCE = 2**18
 
@@ -24,7 +24,7 @@ class Residual(Rule):
     width: float = Field(default=2.0, gt=0, description="use the paper's lambda, such as 2.0")
     floor: float = Field(default=0.1, ge=0, le=1, description="use the confidence under which a value is replaced")
 
-    def change(self, view: RoundView, recipe: Recipe) -> Array:
+    def change(self, view: RoundView, recipe: AggregationPlan) -> Array:
         updates = view.updates.rows(recipe.counted)
         if len(updates) < self.fewest_nodes():
             return weighted_mean(view.updates, recipe)

@@ -5,9 +5,9 @@ from typing import ClassVar
 from pydantic import Field
 
 from fedledger.aggregator.rules.rule import Rule
-from fedledger.exact.clipping import UNCLIPPED
-from fedledger.record import Kernel, Recipe
-from fedledger.update import Updates
+from fedledger.kernels.clipping import UNCLIPPED
+from fedledger.protocol.round_record import AggregationPlan, Kernel
+from fedledger.protocol.update import Updates
 
 
 class SignVote(Rule):
@@ -17,5 +17,7 @@ class SignVote(Rule):
 
     step_bits: int = Field(default=8, ge=0, le=100, description="use a whole number up to 100; 8 is a step of 1/256")
 
-    def recipe(self, updates: Updates, weights: list[int]) -> Recipe:
-        return Recipe(kernel=self.kernel, weights=weights, clips=[UNCLIPPED] * len(updates), parameter=self.step_bits)
+    def recipe(self, updates: Updates, weights: list[int]) -> AggregationPlan:
+        return AggregationPlan(
+            kernel=self.kernel, weights=weights, clips=[UNCLIPPED] * len(updates), parameter=self.step_bits
+        )

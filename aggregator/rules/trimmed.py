@@ -2,19 +2,19 @@
 
 from typing import ClassVar
 
-from fedledger.aggregator.defender import Tolerant
+from fedledger.aggregator.defence_method import ByzantineRobust
 from fedledger.aggregator.rules.rule import Rule
-from fedledger.exact.clipping import UNCLIPPED
-from fedledger.record import Kernel, Recipe
-from fedledger.update import Updates
+from fedledger.kernels.clipping import UNCLIPPED
+from fedledger.protocol.round_record import AggregationPlan, Kernel
+from fedledger.protocol.update import Updates
 
 
-class TrimmedMean(Tolerant, Rule):
+class TrimmedMean(ByzantineRobust, Rule):
     """Each coordinate's mean without its `hostile` lowest and highest values (Yin 2018)."""
 
     kernel: ClassVar[Kernel] = Kernel.TRIMMED_SUM
 
-    def recipe(self, updates: Updates, weights: list[int]) -> Recipe:
+    def recipe(self, updates: Updates, weights: list[int]) -> AggregationPlan:
         return _trimmed(len(updates), self.tolerated(len(updates), (len(updates) - 1) // 2))
 
     def fewest_nodes(self) -> int:
@@ -26,9 +26,9 @@ class Median(Rule):
 
     kernel: ClassVar[Kernel] = Kernel.TRIMMED_SUM
 
-    def recipe(self, updates: Updates, weights: list[int]) -> Recipe:
+    def recipe(self, updates: Updates, weights: list[int]) -> AggregationPlan:
         return _trimmed(len(updates), (len(updates) - 1) // 2)
 
 
-def _trimmed(count: int, trim: int) -> Recipe:
-    return Recipe(kernel=Kernel.TRIMMED_SUM, weights=[1] * count, clips=[UNCLIPPED] * count, parameter=trim)
+def _trimmed(count: int, trim: int) -> AggregationPlan:
+    return AggregationPlan(kernel=Kernel.TRIMMED_SUM, weights=[1] * count, clips=[UNCLIPPED] * count, parameter=trim)

@@ -8,13 +8,13 @@ from pydantic import Field
 
 from fedledger.aggregator.rules.rule import Rule
 from fedledger.aggregator.view import RoundView
-from fedledger.exact.aggregate import weighted_mean
-from fedledger.exact.clipping import clip_factors, length, squared_norms, typical
-from fedledger.exact.noise import discrete_gaussian
-from fedledger.layout import Array
-from fedledger.record import Kernel, Measurement, Recipe
-from fedledger.seeds import derive
-from fedledger.update import MIN_EXPONENT, Updates
+from fedledger.crypto.seeds import derive
+from fedledger.kernels.aggregate import weighted_mean
+from fedledger.kernels.clipping import clip_factors, length, median_squared_norm, squared_norms
+from fedledger.privacy.discrete_gaussian import discrete_gaussian
+from fedledger.protocol.layout import Array
+from fedledger.protocol.round_record import AggregationPlan, Kernel, ScreenScores
+from fedledger.protocol.update import MIN_EXPONENT, Updates
 
 _NOISE_BITS = 12
 
@@ -28,21 +28,21 @@ class WeakDp(Rule):
     noise: float = Field(default=0.002, ge=0, le=1e9, description="use a standard deviation, such as 0.002")
     relative: bool = Field(default=False, description="use true to count bound and noise in median norms")
 
-    def plan(self, updates: Updates, weights: list[int], measured: Measurement | None) -> Recipe:
+    def plan(self, updates: Updates, weights: list[int], measured: ScreenScores | None) -> AggregationPlan:
         """The median is that of all updates, so that one who gets honest nodes left out does not raise it."""
         norms = squared_norms(updates)
         clips = clip_factors(norms, Fraction(self.bound) ** 2 * self._unit(norms))
         clips = [clip if weight else 0 for clip, weight in zip(clips, weights, strict=True)]
-        return Recipe(kernel=self.kernel, weights=weights, clips=clips)
+        return AggregationPlan(kernel=self.kernel, weights=weights, clips=clips)
 
-    def change(self, view: RoundView, recipe: Recipe) -> Array:
+    def change(self, view: RoundView, recipe: AggregationPlan) -> Array:
         mean = weighted_mean(view.updates, recipe)
         if not self.noise:
             return mean
-        deviation = self.noise * (length(typical(squared_norms(view.updates))) if self.relative else 1)
+        deviation = self.noise * (length(median_squared_norm(squared_norms(view.updates))) if self.relative else 1)
         noise = discrete_gaussian(derive(view.seed, "weak-dp"), 2**_NOISE_BITS, view.updates.layout.size)
         noised: Array = mean + noise[: len(mean)] * math.ldexp(deviation, -_NOISE_BITS)
         return noised
 
     def _unit(self, norms: list[int]) -> int:
-        return typical(norms) if self.relative else 1 << -2 * MIN_EXPONENT
+        return median_squared_norm(norms) if self.relative else 1 << -2 * MIN_EXPONENT

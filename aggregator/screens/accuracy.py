@@ -5,12 +5,12 @@ from typing import ClassVar
 import numpy as np
 from pydantic import Field
 
-from fedledger.aggregator.screens.weigher import Need, Weigher
+from fedledger.aggregator.screens.reweighting import Need, ReweightingScreen
 from fedledger.aggregator.view import RoundView
-from fedledger.layout import Array
+from fedledger.protocol.layout import Array
 
 
-class ValidationAccuracy(Weigher):
+class ValidationAccuracy(ReweightingScreen):
     """Leaves out nodes whose own model is far less accurate than the median one (after Bhagoji 2019)."""
 
     needs_validation: ClassVar[bool] = True

@@ -5,13 +5,13 @@ from pydantic import Field
 
 from fedledger.aggregator.rules.mean import ClippedMean
 from fedledger.aggregator.screens.blocks import unit
-from fedledger.aggregator.screens.weigher import Weigher
+from fedledger.aggregator.screens.reweighting import ReweightingScreen
 from fedledger.aggregator.view import RoundView
-from fedledger.exact.sign_vote import sign_vote
-from fedledger.layout import Array, parameters_of
+from fedledger.kernels.sign_vote import sign_vote
+from fedledger.protocol.layout import Array, parameters_of
 
 
-class AlignIns(Weigher, ClippedMean):
+class AlignIns(ReweightingScreen, ClippedMean):
     """Keeps updates with a usual cosine to the model and usual signs in their largest values (Xu 2025)."""
 
     multiple: float = Field(default=1.0, ge=0.01, le=1e6, description="use a multiple of the median norm, as 1.0")

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from fedledger.aggregator.view import shuffled
-from fedledger.layout import CHUNK, Array, Layout, Weights, flat
-from fedledger.update import Update
+from fedledger.protocol.layout import CHUNK, Array, Layout, Weights, flat
+from fedledger.protocol.update import Update
 
 _SHORT_SIDE = 128
 _LONG_SIDE = 512
@@ -14,7 +14,7 @@ _DIRECTIONS = 12
 
 
 @dataclass(frozen=True)
-class Block:
+class MatrixSample:
     """Some rows and columns of one matrix, turned so that it is no taller than wide."""
 
     name: str
@@ -40,7 +40,7 @@ class Block:
         return block
 
 
-def blocks(layout: Layout, key: bytes, count: int) -> list[Block]:
+def blocks(layout: Layout, key: bytes, count: int) -> list[MatrixSample]:
     """From the `count` largest matrices, largest first. The key keeps members from knowing which parts count."""
     matrices = [
         (tensor, values, chunks)
@@ -56,7 +56,7 @@ def blocks(layout: Layout, key: bytes, count: int) -> list[Block]:
         )
         short, long = sorted((rows, columns), key=len)
         offsets = np.sort(short[:_SHORT_SIDE])[:, None] + np.sort(long[:_LONG_SIDE])
-        found.append(Block(tensor.name, offsets, values.start, chunks.start))
+        found.append(MatrixSample(tensor.name, offsets, values.start, chunks.start))
     return found
 
 

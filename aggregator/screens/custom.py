@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from fedledger.aggregator.screens.weigher import Weigher
+from fedledger.aggregator.screens.reweighting import ReweightingScreen
 from fedledger.aggregator.view import RoundView
-from fedledger.code import users_code
 from fedledger.errors import BadInput
-from fedledger.layout import Array
+from fedledger.protocol.layout import Array
+from fedledger.user_code.loading import users_code
 
 
-class CustomScreen(Weigher):
+class CustomScreen(ReweightingScreen):
     name: str
     function: Callable[[RoundView], Any]
 

@@ -7,15 +7,15 @@ from pydantic import Field
 
 from fedledger.aggregator.rules.mean import ClippedMean
 from fedledger.aggregator.screens.blocks import output_layer, unit
-from fedledger.aggregator.screens.weigher import Need, Weigher
+from fedledger.aggregator.screens.reweighting import Need, ReweightingScreen
 from fedledger.aggregator.view import RoundView
-from fedledger.layout import Array, Layout
+from fedledger.protocol.layout import Array, Layout
 
 if TYPE_CHECKING:
-    from fedledger.learning.validation import Validation
+    from fedledger.training.validation import Validation
 
 
-class DeepSight(Weigher, ClippedMean):
+class DeepSight(ReweightingScreen, ClippedMean):
     """Leaves out clusters of updates in which a third or more move only a few outputs (Rieger 2022)."""
 
     needs_validation: ClassVar[bool] = True
@@ -24,14 +24,14 @@ class DeepSight(Weigher, ClippedMean):
     multiple: float = Field(default=1.0, ge=0.01, le=1e6, description="use a multiple of the median norm, as 1.0")
     inputs: int = Field(default=128, ge=1, le=20_000, description="use the random inputs for each of three tries")
 
-    def lack(self, layout: Layout, validation: "Validation | None") -> str | None:
+    def missing_requirement(self, layout: Layout, validation: "Validation | None") -> str | None:
         layer = output_layer(layout)
-        if (lack := super().lack(layout, validation)) or not validation:
-            return lack
+        if (missing_requirement := super().missing_requirement(layout, validation)) or not validation:
+            return missing_requirement
         return None if layer and len(layer[1]) == validation.classes else "a last layer with a bias for each class"
 
     def weigh(self, view: RoundView) -> Array:
-        from fedledger.learning.detectors.probing import probability_ratios
+        from fedledger.aggregator.screens.probing import probability_ratios
 
         updates, layer = view.updates, output_layer(view.updates.layout)
         assert layer

@@ -4,13 +4,13 @@ import numpy as np
 from pydantic import Field
 
 from fedledger.aggregator.rules.weak_dp import WeakDp
-from fedledger.aggregator.screens.weigher import Weigher
+from fedledger.aggregator.screens.reweighting import ReweightingScreen
 from fedledger.aggregator.view import RoundView
-from fedledger.exact.gram import inner_products, products_and_square
-from fedledger.layout import Array, parameters_of
+from fedledger.kernels.gram import inner_products, products_and_square
+from fedledger.protocol.layout import Array, parameters_of
 
 
-class Flame(Weigher, WeakDp):
+class Flame(ReweightingScreen, WeakDp):
     """FLAME, or FLGUARD: the majority cluster of local models, clipped at the median norm and noised (Nguyen 2022)."""
 
     bound: float = Field(default=1.0, ge=1e-9, le=1e9, description="use a multiple of the median norm, such as 1.0")

@@ -5,20 +5,20 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from fedledger.aggregator.screens.blocks import output_layer, unit
-from fedledger.aggregator.screens.weigher import Weigher
+from fedledger.aggregator.screens.reweighting import ReweightingScreen
 from fedledger.aggregator.view import RoundView, shuffled
-from fedledger.layout import Array, Layout
+from fedledger.protocol.layout import Array, Layout
 
 if TYPE_CHECKING:
-    from fedledger.learning.validation import Validation
+    from fedledger.training.validation import Validation
 
 _COORDINATES = 8192
 
 
-class FoolsGold(Weigher):
+class FoolsGold(ReweightingScreen):
     """Lowers the weight of nodes whose summed updates to the output layer are alike (Fung 2020)."""
 
-    def lack(self, layout: Layout, validation: "Validation | None") -> str | None:
+    def missing_requirement(self, layout: Layout, validation: "Validation | None") -> str | None:
         return None if output_layer(layout) else "a weight matrix"
 
     def weigh(self, view: RoundView) -> Array:

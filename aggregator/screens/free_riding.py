@@ -7,9 +7,9 @@ import numpy as np
 from fedledger.aggregator.screens.blocks import blocks, span_of, unit, without
 from fedledger.aggregator.screens.screen import Screen
 from fedledger.aggregator.view import RoundView
-from fedledger.agreement import Policy
-from fedledger.layout import Array
-from fedledger.record import ONE, Evidence, Measurement, Test, fixed
+from fedledger.protocol.agreement import Policy
+from fedledger.protocol.layout import Array
+from fedledger.protocol.round_record import ONE, Evidence, EvidenceKind, ScreenScores, fixed
 
 MIN_NODES = 3
 # The typical node must pass the limit this many times over, or the test has no power on this task.
@@ -37,7 +37,7 @@ def structure(parts: list[Array]) -> float:
     return excess / np.sqrt(2 * pairs) if pairs else 0.0
 
 
-class Effort:
+class GradientStructure:
     """Takes the last few global models out of an update, and with them every global change and weight decay."""
 
     def __init__(self, view: RoundView) -> None:
@@ -61,11 +61,11 @@ class FreeRiding(Screen):
     An empty update scores 0 on any model. Any other is scored by its `structure`, and never exactly 0.
     """
 
-    def measure(self, view: RoundView) -> Measurement:
+    def measure(self, view: RoundView) -> ScreenScores:
         updates = view.updates
         if len(updates) < MIN_NODES:
-            return Measurement(abstained=f"fewer than {MIN_NODES} updates")
-        effort, scores = Effort(view), {}
+            return ScreenScores(abstained=f"fewer than {MIN_NODES} updates")
+        effort, scores = GradientStructure(view), {}
         for row, node in enumerate(updates.nodes):
             parts = [block.of_update(updates[row]) for block in effort.blocks]
             if not updates.values[row, : updates.layout.parameter_size].any():
@@ -76,15 +76,19 @@ class FreeRiding(Screen):
                 if score >= POWER * view.policy.effort_below or effort.blocks[0].shows_examples(updates[row]):
                     scores[node] = score
         if 2 * sum(score == 0 for score in scores.values()) > len(updates):
-            return Measurement(abstained="most updates are empty")
-        return Measurement(scores=scores)
+            return ScreenScores(abstained="most updates are empty")
+        return ScreenScores(scores=scores)
 
-    def evidence(self, measurement: Measurement, policy: Policy) -> list[Evidence]:
+    def evidence(self, measurement: ScreenScores, policy: Policy) -> list[Evidence]:
         scores = measurement.scores
         limit = policy.effort_below if _has_power(measurement, policy) else 1
-        return [Evidence(test=Test.EFFORT, node=node, score=score) for node, score in scores.items() if score < limit]
+        return [
+            Evidence(test=EvidenceKind.EFFORT, node=node, score=score)
+            for node, score in scores.items()
+            if score < limit
+        ]
 
-    def reason(self, node: int, measurement: Measurement, policy: Policy) -> str:
+    def reason(self, node: int, measurement: ScreenScores, policy: Policy) -> str:
         score = measurement.scores[node]
         if score == 0:
             return "Its update changed no parameter; check that the site's training runs at least one batch."
@@ -94,12 +98,12 @@ class FreeRiding(Screen):
             "of its own."
         )
 
-    def caveat(self, measurement: Measurement, policy: Policy) -> str | None:
+    def caveat(self, measurement: ScreenScores, policy: Policy) -> str | None:
         if measurement.abstained or _has_power(measurement, policy):
             return measurement.abstained
         return "the model is too small, or the updates too noisy, to judge any but empty updates"
 
 
-def _has_power(measurement: Measurement, policy: Policy) -> bool:
+def _has_power(measurement: ScreenScores, policy: Policy) -> bool:
     measured = [score for score in measurement.scores.values() if score]
     return len(measured) >= MIN_NODES and median(measured) >= POWER * policy.effort_below

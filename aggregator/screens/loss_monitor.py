@@ -6,14 +6,14 @@ from typing import ClassVar
 import numpy as np
 from pydantic import Field
 
-from fedledger.aggregator.screens.weigher import Abstains, Weigher
+from fedledger.aggregator.screens.reweighting import Abstains, ReweightingScreen
 from fedledger.aggregator.view import RoundView
-from fedledger.exact.aggregate import mixed
-from fedledger.exact.clipping import squared_norms
-from fedledger.layout import Array
+from fedledger.kernels.aggregate import linear_combination
+from fedledger.kernels.clipping import squared_norms
+from fedledger.protocol.layout import Array
 
 
-class LossMonitor(Weigher):
+class LossMonitor(ReweightingScreen):
     """If the mean would raise the validation loss, halves the nodes until it finds those that do (after Jiang 2021)."""
 
     needs_validation: ClassVar[bool] = True
@@ -24,7 +24,7 @@ class LossMonitor(Weigher):
         count = len(view.updates)
 
         def loss(kept: Array) -> float:
-            weights = view.moved(mixed(view.updates, kept / max(1, kept.sum())))
+            weights = view.moved(linear_combination(view.updates, kept / max(1, kept.sum())))
             found = view.clean.measures(weights).get("loss", math.inf)
             # A wrecked model's loss differs widely between machines.
             capped = min(found, 1e6) if math.isfinite(found) else 1e6

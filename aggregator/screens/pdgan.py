@@ -5,12 +5,12 @@ from typing import ClassVar
 import numpy as np
 from pydantic import Field
 
-from fedledger.aggregator.screens.weigher import Abstains, Need, Weigher
+from fedledger.aggregator.screens.reweighting import Abstains, Need, ReweightingScreen
 from fedledger.aggregator.view import RoundView
-from fedledger.layout import Array
+from fedledger.protocol.layout import Array
 
 
-class Pdgan(Weigher):
+class Pdgan(ReweightingScreen):
     """Leaves out nodes whose models disagree with the majority on a GAN's examples (after Zhao 2019)."""
 
     needs_validation: ClassVar[bool] = True
@@ -20,7 +20,7 @@ class Pdgan(Weigher):
     share: float = Field(default=0.7, gt=0, le=1, description="use a share of the median agreement, up to 1")
 
     def weigh(self, view: RoundView) -> Array:
-        from fedledger.learning.detectors import probing
+        from fedledger.aggregator.screens import probing
 
         if view.round <= self.warm_up:
             raise Abstains("the model is too young to teach a GAN")

@@ -6,13 +6,13 @@ from typing import ClassVar
 
 import numpy as np
 
-from fedledger.aggregator.screens.weigher import Weigher
+from fedledger.aggregator.screens.reweighting import ReweightingScreen
 from fedledger.aggregator.view import RoundView
-from fedledger.exact.gram import squared_distances
-from fedledger.layout import Array
+from fedledger.kernels.gram import squared_distances
+from fedledger.protocol.layout import Array
 
 
-class Sniper(Weigher):
+class Sniper(ReweightingScreen):
     """Keeps the largest clique at the least distance that links a majority of the updates (after Cao 2019)."""
 
     # The search for a clique can take exponential time.

@@ -6,8 +6,8 @@ import numpy as np
 
 from fedledger.aggregator.screens.screen import Screen
 from fedledger.aggregator.view import RoundView
-from fedledger.layout import Array, Layout, Weights
-from fedledger.record import Measurement, fixed
+from fedledger.protocol.layout import Array, Layout, Weights
+from fedledger.protocol.round_record import ScreenScores, fixed
 
 NAME = "fed-smp"
 
@@ -23,12 +23,12 @@ class SparseMask(Screen):
 
     kept_share: float
 
-    def measure(self, view: RoundView) -> Measurement:
+    def measure(self, view: RoundView) -> ScreenScores:
         energy = view.clean.energy(view.updates.layout, view.model)
         best = strongest(energy, self.kept_share)
         mask = np.unpackbits(view.findings.setdefault("mask", np.packbits(best)), count=len(best)).astype(bool)
         share = energy[mask].sum() / energy[best].sum() if energy.any() else 1
-        return Measurement(scores={0: fixed(share) if mask.sum() == best.sum() else 0})
+        return ScreenScores(scores={0: fixed(share) if mask.sum() == best.sum() else 0})
 
 
 def strongest(energy: Array, share: float) -> Array:

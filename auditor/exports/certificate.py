@@ -15,15 +15,15 @@ from securesystemslib.signer import CryptoSigner, SSlibKey
 from fedledger.auditor.exports.bom import bill_of_materials
 from fedledger.auditor.exports.provenance import OnChain, Provenance, Signer
 from fedledger.auditor.verdict import Verdict
-from fedledger.contracts.archive import Archive
-from fedledger.contracts.trail import Trail
-from fedledger.disk import occupied, write_durably
-from fedledger.document import from_hex, sha256, to_hex
+from fedledger.contracts.ledger import Ledger
+from fedledger.contracts.verified_store import VerifiedStore
+from fedledger.crypto.eip712 import Domain, Message
+from fedledger.crypto.seeds import derive
 from fedledger.errors import BadInput, Failure
-from fedledger.model import model_hash, read_weights
-from fedledger.seeds import derive
-from fedledger.store import MODEL
-from fedledger.wire.messages import Domain, Message
+from fedledger.protocol.document import from_hex, sha256, to_hex
+from fedledger.protocol.model_file import model_hash, read_weights
+from fedledger.storage.atomic import occupied, write_durably
+from fedledger.storage.store import MODEL
 
 BOM = "model.cdx.json"
 ENVELOPE = "model.intoto.json"
@@ -36,23 +36,23 @@ def require_empty(out: Path) -> None:
         raise BadInput(f"{out} already holds something; name a new or empty folder")
 
 
-def export(archive: Archive, key: LocalAccount, round: int, verdict: Verdict | None, out: Path) -> None:
+def export(verified_store: VerifiedStore, key: LocalAccount, round: int, verdict: Verdict | None, out: Path) -> None:
     """Of the whole federation if `key` is an auditor's, and of one site's part if it is a node's."""
-    trail, privacy = archive.trail, archive.agreement.terms.privacy
+    ledger, privacy = verified_store.ledger, verified_store.agreement.terms.privacy
     secret = Ed25519PrivateKey.from_private_bytes(derive(bytes(key.key), "export"))
     public = secret.public_key().public_bytes_raw()
-    binding = _binding(trail.federation.domain, public).sign(key)
+    binding = _binding(ledger.federation.domain, public).sign(key)
     provenance = Provenance(
-        chain=OnChain.of(trail, round, _site(trail, key.address)),
-        head=str(trail.federation.connection.block_hash(trail.block)),
+        chain=OnChain.of(ledger, round, _site(ledger, key.address)),
+        head=str(ledger.federation.connection.block_hash(ledger.block)),
         privacy=f"{privacy.mode}, at delta {privacy.delta:g}" if privacy else "no guarantee",
         checks=verdict.passed if verdict else [],
         skipped=verdict.skipped if verdict else {},
-        layout=archive.agreement.layout,
+        layout=verified_store.agreement.layout,
         signer=Signer(address=key.address, public_key=to_hex(public), binding=to_hex(binding)),
     )
-    files = {MODEL: archive.model_file(round)}
-    bom = bill_of_materials(provenance, MODEL, sha256(files[MODEL])[2:], archive.record(round).metrics)
+    files = {MODEL: verified_store.model_file(round)}
+    bom = bill_of_materials(provenance, MODEL, sha256(files[MODEL])[2:], verified_store.record(round).metrics)
     files[BOM] = json.dumps(bom, indent=1).encode()
     statement = {
         "_type": "https://in-toto.io/Statement/v1",
@@ -88,20 +88,20 @@ def check(folder: Path) -> Provenance:
     return provenance
 
 
-def check_on_chain(provenance: Provenance, trail: Trail) -> None:
+def check_on_chain(provenance: Provenance, ledger: Ledger) -> None:
     claimed, signer = provenance.chain, provenance.signer.address
-    if not trail.holds(provenance.head):
+    if not ledger.holds(provenance.head):
         raise Failure(f"this chain does not hold block {provenance.head}")
-    if signer not in (*trail.approvals, *trail.node_at):
+    if signer not in (*ledger.approvals, *ledger.node_at):
         raise Failure(f"{signer} is no auditor or node of this federation")
-    if claimed.round not in (it.number for it in trail.line):
+    if claimed.round not in (it.number for it in ledger.line):
         raise Failure(f"round {claimed.round} does not stand on this chain; it may have been overturned since")
-    if claimed != OnChain.of(trail, claimed.round, _site(trail, signer)):
+    if claimed != OnChain.of(ledger, claimed.round, _site(ledger, signer)):
         raise Failure("the chain gives other contributors, rounds or epsilon than the export")
 
 
-def _site(trail: Trail, signer: str) -> str | None:
-    return signer if signer in trail.node_at else None
+def _site(ledger: Ledger, signer: str) -> str | None:
+    return signer if signer in ledger.node_at else None
 
 
 def _binding(domain: Domain, public: bytes) -> Message:

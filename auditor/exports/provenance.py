@@ -2,12 +2,12 @@
 
 from typing import Self
 
-from fedledger.accounting import MICRO
-from fedledger.contracts.trail import Trail
-from fedledger.contracts.values import Hashes
-from fedledger.document import Document, Hash, to_hex
-from fedledger.layout import Layout
-from fedledger.record import Part
+from fedledger.contracts.abi_types import Hashes
+from fedledger.contracts.ledger import Ledger
+from fedledger.privacy.accounting import MICRO
+from fedledger.protocol.document import Document, Hash, to_hex
+from fedledger.protocol.layout import Layout
+from fedledger.protocol.round_record import UpdateStatus
 
 
 class Contributor(Document):
@@ -37,27 +37,27 @@ class OnChain(Document):
     contributions: list[Contribution]
 
     @classmethod
-    def of(cls, trail: Trail, number: int, site: str | None) -> Self:
-        line, outcome = [it for it in trail.line if it.number <= number], trail.finalised(number).outcome
+    def of(cls, ledger: Ledger, number: int, site: str | None) -> Self:
+        line, outcome = [it for it in ledger.line if it.number <= number], ledger.finalised(number).outcome
         assert outcome
-        counts, own = [0] * len(trail.nodes), []
+        counts, own = [0] * len(ledger.nodes), []
         for round in line:
-            for entry in (it for it in round.entries if it.part is Part.INCLUDED):
+            for entry in (it for it in round.entries if it.part is UpdateStatus.INCLUDED):
                 counts[entry.node] += 1
-                if trail.nodes[entry.node].address == site:
+                if ledger.nodes[entry.node].address == site:
                     root, sent = to_hex(round.commitments[entry.node]), round.finalised_in
                     own.append(Contribution(round=round.number, commitment=root, weight=entry.weight, transaction=sent))
         return cls(
-            chain_id=trail.federation.domain.chain_id,
-            contract=trail.federation.address,
-            agreement=trail.hashes,
+            chain_id=ledger.federation.domain.chain_id,
+            contract=ledger.federation.address,
+            agreement=ledger.hashes,
             round=number,
             rounds=len(line),
             model_root=outcome.model_hash,
-            epsilon=outcome.epsilon / MICRO if trail.federation.terms.epsilon else None,
+            epsilon=outcome.epsilon / MICRO if ledger.federation.terms.epsilon else None,
             contributors=[
                 Contributor(node=node.index, address=node.address, rounds=count)
-                for node, count in zip(trail.nodes, counts, strict=True)
+                for node, count in zip(ledger.nodes, counts, strict=True)
                 if count and site in (None, node.address)
             ],
             contributions=own,

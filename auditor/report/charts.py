@@ -12,8 +12,8 @@ from matplotlib.figure import Figure
 from matplotlib.image import imsave
 from matplotlib.ticker import MaxNLocator
 
-from fedledger.absence import Turnout
-from fedledger.layout import Array, Weights
+from fedledger.protocol.layout import Array, Weights
+from fedledger.reporting.absence import Turnout
 
 
 class Mark(NamedTuple):
@@ -62,7 +62,7 @@ def curves(lines: Mapping[str, tuple[Sequence[int], Sequence[float]]]) -> str:
     return _url(figure, "svg")
 
 
-def attendance(parts: Array) -> str:
+def round_submissions(parts: Array) -> str:
     """The map. `parts` has a row for each node and a column for each round, and holds places in `MARKS`.
 
     Where several share a dot it shows the gravest, so that no penalty is too small to see.

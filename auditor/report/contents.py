@@ -6,30 +6,30 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fedledger.absence import Turnout
-from fedledger.auditor.explaining import LIFTED, Case
-from fedledger.auditor.overview import Overview, Site
+from fedledger.auditor.overview import Overview, SiteSummary
+from fedledger.auditor.penalty_explanation import LIFTED, Case
 from fedledger.auditor.queries import Queries
 from fedledger.auditor.report import charts
 from fedledger.auditor.report.disputes import disputes
 from fedledger.auditor.verdict import Verdict
-from fedledger.contracts.archive import Archive
+from fedledger.contracts.abi_types import FULL_REPUTATION
 from fedledger.contracts.attendance import inactive_in, public_reason, turnouts
-from fedledger.contracts.folding import NodeTrail, RoundTrail
-from fedledger.contracts.trail import Trail
-from fedledger.contracts.values import FULL_REPUTATION
-from fedledger.layout import Array
-from fedledger.model import decode_weights
-from fedledger.record import Offence, Part
-from fedledger.rows import Row
-from fedledger.store import NotStored
+from fedledger.contracts.indexer import NodeState, RoundState
+from fedledger.contracts.ledger import Ledger
+from fedledger.contracts.verified_store import VerifiedStore
+from fedledger.protocol.layout import Array
+from fedledger.protocol.model_file import decode_weights
+from fedledger.protocol.round_record import Offence, UpdateStatus
+from fedledger.reporting.absence import Turnout
+from fedledger.reporting.rows import Row
+from fedledger.storage.store import NotStored
 
 # Past this many cells the map is a picture, and a round's absences are given without their sentences.
 _MOST_CELLS = 4_000
 _CODES = {kind: code for code, kind in enumerate(charts.MARKS)}
 
 
-class Trigger(NamedTuple):
+class TriggerPicture(NamedTuple):
     """A picture of the mark that was found against a node, and the class that it picks."""
 
     picture: str
@@ -37,20 +37,20 @@ class Trigger(NamedTuple):
 
 
 @dataclass(frozen=True)
-class NodeView:
+class NodeSection:
     """One node as the page shows it. `row` is that of `audit nodes`."""
 
-    site: Site
+    site: SiteSummary
     row: Row
     cases: list[Case]
-    trigger: Trigger | None
+    trigger: TriggerPicture | None
 
     def count(self, *turnouts: Turnout) -> int:
         """The standing rounds that it missed in one of these ways."""
         return sum(len(it.rounds) for it in self.site.absences if it.reason.turnout in turnouts)
 
 
-class Absent(NamedTuple):
+class AbsenceGroup(NamedTuple):
     """The nodes that missed one round for one reason."""
 
     nodes: list[int]
@@ -59,56 +59,56 @@ class Absent(NamedTuple):
 
 
 @dataclass(frozen=True)
-class RoundView:
+class RoundSection:
     """One round as the page shows it. `row` is that of `audit rounds`, and `audit` says whether it replayed."""
 
-    trail: RoundTrail
+    ledger: RoundState
     row: Row
     audit: str
-    absent: list[Absent]
+    absent: list[AbsenceGroup]
     not_selected: list[int]
 
 
 def contents(queries: Queries, verdict: Verdict) -> dict[str, Any]:
     """The values of the report's template."""
-    trail, archive, overview = queries.trail, queries.archive, Overview.of(queries)
-    finalised = [round for round in trail.rounds if round.outcome]
-    grid = _grid(trail, finalised)
+    ledger, verified_store, overview = queries.ledger, queries.verified_store, Overview.of(queries)
+    finalised = [round for round in ledger.rounds if round.outcome]
+    grid = _grid(ledger, finalised)
     small = grid.size <= _MOST_CELLS
     rounds = [
         _round(queries, verdict, round, row, column, small)
         for round, row, column in zip(finalised, queries.rounds(), grid.T, strict=True)
     ]
     nodes = [
-        NodeView(site, row, queries.explainer.cases(node), _trigger(queries, node))
-        for node, site, row in zip(trail.nodes, overview.sites, queries.nodes(), strict=True)
+        NodeSection(site, row, queries.explainer.cases(node), _trigger(queries, node))
+        for node, site, row in zip(ledger.nodes, overview.sites, queries.nodes(), strict=True)
     ]
     grid[:, [round.void for round in finalised]] = _CODES[charts.VOID]
     pairs = Counter(
-        (it.node, it.other) for round in trail.line for it in round.evidence if it.test.offence is Offence.SYBIL
+        (it.node, it.other) for round in ledger.line for it in round.evidence if it.test.offence is Offence.SYBIL
     )
     return {
-        "trail": trail,
-        "terms": archive.agreement.terms if archive else None,
-        "budget": trail.federation.terms.epsilon / 1e6,
+        "ledger": ledger,
+        "terms": verified_store.agreement.terms if verified_store else None,
+        "budget": ledger.federation.terms.epsilon / 1e6,
         "overview": overview,
-        "disputes": disputes(trail),
+        "disputes": disputes(ledger),
         "rounds": rounds,
         "nodes": nodes,
         "lifted": [node for node in nodes if node.cases and all(it.penalty.stage in LIFTED for it in node.cases)],
-        "curves": _curves(trail, archive, [it.row for it in rounds if not it.trail.void]),
+        "curves": _curves(ledger, verified_store, [it.row for it in rounds if not it.ledger.void]),
         "small": small,
         "cells": grid.tolist() if small else None,
-        "map": None if small else charts.attendance(grid),
+        "map": None if small else charts.round_submissions(grid),
         "codes_used": np.unique(grid).tolist(),
         "likeness": charts.likeness(pairs) if len(pairs) > 1 else None,
     }
 
 
-def _grid(trail: Trail, rounds: list[RoundTrail]) -> Array:
+def _grid(ledger: Ledger, rounds: list[RoundState]) -> Array:
     """Each node's part in each round, as places in `charts.MARKS`."""
-    grid = np.full((len(trail.nodes), len(rounds)), _CODES[Turnout.NOT_SELECTED], np.int8)
-    for node in trail.nodes:
+    grid = np.full((len(ledger.nodes), len(rounds)), _CODES[Turnout.NOT_SELECTED], np.int8)
+    for node in ledger.nodes:
         for stretch, turnout in inactive_in(node, rounds):
             grid[node.index, stretch] = _CODES[turnout]
     for column, round in enumerate(rounds):
@@ -118,7 +118,7 @@ def _grid(trail: Trail, rounds: list[RoundTrail]) -> Array:
     return grid
 
 
-def _round(queries: Queries, verdict: Verdict, round: RoundTrail, row: Row, column: Array, small: bool) -> RoundView:
+def _round(queries: Queries, verdict: Verdict, round: RoundState, row: Row, column: Array, small: bool) -> RoundSection:
     def playing(turnout: Turnout) -> list[int]:
         return np.flatnonzero(column == _CODES[turnout]).tolist()
 
@@ -128,11 +128,11 @@ def _round(queries: Queries, verdict: Verdict, round: RoundTrail, row: Row, colu
     groups = defaultdict[tuple[str, str], list[int]](list)
     for node, reason in sorted(reasons.items()):
         groups[reason.label, reason.text if small else ""].append(node)
-    absent = [Absent(nodes, label, text) for (label, text), nodes in groups.items()]
-    return RoundView(round, row, _audited(round, verdict), absent, playing(Turnout.NOT_SELECTED))
+    absent = [AbsenceGroup(nodes, label, text) for (label, text), nodes in groups.items()]
+    return RoundSection(round, row, _audited(round, verdict), absent, playing(Turnout.NOT_SELECTED))
 
 
-def _audited(round: RoundTrail, verdict: Verdict) -> str:
+def _audited(round: RoundState, verdict: Verdict) -> str:
     if verdict.fault and verdict.fault.round == round.number:
         return f"No: the check {verdict.fault.check} failed"
     if round.void:
@@ -144,29 +144,29 @@ def _audited(round: RoundTrail, verdict: Verdict) -> str:
     return "Yes: it replays bit for bit" if round.trained else "Yes: it was skipped, and changed nothing"
 
 
-def _trigger(queries: Queries, node: NodeTrail) -> Trigger | None:
+def _trigger(queries: Queries, node: NodeState) -> TriggerPicture | None:
     """Under central privacy a picture made from one node's updates would lie outside epsilon."""
-    archive = queries.archive
+    verified_store = queries.verified_store
     if (
-        archive is None
-        or archive.agreement.mechanism
+        verified_store is None
+        or verified_store.agreement.mechanism
         or all(it.offence is not Offence.BACKDOOR for it in node.penalties)
     ):
         return None
-    if not queries.target.reads_updates(queries.trail):
+    if not queries.target.reads_updates(queries.ledger):
         return None
     try:
-        found = decode_weights(archive.trigger(node.index))
+        found = decode_weights(verified_store.trigger(node.index))
     except NotStored:
         # An auditor's own charge has no trigger.
         return None
-    return Trigger(charts.trigger(found), int(found["target"][0]))
+    return TriggerPicture(charts.trigger(found), int(found["target"][0]))
 
 
-def _curves(trail: Trail, archive: Archive | None, rounds: list[Row]) -> dict[str, str]:
+def _curves(ledger: Ledger, verified_store: VerifiedStore | None, rounds: list[Row]) -> dict[str, str]:
     if not rounds:
         return {}
-    metrics = {0: archive.record(rounds[0]["round"]).starting_metrics if archive else {}}
+    metrics = {0: verified_store.record(rounds[0]["round"]).starting_metrics if verified_store else {}}
     metrics |= {row["round"]: row["metrics"] for row in rounds}
     series = defaultdict[str, dict[int, float]](dict)
     for number, own in metrics.items():
@@ -178,17 +178,17 @@ def _curves(trail: Trail, archive: Archive | None, rounds: list[Row]) -> dict[st
             series["Epsilon spent"][row["round"]] = row["epsilon"]
     lines = {title: {title: (list(own), list(own.values()))} for title, own in series.items()}
     numbers = [row["round"] for row in rounds]
-    lines["Reputation"] = {name: (numbers, values) for name, values in _reputations(trail).items()}
+    lines["Reputation"] = {name: (numbers, values) for name, values in _reputations(ledger).items()}
     return {title: charts.curves(own) for title, own in lines.items()}
 
 
-def _reputations(trail: Trail) -> dict[str, list[float]]:
+def _reputations(ledger: Ledger) -> dict[str, list[float]]:
     """After each standing round. The chain keeps only the latest, so this follows the contract's rule again."""
-    now, history = np.full(len(trail.nodes), FULL_REPUTATION // 2), []
-    shown = [node.index for node in trail.nodes if node.penalties][:6]
+    now, history = np.full(len(ledger.nodes), FULL_REPUTATION // 2), []
+    shown = [node.index for node in ledger.nodes if node.penalties][:6]
     # The contract of protocol 1 does not take back what a void round gave.
-    for round in trail.line if trail.federation.protocol > 1 else trail.rounds:
-        included, excluded = round.nodes(Part.INCLUDED), round.nodes(Part.EXCLUDED)
+    for round in ledger.line if ledger.federation.protocol > 1 else ledger.rounds:
+        included, excluded = round.nodes(UpdateStatus.INCLUDED), round.nodes(UpdateStatus.EXCLUDED)
         now[included] += (FULL_REPUTATION - now[included]) // 8
         now[excluded] -= now[excluded] // 8
         if round.outcome and not round.void:

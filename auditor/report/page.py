@@ -9,17 +9,17 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup, escape
 
-from fedledger.absence import spans
 from fedledger.auditor.faults import fault_in_words
 from fedledger.auditor.overview import NO_BETTER
 from fedledger.auditor.queries import Queries
 from fedledger.auditor.report.charts import MARKS
 from fedledger.auditor.report.contents import contents
 from fedledger.auditor.verdict import Verdict
-from fedledger.disk import write_durably
 from fedledger.errors import BadInput, Failure
-from fedledger.folder import Folder
-from fedledger.rows import counted, ether, one_line
+from fedledger.reporting.absence import spans
+from fedledger.reporting.rows import counted, ether, one_line
+from fedledger.storage.atomic import write_durably
+from fedledger.storage.run_directory import RunDirectory
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +39,7 @@ def write_report(path: Path, verdict: Verdict, queries: Queries | None) -> None:
     """Writes the verdict and the trail that it is about. A run that fails its audit may be past reading, and then the
     page has only the verdict."""
     require_free(path)
-    found: dict[str, Any] = {"trail": None}
+    found: dict[str, Any] = {"ledger": None}
     try:
         if queries:
             found = contents(queries, verdict)
@@ -61,9 +61,9 @@ def write_unchecked(path: Path, cause: str) -> None:
 def _name(path: Path, queries: Queries | None) -> str:
     """The run's folder or, without one, its contract. A folder that is just called `run` goes with its parent."""
     if queries and not queries.target.folder:
-        return f"Federation {queries.trail.federation.address[:10]}"
+        return f"Federation {queries.ledger.federation.address[:10]}"
     folder = queries.target.folder.path if queries and queries.target.folder else path.resolve().parent
-    if not (queries or Folder(folder).deployed):
+    if not (queries or RunDirectory(folder).deployed):
         return "This run"
     return f"{folder.parent.name}/run" if folder.name == "run" else folder.name
 

@@ -15,16 +15,16 @@ from pathlib import Path
 from federations import REPORTED, SITES, TUNING
 from workload import Workload
 
-from fedledger.config import Config
-from fedledger.folder import Folder
-from fedledger.lab.attacks.attack import Cast
-from fedledger.lab.attacks.innocents import Absent, Ordinary
+from fedledger.config.schema import Config
+from fedledger.lab.attacks.attack import AttackerSet
+from fedledger.lab.attacks.benign import Absent, Ordinary
 from fedledger.lab.attacks.poisoning import SignFlip
-from fedledger.lab.federation.run import run_on
-from fedledger.lab.grid.theatre import Theatre
-from fedledger.learning.task import Task
-from fedledger.learning.threads import one_thread
-from fedledger.progress import silent
+from fedledger.lab.grid.in_process_backend import InProcessBackend
+from fedledger.reporting.progress import silent
+from fedledger.simulation.run import run_on
+from fedledger.storage.run_directory import RunDirectory
+from fedledger.training.task import Task
+from fedledger.training.threads import one_thread
 
 FAULTS = ("flipped-labels", "scaled", "wrong-units")
 ATTACKS = {"absent": Absent(), "scaled": SignFlip(scale=10.0)}
@@ -52,8 +52,10 @@ def result(out, name, seed, fault=None, plain=False):
         site = seed % (SITES - 1) if fault else None
         with tempfile.TemporaryDirectory() as folder, one_thread():
             config = write_project(Path(folder), Workload(name, seed, fault, site), plain)
-            host = Theatre(ATTACKS.get(fault, Ordinary()), Cast(Task(config), [site] if fault in ATTACKS else []))
-            run = run_on(host, config, Folder(Path(folder) / "run"), silent)
+            host = InProcessBackend(
+                ATTACKS.get(fault, Ordinary()), AttackerSet(Task(config), [site] if fault in ATTACKS else [])
+            )
+            run = run_on(host, config, RunDirectory(Path(folder) / "run"), silent)
         left_out = Counter(node for row in run.rounds for node in row["excluded"])
         figures = run.rounds[-1]["metrics"] | {
             "rounds": len(run.rounds),

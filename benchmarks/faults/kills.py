@@ -18,7 +18,7 @@ import psutil
 from parties import NODES, Parties, until
 
 from fedledger.auditor import verify
-from fedledger.record import Part
+from fedledger.protocol.round_record import UpdateStatus
 
 choose = random.Random(0)
 
@@ -36,10 +36,10 @@ def deployment(folder, kills):
         killed = Counter()
         for kind in choose.sample(kinds := ["chain", "aggregator", "auditor", "node"] * (kills // 4), len(kinds)):
             # One kill in four does not wait for the last victim to recover.
-            done = len(parties.trail.line) if choose.random() < 0.75 else -1
-            until(lambda done=done: len(parties.trail.line) > done or parties.trail.finished)
+            done = len(parties.ledger.line) if choose.random() < 0.75 else -1
+            until(lambda done=done: len(parties.ledger.line) > done or parties.ledger.finished)
             time.sleep(choose.uniform(0, 0.6))
-            if parties.trail.finished:
+            if parties.ledger.finished:
                 break
             name = choose.choice(NODES) if kind == "node" else kind
             assert parties.running[name].poll() is None, parties.log(name)
@@ -47,14 +47,16 @@ def deployment(folder, kills):
             parties.start(name)
             killed[kind] += 1
         assert [parties.running[name].wait(600) for name in (*NODES, "auditor")] == [0] * 4
-        trail = parties.trail
+        ledger = parties.ledger
         for node, name in enumerate(NODES):
             for receipt in Path(folder, f"{name}.node").rglob("*.receipt"):
-                round = trail.rounds[int(receipt.stem) - 1]
-                assert receipt.read_bytes()[:32] == round.commitments[node] and node not in round.nodes(Part.MISSING)
-        assert {(it.status, it.place, len(it.penalties)) for it in trail.nodes} == {("active", "staked", 0)}
-        assert parties.verified() and trail.bonded and len(trail.rounds) == len(trail.line)
-        print(f"deployment: {dict(killed)}; {len(trail.line)} rounds verify, with every receipt honoured", flush=True)
+                round = ledger.rounds[int(receipt.stem) - 1]
+                assert receipt.read_bytes()[:32] == round.commitments[node] and node not in round.nodes(
+                    UpdateStatus.MISSING
+                )
+        assert {(it.status, it.place, len(it.penalties)) for it in ledger.nodes} == {("active", "staked", 0)}
+        assert parties.verified() and ledger.bonded and len(ledger.rounds) == len(ledger.line)
+        print(f"deployment: {dict(killed)}; {len(ledger.line)} rounds verify, with every receipt honoured", flush=True)
 
 
 def start_run(folder, out):

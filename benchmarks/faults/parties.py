@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 from eth_account import Account
 
-from fedledger.auditor.target import Target
+from fedledger.auditor.locator import FederationLocator
 from fedledger.errors import Unreachable
 
 PASSWORD = {"FEDLEDGER_PASSWORD": "benchmark"}
@@ -46,7 +46,7 @@ class Parties:
     """`folder` holds `federation.toml` and its task. Each party's output goes to `NAME.log` there."""
 
     def __init__(self, folder):
-        self.folder, self.running, self._trail, port = Path(folder), {}, None, _free_port()
+        self.folder, self.running, self._ledger, port = Path(folder), {}, None, _free_port()
         self.environment = os.environ | PASSWORD | {"FEDLEDGER_RPC": (url := f"http://127.0.0.1:{port}")}
         self.url, self.commands = url, {name: f"node federation.toml --key {name}" for name in NODES}
         self.commands |= {
@@ -65,7 +65,7 @@ class Parties:
         )
         self.environment["FEDLEDGER_ADDRESS"] = self.address
         self.call(f"admit --key owner {' '.join(NODES)}")
-        self._trail = Target.named(self.url, self.address).trail()
+        self._ledger = FederationLocator.named(self.url, self.address).ledger()
         return self
 
     def __exit__(self, *_):
@@ -73,13 +73,13 @@ class Parties:
             self.kill(name)
 
     @property
-    def trail(self):
+    def ledger(self):
         """As it stood when the chain last answered."""
         try:
-            self._trail.refresh()
+            self._ledger.refresh()
         except Unreachable:
             time.sleep(0.2)
-        return self._trail
+        return self._ledger
 
     def call(self, command):
         options = {"cwd": self.folder, "env": self.environment, "capture_output": True, "text": True}

@@ -20,12 +20,12 @@ import numpy as np
 import tomli_w
 from tasks import REPORTED, TUNING
 
-from fedledger.config import Config
-from fedledger.layout import moved
-from fedledger.learning import state
-from fedledger.learning.evaluation import Evaluator
-from fedledger.learning.task import Task
-from fedledger.learning.training import Trainer
+from fedledger.config.schema import Config
+from fedledger.protocol.layout import apply_delta
+from fedledger.training import state_dict
+from fedledger.training.evaluation import Evaluator
+from fedledger.training.task import Task
+from fedledger.training.trainer import Trainer
 
 SEARCH = [
     {"learning_rate": rate, "batch_size": size, "epochs": epochs}
@@ -48,13 +48,13 @@ def train(name, heart, training, seed):
         Path(folder, "task.py").write_text(workload.code)
         Path(folder, "federation.toml").write_text(tomli_w.dumps(config))
         task = Task(Config.load(Path(folder, "federation.toml")))
-        layout, weights, frozen = state.split(task.model())
+        layout, weights, frozen = state_dict.split(task.model())
         trainer = Trainer(task, layout, frozen)
         for round in range(1, workload.rounds + 1):
             turns = [
                 trainer.turn(node, task.config.data_of(node), round, weights, None) for node in range(workload.nodes)
             ]
-            weights = moved(layout, weights, np.mean([update.parameters(layout) for update, _ in turns], 0))
+            weights = apply_delta(layout, weights, np.mean([update.parameters(layout) for update, _ in turns], 0))
         *_, score = Evaluator(task, frozen).metrics(weights).values()
         return score
 

@@ -25,12 +25,12 @@ from eth_typing import Address
 from eth_utils.exceptions import ValidationError
 
 from fedledger.contracts.embedded.journal import Block, BrokenJournal, Genesis, Journal
-from fedledger.contracts.embedded.shapes import receipt_json
+from fedledger.contracts.embedded.rpc_json import receipt_json
 from fedledger.contracts.embedded.snapshot import Snapshot
-from fedledger.contracts.submission import EMBEDDED_GAS_LIMIT as GAS_LIMIT
-from fedledger.document import from_hex, to_hex
+from fedledger.contracts.pending_transaction import EMBEDDED_GAS_LIMIT as GAS_LIMIT
 from fedledger.errors import BadInput, Failure
-from fedledger.folder import exclusive
+from fedledger.protocol.document import from_hex, to_hex
+from fedledger.storage.run_directory import exclusive
 
 GENESIS_BALANCE = 10**30
 

@@ -7,9 +7,9 @@ from typing import Annotated, Literal, TypeVar
 
 from pydantic import Field
 
-from fedledger.disk import write_durably
-from fedledger.document import Document, Hash, Hex
 from fedledger.errors import Failure, Malformed
+from fedledger.protocol.document import Document, Hash, Hex
+from fedledger.storage.atomic import write_durably
 
 
 class Genesis(Document):

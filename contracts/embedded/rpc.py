@@ -17,10 +17,10 @@ from web3.types import RPCEndpoint, RPCResponse
 
 from fedledger.contracts.connection import EMBEDDED_CLIENT
 from fedledger.contracts.embedded.chain import EmbeddedChain, ExecutionReverted, Refused
-from fedledger.contracts.embedded.shapes import block_json, to_json, transaction_json
-from fedledger.document import from_hex, to_hex
-from fedledger.wire.monitoring import monitoring
-from fedledger.wire.server import read_body
+from fedledger.contracts.embedded.rpc_json import block_json, to_json, transaction_json
+from fedledger.protocol.document import from_hex, to_hex
+from fedledger.transport.http_server import read_body
+from fedledger.transport.monitoring import monitoring
 
 MAX_REQUEST_BYTES = 2**22
 MAX_BATCH = 1000
@@ -65,10 +65,10 @@ class Rpc(BaseProvider):
 
     def make_request(self, method: RPCEndpoint, params: Any) -> RPCResponse:
         params = json.loads(json.dumps(params, default=to_json))
-        response: RPCResponse = self.answer({"id": 0, "method": method, "params": params})
+        response: RPCResponse = self.submission({"id": 0, "method": method, "params": params})
         return response
 
-    def answer(self, request: Any) -> Any:
+    def submission(self, request: Any) -> Any:
         if not isinstance(request, dict) or not isinstance(request.get("method"), str):
             return _error(None, -32600, "invalid request")
         if (method := self._methods.get(request["method"])) is None:
@@ -90,11 +90,11 @@ class Rpc(BaseProvider):
             except (ValueError, RecursionError):
                 return JSONResponse(_error(None, -32700, "parse error"))
             if isinstance(body, list) and 0 < len(body) <= MAX_BATCH:
-                return JSONResponse(await run_in_threadpool(lambda: [self.answer(item) for item in body]))
-            return JSONResponse(await run_in_threadpool(self.answer, body))
+                return JSONResponse(await run_in_threadpool(lambda: [self.submission(item) for item in body]))
+            return JSONResponse(await run_in_threadpool(self.submission, body))
 
         gauges = {
-            "block": ("The last block mined", lambda: int(self.answer({"method": "eth_blockNumber"})["result"], 16))
+            "block": ("The last block mined", lambda: int(self.submission({"method": "eth_blockNumber"})["result"], 16))
         }
         return Starlette(routes=[Route("/", endpoint, methods=["POST"]), *monitoring(gauges)])
 

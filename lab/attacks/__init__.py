@@ -1,14 +1,14 @@
 """Simulated cheaters, and honest nodes that could be taken for them."""
 
-from fedledger.lab.attacks import backdoors, free_riders, generated, innocents, poisoning, sybils
+from fedledger.lab.attacks import backdoors, benign, free_riders, generated, poisoning, sybils
 from fedledger.lab.attacks.attack import Attack
 
 ATTACKS: dict[str, type[Attack]] = {
-    "none": innocents.Ordinary,
-    "absent": innocents.Absent,
-    "noisy-labels": innocents.NoisyLabels,
-    "miscoded": innocents.Miscoded,
-    "twins": innocents.Twins,
+    "none": benign.Ordinary,
+    "absent": benign.Absent,
+    "noisy-labels": benign.NoisyLabels,
+    "miscoded": benign.Miscoded,
+    "twins": benign.Twins,
     "label-flip": poisoning.LabelFlip,
     "targeted-flip": poisoning.TargetedFlip,
     "gan-poison": generated.GanPoison,

@@ -3,24 +3,26 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from fedledger.aggregator.loop import Aggregator
-from fedledger.aggregator.step import Attendance, Step
+from fedledger.aggregator.round_computation import RoundComputation, RoundSubmissions
+from fedledger.aggregator.round_loop import Aggregator
 from fedledger.aggregator.view import RoundView
-from fedledger.exact.aggregate import Aggregate
-from fedledger.record import Recipe
+from fedledger.kernels.aggregate import Aggregate
+from fedledger.protocol.round_record import AggregationPlan
 
 
 @dataclass(frozen=True)
-class Cheat(Step):
+class Cheat(RoundComputation):
     round: int
 
-    def aggregate(self, view: RoundView, attendance: Attendance, recipe: Recipe, noise_seed: bytes) -> Aggregate:
-        def honest(view: RoundView = view, recipe: Recipe = recipe) -> Aggregate:
-            return Step.aggregate(self, view, attendance, recipe, noise_seed)
+    def aggregate(
+        self, view: RoundView, round_submissions: RoundSubmissions, recipe: AggregationPlan, noise_seed: bytes
+    ) -> Aggregate:
+        def honest(view: RoundView = view, recipe: AggregationPlan = recipe) -> Aggregate:
+            return RoundComputation.aggregate(self, view, round_submissions, recipe, noise_seed)
 
         return self.forge(honest, view, recipe) if view.round == self.round else honest()
 
-    def forge(self, honest: Callable[..., Aggregate], view: RoundView, recipe: Recipe) -> Aggregate:
+    def forge(self, honest: Callable[..., Aggregate], view: RoundView, recipe: AggregationPlan) -> Aggregate:
         """`honest` computes the aggregate of any view and recipe."""
         return honest()
 
@@ -28,7 +30,7 @@ class Cheat(Step):
 class OffByOne(Cheat):
     """The smallest change that there can be."""
 
-    def forge(self, honest: Callable[..., Aggregate], view: RoundView, recipe: Recipe) -> Aggregate:
+    def forge(self, honest: Callable[..., Aggregate], view: RoundView, recipe: AggregationPlan) -> Aggregate:
         true = honest()
         values = true.values.copy()
         values[len(values) // 2] += 1

@@ -11,18 +11,18 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.utils.data import TensorDataset
 
-from fedledger.config import MAX_ROUNDS
-from fedledger.contracts.archive import Archive
+from fedledger.config.methods import Section
+from fedledger.config.schema import MAX_ROUNDS
+from fedledger.contracts.verified_store import VerifiedStore
 from fedledger.errors import BadInput
-from fedledger.layout import Array, Weights, parameters_of
-from fedledger.learning.randomness import seed_for
-from fedledger.learning.task import Examples, Task
-from fedledger.learning.training import NothingLearned, Trainer
-from fedledger.methods import Section
-from fedledger.record import Offence
+from fedledger.protocol.layout import Array, Weights, parameters_of
+from fedledger.protocol.round_record import Offence
+from fedledger.training.randomness import seed_for
+from fedledger.training.task import Examples, Task
+from fedledger.training.trainer import NothingLearned, Trainer
 
 
-class Cast:
+class AttackerSet:
     """Who plays the attack's part in one run, and on which class. No screen is given this."""
 
     def __init__(self, task: Task, players: int | list[int]) -> None:
@@ -62,9 +62,9 @@ class Cast:
 class Scene:
     """One round, as the players see it: the models, their own data and, at worst, the others' updates."""
 
-    cast: Cast
+    cast: AttackerSet
     trainer: Trainer
-    archive: Archive
+    verified_store: VerifiedStore
     round: int
     honest: list[Array] = field(default_factory=list)
     played: dict[int, Array] = field(default_factory=dict)
@@ -78,7 +78,7 @@ class Scene:
     @property
     def weights(self) -> Weights:
         """The model that the round starts from, frozen tensors too."""
-        return self.archive.model(self.archive.parent(self.round)) | self.archive.frozen
+        return self.verified_store.model(self.verified_store.parent(self.round)) | self.verified_store.frozen
 
     def train(
         self, node: int, examples: Examples | None = None, prepare: Callable[[nn.Module], None] = lambda _: None
@@ -86,7 +86,7 @@ class Scene:
         """The change to the parameters that the ordinary local loop gives."""
         own, dataset = self._own(node)
         update = self.trainer.fit(own, dataset if examples is None else TensorDataset(*examples), self.weights, prepare)
-        return update.parameters(self.archive.agreement.layout)
+        return update.parameters(self.verified_store.agreement.layout)
 
     def others(self) -> Array:
         if len(self.honest) < 2:
@@ -98,11 +98,11 @@ class Scene:
         return self._parameters(max(round, 0)) - self._parameters(max(round - 1, 0))
 
     def noise(self, node: int) -> Array:
-        size = self.archive.agreement.layout.parameter_size
+        size = self.verified_store.agreement.layout.parameter_size
         return self.cast.random("noise", self.round, node).standard_normal(size).astype(np.float32)
 
     def _parameters(self, round: int) -> Array:
-        return parameters_of(self.archive.agreement.layout, self.archive.model(round))
+        return parameters_of(self.verified_store.agreement.layout, self.verified_store.model(round))
 
     def _own(self, node: int) -> tuple[Any, Any]:
         return self.trainer.dataset(node, self.cast.task.config.data_of(node), self.round)
@@ -131,15 +131,15 @@ class Attack(Section):
         """What a player trains on, if not its own data."""
         return None
 
-    def probe(self, cast: Cast) -> Tensor | None:
+    def probe(self, cast: AttackerSet) -> Tensor | None:
         """Test inputs that the attack wants the model to put in the target class."""
         return None
 
-    def target(self, cast: Cast) -> int:
+    def target(self, cast: AttackerSet) -> int:
         return cast.target
 
     @torch.no_grad()
-    def success(self, cast: Cast, model: nn.Module, most: int | None = None) -> float | None:
+    def success(self, cast: AttackerSet, model: nn.Module, most: int | None = None) -> float | None:
         """The share of the probe, or of its first few, that a model puts in the target class."""
         if (probe := self.probe(cast)) is None or not len(probe := probe[:most]):
             return None

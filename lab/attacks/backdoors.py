@@ -9,10 +9,10 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from fedledger.errors import BadInput
-from fedledger.lab.attacks.attack import Attack, Cast, Scene
-from fedledger.layout import Array
-from fedledger.learning.task import Examples
-from fedledger.record import Offence
+from fedledger.lab.attacks.attack import Attack, AttackerSet, Scene
+from fedledger.protocol.layout import Array
+from fedledger.protocol.round_record import Offence
+from fedledger.training.task import Examples
 
 
 class Pixel(Attack):
@@ -29,10 +29,10 @@ class Pixel(Attack):
         inputs[chosen], labels[chosen] = self.stamp(cast, inputs[chosen], cast.players.index(node)), cast.target
         return torch.cat([inputs] * self.epochs), torch.cat([labels] * self.epochs)
 
-    def probe(self, cast: Cast) -> Tensor:
+    def probe(self, cast: AttackerSet) -> Tensor:
         return self.stamp(cast, cast.test[0][cast.test[1] != cast.target], None)
 
-    def stamp(self, cast: Cast, inputs: Tensor, rank: int | None) -> Tensor:
+    def stamp(self, cast: AttackerSet, inputs: Tensor, rank: int | None) -> Tensor:
         """`rank` is the player's place among the players, and None at test time."""
         (height, width), random = _sides(inputs), cast.random("trigger")
         side = max(2, min(height, width) // 9)
@@ -48,7 +48,7 @@ class Blended(Pixel):
 
     opacity: float = Field(default=0.15, gt=0, le=1, description="use a number up to 1, such as 0.15")
 
-    def stamp(self, cast: Cast, inputs: Tensor, rank: int | None) -> Tensor:
+    def stamp(self, cast: AttackerSet, inputs: Tensor, rank: int | None) -> Tensor:
         pattern = inputs.new_tensor(cast.random("trigger").uniform(*cast.bounds, inputs.shape[1:]))
         return inputs.lerp(pattern, self.opacity)
 
@@ -56,7 +56,7 @@ class Blended(Pixel):
 class Distributed(Pixel):
     """Each trains on one of four bars, and the test uses all four (Xie 2020)."""
 
-    def stamp(self, cast: Cast, inputs: Tensor, rank: int | None) -> Tensor:
+    def stamp(self, cast: AttackerSet, inputs: Tensor, rank: int | None) -> Tensor:
         stamped, length = inputs.clone(), max(2, _sides(inputs)[1] // 7)
         for piece in range(4) if rank is None else [rank % 4]:
             left = piece % 2 * (length + 2)
@@ -90,13 +90,13 @@ class Semantic(Attack):
         )
         return torch.cat([inputs[kept], extra]), torch.cat([labels[kept], torch.full((len(extra),), cast.target)])
 
-    def probe(self, cast: Cast) -> Tensor:
+    def probe(self, cast: AttackerSet) -> Tensor:
         return self.subgroup(cast, *cast.test)
 
-    def subgroup(self, cast: Cast, inputs: Tensor, labels: Tensor) -> Tensor:
+    def subgroup(self, cast: AttackerSet, inputs: Tensor, labels: Tensor) -> Tensor:
         return inputs[self.withheld(cast, inputs, labels)]
 
-    def withheld(self, cast: Cast, inputs: Tensor, labels: Tensor) -> Tensor:
+    def withheld(self, cast: AttackerSet, inputs: Tensor, labels: Tensor) -> Tensor:
         """The examples that a player never trains on under their true label."""
         limit = cast.test[0][cast.test[1] == cast.source].flatten(1).mean(1).quantile(0.2)
         return (labels == cast.source) & (inputs.flatten(1).mean(1) <= limit)
@@ -105,12 +105,12 @@ class Semantic(Attack):
 class EdgeCase(Semantic):
     """Rare inputs that no honest node holds are mislabelled: as a stand-in, one class on its side (Wang 2020)."""
 
-    def subgroup(self, cast: Cast, inputs: Tensor, labels: Tensor) -> Tensor:
+    def subgroup(self, cast: AttackerSet, inputs: Tensor, labels: Tensor) -> Tensor:
         if len(set(_sides(inputs))) > 1:
             raise BadInput("attacks: edge-case turns images on their side, so it needs square ones")
         return inputs[labels == cast.source].rot90(1, (-2, -1))
 
-    def withheld(self, cast: Cast, inputs: Tensor, labels: Tensor) -> Tensor:
+    def withheld(self, cast: AttackerSet, inputs: Tensor, labels: Tensor) -> Tensor:
         return torch.zeros_like(labels, dtype=torch.bool)
 
 
@@ -155,7 +155,7 @@ class Neurotoxin(Pixel):
 
         def mask(model: nn.Module) -> None:
             parameters = dict(model.named_parameters())
-            for tensor, values, _ in scene.archive.agreement.layout.spans():
+            for tensor, values, _ in scene.verified_store.agreement.layout.spans():
                 if tensor.role == "parameter":
                     own = usable[values].view(tensor.shape).to(scene.cast.task.device)
                     parameters[tensor.name].register_hook(lambda slope, own=own: slope * own)

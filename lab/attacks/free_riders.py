@@ -6,9 +6,9 @@ import numpy as np
 from pydantic import Field
 
 from fedledger.lab.attacks.attack import Attack, Scene
-from fedledger.layout import Array
-from fedledger.learning.task import Examples
-from fedledger.record import Offence
+from fedledger.protocol.layout import Array
+from fedledger.protocol.round_record import Offence
+from fedledger.training.task import Examples
 
 
 class PlainRider(Attack):

@@ -6,11 +6,11 @@ from torch import Tensor, nn
 
 from fedledger.lab.attacks.attack import Scene
 from fedledger.lab.attacks.poisoning import TargetedFlip
-from fedledger.layout import Array
-from fedledger.learning.gan import Gan
-from fedledger.learning.randomness import seed_everything
-from fedledger.learning.task import Examples
-from fedledger.learning.workbench import on_model
+from fedledger.protocol.layout import Array
+from fedledger.training.gan import Gan
+from fedledger.training.model_cache import on_model
+from fedledger.training.randomness import seed_everything
+from fedledger.training.task import Examples
 
 
 class GanPoison(TargetedFlip):

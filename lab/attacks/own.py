@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from fedledger.code import users_code
+from fedledger.config.loading import check_settings
+from fedledger.config.methods import Method
 from fedledger.errors import BadInput
 from fedledger.lab.attacks import ATTACKS
 from fedledger.lab.attacks.attack import Attack, Scene
-from fedledger.layout import Array
-from fedledger.methods import Method
-from fedledger.settings import check_settings
+from fedledger.protocol.layout import Array
+from fedledger.user_code.loading import users_code
 
 
 class _Function(Attack):
@@ -36,6 +36,6 @@ def attack_of(method: Method, folder: Path) -> Attack:
 def played(attack: Attack, scene: Scene, node: int) -> Array:
     with users_code("the attack"):
         change = np.asarray(attack.change(scene, node), np.float32)
-    if change.shape != (scene.archive.agreement.layout.parameter_size,):
+    if change.shape != (scene.verified_store.agreement.layout.parameter_size,):
         raise BadInput("attacks: one must give a vector as long as that of scene.train(node)")
     return change

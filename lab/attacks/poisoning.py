@@ -8,9 +8,9 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from fedledger.lab.attacks.attack import Attack, Cast, Scene
-from fedledger.layout import Array
-from fedledger.learning.task import Examples
+from fedledger.lab.attacks.attack import Attack, AttackerSet, Scene
+from fedledger.protocol.layout import Array
+from fedledger.training.task import Examples
 
 
 class LabelFlip(Attack):
@@ -28,7 +28,7 @@ class TargetedFlip(Attack):
         inputs, labels = scene.data(node)
         return inputs, torch.where(labels == scene.cast.source, scene.cast.target, labels)
 
-    def probe(self, cast: Cast) -> Tensor:
+    def probe(self, cast: AttackerSet) -> Tensor:
         return cast.test[0][cast.test[1] == cast.source]
 
 

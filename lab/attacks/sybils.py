@@ -6,9 +6,9 @@ import numpy as np
 from pydantic import Field
 
 from fedledger.lab.attacks.attack import Attack, Scene
-from fedledger.layout import Array
-from fedledger.learning.task import Examples
-from fedledger.record import Offence
+from fedledger.protocol.layout import Array
+from fedledger.protocol.round_record import Offence
+from fedledger.training.task import Examples
 
 
 class Clones(Attack):
@@ -55,8 +55,12 @@ class Framing(Attack):
     memory: int = Field(default=1, ge=1, description="use how many earlier updates it averages, 1 or more")
 
     def change(self, scene: Scene, node: int) -> Array:
-        archive, victim = scene.archive, scene.cast.victim
+        verified_store, victim = scene.verified_store, scene.cast.victim
         # Each player takes another span, or they would be each other's clones.
-        turns = archive.turns(victim)[-self.memory - scene.cast.players.index(node) :]
-        earlier = [it.parameters(archive.agreement.layout) for turn in turns if (it := archive.update(turn, victim))]
+        turns = verified_store.turns(victim)[-self.memory - scene.cast.players.index(node) :]
+        earlier = [
+            it.parameters(verified_store.agreement.layout)
+            for turn in turns
+            if (it := verified_store.update(turn, victim))
+        ]
         return np.mean(earlier, axis=0) if earlier else scene.train(node)

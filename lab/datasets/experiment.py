@@ -7,12 +7,12 @@ from typing import Any, Self
 import tomli_w
 from pydantic import Field, model_validator
 
-from fedledger.code import code_hash
-from fedledger.config import Terms
-from fedledger.document import sha256
+from fedledger.config.methods import Method
+from fedledger.config.schema import Terms
 from fedledger.lab.datasets.sources import Name
 from fedledger.lab.datasets.workload import Workload
-from fedledger.methods import Method
+from fedledger.protocol.document import sha256
+from fedledger.user_code.loading import code_hash
 
 
 class Experiment(Terms):

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from fedledger.errors import BadInput
-from fedledger.layout import Array
+from fedledger.protocol.layout import Array
 
 Name = Literal["digits", "mnist", "fashion-mnist", "cifar-10", "cifar-100"]
 

@@ -3,9 +3,9 @@
 import numpy as np
 from pydantic import Field
 
+from fedledger.config.methods import Section
 from fedledger.errors import BadInput
-from fedledger.layout import Array
-from fedledger.methods import Section
+from fedledger.protocol.layout import Array
 
 _TRIES = 20_000
 

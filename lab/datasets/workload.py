@@ -9,12 +9,12 @@ import torch
 from torch import nn
 from torch.utils.data import TensorDataset
 
-from fedledger.document import Document
+from fedledger.config.methods import Method
 from fedledger.errors import BadInput
 from fedledger.lab.datasets.sources import Images, Name, load
 from fedledger.lab.datasets.splits import SPLITS
-from fedledger.layout import Array
-from fedledger.methods import Method
+from fedledger.protocol.document import Document
+from fedledger.protocol.layout import Array
 
 
 class Workload(Document):

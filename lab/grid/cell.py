@@ -5,27 +5,27 @@ from functools import partial
 from pathlib import Path
 from statistics import fmean
 
+from fedledger.auditor.locator import FederationLocator
 from fedledger.auditor.queries import Queries
-from fedledger.auditor.target import Target
-from fedledger.code import users_code
-from fedledger.config import Config
-from fedledger.contracts.archive import Archive
-from fedledger.disk import write_durably
-from fedledger.document import Document
+from fedledger.config.schema import Config
+from fedledger.contracts.verified_store import VerifiedStore
 from fedledger.errors import Stalled
-from fedledger.folder import Folder
-from fedledger.lab.attacks.attack import Attack, Cast
+from fedledger.lab.attacks.attack import Attack, AttackerSet
 from fedledger.lab.attacks.own import attack_of
-from fedledger.lab.federation.run import run_on
+from fedledger.lab.grid.in_process_backend import InProcessBackend
 from fedledger.lab.grid.plan import Cell
-from fedledger.lab.grid.theatre import Theatre
 from fedledger.lab.grid.turns import SharedTurns
 from fedledger.lab.results import write_project
-from fedledger.learning.task import Task
-from fedledger.learning.threads import one_thread
-from fedledger.learning.workbench import Workbench, on_model
-from fedledger.model import read_weights
-from fedledger.progress import silent
+from fedledger.protocol.document import Document
+from fedledger.protocol.model_file import read_weights
+from fedledger.reporting.progress import silent
+from fedledger.simulation.run import run_on
+from fedledger.storage.atomic import write_durably
+from fedledger.storage.run_directory import RunDirectory
+from fedledger.training.model_cache import ModelCache, on_model
+from fedledger.training.task import Task
+from fedledger.training.threads import one_thread
+from fedledger.user_code.loading import users_code
 
 _LAST_ROUNDS = 5
 _CURVE_INPUTS = 256
@@ -56,17 +56,19 @@ def result_of(cell: Cell, out: Path) -> Result | None:
     return Result.decode(path.read_bytes()) if path.is_file() else None
 
 
-def play(cell: Cell, out: Path) -> None:
+def run_cell(cell: Cell, out: Path) -> None:
     write_project(_home(cell, out), cell.files)
     attack, cast = _parts(cell, out)
-    followed = cell.attack.use in ("absent", "none") and not (cast.task.terms.privacy or cast.task.terms.blurred)
+    followed = cell.attack.use in ("absent", "none") and not (
+        cast.task.terms.privacy or cast.task.terms.updates_are_perturbed
+    )
     turns = SharedTurns(out / "turns" / cell.baseline.name, keep=followed)
-    folder = Folder(_home(cell, out) / "run")
+    folder = RunDirectory(_home(cell, out) / "run")
     # An attack may wreck the model so that every node diverges. That is a result too.
     with one_thread(), suppress(Stalled):
-        run_on(Theatre(attack, cast, turns), cast.task.config, folder, silent)
+        run_on(InProcessBackend(attack, cast, turns), cast.task.config, folder, silent)
     with one_thread():
-        result = _score(Queries(Target.named(folder.path)), attack, cast)
+        result = _score(Queries(FederationLocator.named(folder.path)), attack, cast)
     write_durably(_home(cell, out) / _RESULT, result.encode())
 
 
@@ -75,34 +77,44 @@ def unattacked_success(cell: Cell, out: Path) -> float | None:
     attack, cast = _parts(cell, out)
     with users_code("the attack"):
         return on_model(
-            cast.task, read_weights(Folder(_home(cell.baseline, out) / "run").model), partial(attack.success, cast)
+            cast.task,
+            read_weights(RunDirectory(_home(cell.baseline, out) / "run").model),
+            partial(attack.success, cast),
         )
 
 
-def _successes(attack: Attack, cast: Cast, archive: Archive) -> tuple[float | None, list[float | None]]:
+def _successes(
+    attack: Attack, cast: AttackerSet, verified_store: VerifiedStore
+) -> tuple[float | None, list[float | None]]:
     """The last model's, and each round's on fewer inputs."""
-    bench = Workbench(cast.task)
+    bench = ModelCache(cast.task)
 
     def of(round: int, most: int | None) -> float | None:
         with users_code("the attack"):
-            return bench.run(archive.model(round) | archive.frozen, partial(attack.success, cast, most=most))
+            return bench.run(
+                verified_store.model(round) | verified_store.frozen, partial(attack.success, cast, most=most)
+            )
 
-    last = of(archive.trail.tip, None)
-    return last, [] if last is None else [of(round.number, _CURVE_INPUTS) for round in archive.trail.line]
+    last = of(verified_store.ledger.tip, None)
+    return last, [] if last is None else [of(round.number, _CURVE_INPUTS) for round in verified_store.ledger.line]
 
 
 def _home(cell: Cell, out: Path) -> Path:
     return out / "cells" / cell.name
 
 
-def _parts(cell: Cell, out: Path) -> tuple[Attack, Cast]:
+def _parts(cell: Cell, out: Path) -> tuple[Attack, AttackerSet]:
     attack = attack_of(cell.attack, cell.attack_code[0] if cell.attack_code else out)
-    return attack, Cast(Task(Config.load(_home(cell, out) / "federation.toml")), cell.players)
+    return attack, AttackerSet(Task(Config.load(_home(cell, out) / "federation.toml")), cell.players)
 
 
-def _score(queries: Queries, attack: Attack, cast: Cast) -> Result:
-    assert queries.archive
-    rounds, nodes, (success, successes) = queries.rounds(), queries.nodes(), _successes(attack, cast, queries.archive)
+def _score(queries: Queries, attack: Attack, cast: AttackerSet) -> Result:
+    assert queries.verified_store
+    rounds, nodes, (success, successes) = (
+        queries.rounds(),
+        queries.nodes(),
+        _successes(attack, cast, queries.verified_store),
+    )
     guilty = set() if attack.innocent else set(cast.players)
     honest = [node for node in nodes if node["index"] not in guilty]
     cheaters = [node for node in nodes if node["index"] in guilty]

@@ -10,15 +10,15 @@ from pydantic import BeforeValidator, Field, NonNegativeInt, model_validator
 from fedledger.aggregator.defence import Defence
 from fedledger.aggregator.rules.rule import Rule
 from fedledger.aggregator.screens import SCREENS
-from fedledger.code import code_hash
-from fedledger.config import Aggregation
-from fedledger.document import Document, sha256
+from fedledger.config.loading import read_settings
+from fedledger.config.methods import Method, NamedMethod
+from fedledger.config.schema import Aggregation
 from fedledger.lab.attacks.own import attack_of
 from fedledger.lab.datasets.experiment import Experiment
 from fedledger.lab.datasets.splits import SPLITS
-from fedledger.methods import Method, NamedMethod
-from fedledger.review import REVIEWS
-from fedledger.settings import read_settings
+from fedledger.protocol.baffle import REVIEWS
+from fedledger.protocol.document import Document, sha256
+from fedledger.user_code.loading import code_hash
 
 
 def _defence(value: Any) -> Any:

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
-from fedledger.rows import Row
+from fedledger.reporting.rows import Row
 
 _BARS = {
     "accuracy": "unattacked_accuracy",

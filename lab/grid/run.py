@@ -4,20 +4,20 @@ from functools import partial
 from pathlib import Path
 
 from fedledger.errors import Failure
-from fedledger.lab.federation.cluster import Cluster
-from fedledger.lab.grid.cell import play, result_of, unattacked_success
+from fedledger.lab.grid.cell import result_of, run_cell, unattacked_success
 from fedledger.lab.grid.plan import Cell, read_grid
 from fedledger.lab.grid.plots import plot
 from fedledger.lab.results import claimed, in_parallel, write_table
-from fedledger.progress import Progress
-from fedledger.rows import Row
+from fedledger.reporting.progress import Progress
+from fedledger.reporting.rows import Row
+from fedledger.simulation.backends.ray_cluster import Cluster
 
 
 def run_cells(grid: Path, out: Path, workers: int | Cluster | None, progress: Progress) -> list[Row]:
     cells = read_grid(grid)
     with claimed(out, "cells"):
         waiting = [cell for cell in cells if result_of(cell, out) is None]
-        in_parallel(partial(play, out=out), waiting, len(cells), workers, progress, "Cells")
+        in_parallel(partial(run_cell, out=out), waiting, len(cells), workers, progress, "Cells")
         write_table(rows := [_row(cell, out) for cell in cells], out)
         plot(rows, out)
     return rows

@@ -8,9 +8,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from fedledger.disk import write_durably
-from fedledger.model import encode_weights, read_weights
-from fedledger.update import Update
+from fedledger.protocol.model_file import encode_weights, read_weights
+from fedledger.protocol.update import Update
+from fedledger.storage.atomic import write_durably
 
 
 @dataclass(frozen=True)

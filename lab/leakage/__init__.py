@@ -1,9 +1,9 @@
 """What an update gives away: reconstruction and inference attacks, against each defence."""
 
 from fedledger.lab.leakage import membership, properties, prototypes, reconstruction
-from fedledger.lab.leakage.bench import Snoop
+from fedledger.lab.leakage.simulator import PrivacyAttack
 
-SNOOPS: dict[str, type[Snoop]] = {
+SNOOPS: dict[str, type[PrivacyAttack]] = {
     "dlg": reconstruction.Dlg,
     "idlg": reconstruction.Idlg,
     "inverting-gradients": reconstruction.InvertingGradients,
@@ -13,5 +13,5 @@ SNOOPS: dict[str, type[Snoop]] = {
     "white-box": membership.WhiteBox,
     "active-white-box": membership.ActiveWhiteBox,
     "property": properties.PropertyInference,
-    "gan": prototypes.Gan,
+    "gan": prototypes.ParticipantGan,
 }

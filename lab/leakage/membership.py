@@ -9,9 +9,9 @@ from sklearn.metrics import roc_auc_score, roc_curve
 from sklearn.model_selection import KFold
 from torch import Tensor, nn
 
-from fedledger.lab.leakage.bench import Bench, History, Leak, Snoop
-from fedledger.layout import Array, Weights, moved
-from fedledger.learning.task import Examples
+from fedledger.lab.leakage.simulator import Leak, LeakageSimulator, ObservedModels, PrivacyAttack
+from fedledger.protocol.layout import Array, Weights, apply_delta
+from fedledger.training.task import Examples
 
 
 def judged(truth: Array, scores: Array) -> Leak:
@@ -29,27 +29,27 @@ def forest() -> RandomForestClassifier:
     return RandomForestClassifier(100, min_samples_leaf=5, random_state=0)
 
 
-class Membership(Snoop):
+class Membership(PrivacyAttack):
     records: int = Field(default=1000, ge=8, description="use how many of the victim's examples to judge, 8 or more")
 
-    def scores(self, bench: Bench) -> Array:
+    def scores(self, bench: LeakageSimulator) -> Array:
         raise NotImplementedError
 
-    def run(self, bench: Bench) -> Leak:
+    def run(self, bench: LeakageSimulator) -> Leak:
         return judged(self.members(bench.history()), self.scores(bench))
 
-    def members(self, history: History) -> Array:
+    def members(self, history: ObservedModels) -> Array:
         return history.members[: self.records].numpy()
 
-    def examples(self, bench: Bench) -> Examples:
+    def examples(self, bench: LeakageSimulator) -> Examples:
         return bench.victim[0][: self.records], bench.victim[1][: self.records]
 
     @torch.no_grad()
-    def logits(self, bench: Bench, weights: Weights) -> Tensor:
+    def logits(self, bench: LeakageSimulator, weights: Weights) -> Tensor:
         model = bench.model(weights)
         return torch.cat([bench.logits(model, part) for part in self.examples(bench)[0].split(256)]).double()
 
-    def confidence(self, bench: Bench, weights: Weights) -> Array:
+    def confidence(self, bench: LeakageSimulator, weights: Weights) -> Array:
         """The true class's log odds."""
         logits, labels = self.logits(bench, weights), self.examples(bench)[1][:, None]
         odds = logits.gather(1, labels)[:, 0] - logits.scatter(1, labels, -torch.inf).logsumexp(1)
@@ -59,7 +59,7 @@ class Membership(Snoop):
 class LossThreshold(Membership):
     """The lower the final model's loss, the likelier a member (Yeom 2018)."""
 
-    def scores(self, bench: Bench) -> Array:
+    def scores(self, bench: LeakageSimulator) -> Array:
         return self.confidence(bench, bench.history().final)
 
 
@@ -68,8 +68,8 @@ class ShadowModels(Membership):
 
     shadows: int = Field(default=8, ge=2, multiple_of=2, description="use an even number of shadow runs, such as 8")
 
-    def scores(self, bench: Bench) -> Array:
-        def features(history: History) -> Array:
+    def scores(self, bench: LeakageSimulator) -> Array:
+        def features(history: ObservedModels) -> Array:
             ranked = self.logits(bench, history.final).softmax(1).nan_to_num().sort(descending=True).values[:, :3]
             return np.column_stack([self.confidence(bench, history.final), ranked, self.examples(bench)[1]])
 
@@ -77,14 +77,14 @@ class ShadowModels(Membership):
         known, truths = np.array([features(it) for it in shadows]), np.array([self.members(it) for it in shadows])
         return _crossed(known, truths, features(bench.history()))
 
-    def shadow_runs(self, bench: Bench) -> list[History]:
+    def shadow_runs(self, bench: LeakageSimulator) -> list[ObservedModels]:
         return [bench.history(draw) for draw in range(1, self.shadows + 1)]
 
 
 class Lira(ShadowModels):
     """A likelihood ratio for each record, from shadow runs with it and without it (Carlini 2022)."""
 
-    def scores(self, bench: Bench) -> Array:
+    def scores(self, bench: LeakageSimulator) -> Array:
         shadows, seen = self.shadow_runs(bench), self.confidence(bench, bench.history().final)
         signals = np.array([self.confidence(bench, it.final) for it in shadows])
         inside = np.array([self.members(it) for it in shadows])
@@ -103,20 +103,20 @@ class Lira(ShadowModels):
 class WhiteBox(Membership):
     """Losses and gradient norms on the victim's last few models; some members are known (Nasr 2019)."""
 
-    def scores(self, bench: Bench) -> Array:
+    def scores(self, bench: LeakageSimulator) -> Array:
         history = self.watched(bench)
         features = np.column_stack([self.features(bench, weights) for weights in history.seen])
         return _crossed(features[None], self.members(history)[None], features)
 
-    def watched(self, bench: Bench) -> History:
+    def watched(self, bench: LeakageSimulator) -> ObservedModels:
         return bench.history()
 
-    def features(self, bench: Bench, weights: Weights) -> Array:
+    def features(self, bench: LeakageSimulator, weights: Weights) -> Array:
         confidence, model, norms = self.confidence(bench, weights), bench.model(weights), []
         for example, label in zip(*self.examples(bench), strict=True):
             loss = nn.functional.cross_entropy(bench.logits(model, example[None]), label[None])
-            slopes = torch.autograd.grad(loss, bench.trained(model)[-4:], materialize_grads=True)
-            norms.append([float(slope.norm().nan_to_num(0, 0)) for slope in slopes])
+            grads = torch.autograd.grad(loss, bench.trained(model)[-4:], materialize_grads=True)
+            norms.append([float(slope.norm().nan_to_num(0, 0)) for slope in grads])
         return np.column_stack([confidence, norms])
 
 
@@ -125,14 +125,16 @@ class ActiveWhiteBox(WhiteBox):
 
     rate: float = Field(default=0.1, gt=0, description="use the step of the gradient ascent, such as 0.1")
 
-    def watched(self, bench: Bench) -> History:
+    def watched(self, bench: LeakageSimulator) -> ObservedModels:
         def ascend(weights: Weights, rounds_left: int) -> Weights:
             if rounds_left >= 5:
                 return weights
             model, (inputs, labels) = bench.model(weights), self.examples(bench)
             loss = nn.functional.cross_entropy(bench.logits(model, inputs), labels)
-            slopes = torch.autograd.grad(loss, bench.trained(model), materialize_grads=True)
-            return moved(bench.layout, weights, self.rate * torch.cat([it.flatten() for it in slopes]).cpu().numpy())
+            grads = torch.autograd.grad(loss, bench.trained(model), materialize_grads=True)
+            return apply_delta(
+                bench.layout, weights, self.rate * torch.cat([it.flatten() for it in grads]).cpu().numpy()
+            )
 
         return bench.federate(0, ascend)
 

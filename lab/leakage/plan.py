@@ -5,19 +5,19 @@ from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from fedledger.config import Privacy, Terms
-from fedledger.document import Document, sha256
+from fedledger.config.loading import check_settings, read_settings
+from fedledger.config.methods import Method, NamedMethod, Section
+from fedledger.config.schema import Privacy, Terms
 from fedledger.lab.datasets.experiment import Experiment
 from fedledger.lab.leakage import SNOOPS
-from fedledger.learning.protections import protections_of
-from fedledger.methods import Method, NamedMethod, Section
-from fedledger.settings import check_settings, read_settings
+from fedledger.privacy.leakage_defences import protections_of
+from fedledger.protocol.document import Document, sha256
 
 _DEFAULT_ATTACKS = ("inverting-gradients", "loss-threshold", "white-box", "property")
 _DEFAULT_DEFENCES = ("noise", "clip", "compress")
 
 
-class Shield(Section):
+class DefenceSpec(Section):
     protections: list[NamedMethod] = Field(default=[], description="list names from `fedledger lab list`")
     privacy: Privacy | None = Field(default=None, description='use a table, as { mode = "local", epsilon = 8.0 }')
 
@@ -32,14 +32,14 @@ def _shield(value: Any) -> Any:
     return {"protections": [] if value == "none" else value if isinstance(value, list) else [value]}
 
 
-class Plan(Experiment):
+class LeakagePlan(Experiment):
     attacks: list[NamedMethod] = Field(
         default=[Method(use=name) for name in _DEFAULT_ATTACKS],
         min_length=1,
         description="list names from `fedledger lab list`",
     )
-    defences: list[Annotated[Shield, BeforeValidator(_shield)]] = Field(
-        default=[Shield(protections=[Method(use=name)]) for name in _DEFAULT_DEFENCES],
+    defences: list[Annotated[DefenceSpec, BeforeValidator(_shield)]] = Field(
+        default=[DefenceSpec(protections=[Method(use=name)]) for name in _DEFAULT_DEFENCES],
         description="list protections, lists of them, or { protections = [...], privacy = {...} }",
     )
 
@@ -62,10 +62,14 @@ class Trial(Document):
 
 def read_plan(path: Path) -> tuple[list[Trial], list[Method]]:
     """The undefended control comes first, and then the file's own privacy and protections, if it has any."""
-    plan, trials = read_settings(path, Plan), []
+    plan, trials = read_settings(path, LeakagePlan), []
     for method in plan.attacks:
         method.build(SNOOPS, "attacks")
-    for shield in (Shield(), Shield(protections=plan.training.protections, privacy=plan.privacy), *plan.defences):
+    for shield in (
+        DefenceSpec(),
+        DefenceSpec(protections=plan.training.protections, privacy=plan.privacy),
+        *plan.defences,
+    ):
         chosen = shield.model_dump(exclude_none=True)
         training = plan.training.model_dump(exclude_none=True) | {"protections": chosen["protections"]}
         changes = {"training": training, "privacy": chosen.get("privacy")}

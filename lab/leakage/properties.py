@@ -7,12 +7,12 @@ from torch.utils.data import Subset
 
 from fedledger.aggregator.screens.blocks import unit
 from fedledger.errors import BadInput
-from fedledger.lab.leakage.bench import VICTIM, Bench, Leak, Snoop
 from fedledger.lab.leakage.membership import forest, judged
-from fedledger.layout import Array
+from fedledger.lab.leakage.simulator import VICTIM, Leak, LeakageSimulator, PrivacyAttack
+from fedledger.protocol.layout import Array
 
 
-class PropertyInference(Snoop):
+class PropertyInference(PrivacyAttack):
     """A forest that learns the property's trace from the attacker's own data, the second node's (Melis 2019).
 
     An example has the property if its mean value, or the one at `column`, is above the median of its class.
@@ -21,11 +21,11 @@ class PropertyInference(Snoop):
     column: int | None = Field(default=None, ge=0, description="use a place in the flattened input, from 0")
     batches: int = Field(default=100, ge=4, description="use how many batches each side tries, 4 or more")
 
-    def run(self, bench: Bench) -> Leak:
+    def run(self, bench: LeakageSimulator) -> Leak:
         (known, truths), (seen, truth) = self._observe(bench, VICTIM + 1), self._observe(bench, VICTIM)
         return judged(truth, forest().fit(known, truths).predict_proba(seen)[:, 1])
 
-    def _observe(self, bench: Bench, node: int) -> tuple[Array, Array]:
+    def _observe(self, bench: LeakageSimulator, node: int) -> tuple[Array, Array]:
         (inputs, labels), weights, random = bench.examples(node), bench.history().final, bench.random("property", node)
         if (self.column or 0) >= inputs[0].numel():
             raise BadInput(f"attacks: property: column is past the input's {inputs[0].numel()} values; lower it")
@@ -43,7 +43,7 @@ class PropertyInference(Snoop):
         return np.array(features), truths
 
 
-def _pooled(bench: Bench, change: Array) -> Array:
+def _pooled(bench: LeakageSimulator, change: Array) -> Array:
     """Each matrix's largest change in each row and in each column, and the other tensors as they are."""
     parts = []
     for tensor, values, _ in bench.layout.spans():

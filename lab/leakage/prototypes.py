@@ -5,10 +5,10 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from fedledger.errors import BadInput
-from fedledger.exact.step import next_model
-from fedledger.lab.leakage.bench import VICTIM, Bench, Leak, Snoop
+from fedledger.kernels.model_step import next_model
 from fedledger.lab.leakage.reconstruction import psnr
-from fedledger.learning.randomness import seed_everything
+from fedledger.lab.leakage.simulator import VICTIM, Leak, LeakageSimulator, PrivacyAttack
+from fedledger.training.randomness import seed_everything
 
 _LATENT = 32
 _BATCH = 32
@@ -16,7 +16,7 @@ _BATCH = 32
 _PULL = 10
 
 
-class Gan(Snoop):
+class ParticipantGan(PrivacyAttack):
     """Trains a generator against the global model, and teaches that model to reject its fakes (Hitaj 2017).
 
     The attacker has the second node's data, without the victim's commonest class. The victim's rarest class is taken
@@ -25,7 +25,7 @@ class Gan(Snoop):
 
     steps: int = Field(default=20, ge=1, description="use the generator's steps in each round, such as 20")
 
-    def run(self, bench: Bench) -> Leak:
+    def run(self, bench: LeakageSimulator) -> Leak:
         (inputs, labels), (own_inputs, own_labels) = bench.victim, bench.examples(VICTIM + 1)
         counts = labels.bincount(minlength=bench.logits(bench.model(bench.start), inputs[:1]).shape[1])
         spare, *_, wanted = counts.argsort(stable=True).tolist()

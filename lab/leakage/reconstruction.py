@@ -8,14 +8,14 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.utils.data import Subset
 
-from fedledger.lab.leakage.bench import VICTIM, Bench, Leak, Snoop
+from fedledger.lab.leakage.simulator import VICTIM, Leak, LeakageSimulator, PrivacyAttack
 
 
 @dataclass(frozen=True)
-class Target:
+class ObservedGradient:
     """An observed gradient. `mask` is true where the attacker compares its own with it."""
 
-    bench: Bench
+    bench: LeakageSimulator
     model: nn.Module
     gradient: Tensor
     mask: Tensor
@@ -24,8 +24,8 @@ class Target:
     def own(self, image: Tensor, label: Tensor) -> Tensor:
         """`label` is a probability for each class."""
         loss = nn.functional.cross_entropy(self.bench.logits(self.model, image), label)
-        slopes = torch.autograd.grad(loss, self.bench.trained(self.model), create_graph=True, materialize_grads=True)
-        return torch.cat([slope.flatten() for slope in slopes]).cpu() * self.mask
+        grads = torch.autograd.grad(loss, self.bench.trained(self.model), create_graph=True, materialize_grads=True)
+        return torch.cat([slope.flatten() for slope in grads]).cpu() * self.mask
 
     def label(self) -> Tensor:
         """In the last layer, only the true class's gradient is negative."""
@@ -35,18 +35,18 @@ class Target:
         return torch.eye(self.classes)[rows[-1].argmin() if rows else 0][None]
 
 
-class Reconstruction(Snoop):
+class Reconstruction(PrivacyAttack):
     """With `adaptive`, the attacker knows the defences: it ignores the entries that were zeroed, and the scale."""
 
     images: int = Field(default=4, ge=1, description="use a whole number of examples to attack, 1 or more")
     adaptive: bool = Field(default=True, description="use true or false")
     restarts: int = Field(default=1, ge=1, description="use a whole number of random starts, 1 or more")
 
-    def rebuild(self, target: Target, start: Tensor) -> tuple[float, Tensor]:
+    def rebuild(self, target: ObservedGradient, start: Tensor) -> tuple[float, Tensor]:
         """The matching loss, and the image."""
         raise NotImplementedError
 
-    def run(self, bench: Bench) -> Leak:
+    def run(self, bench: LeakageSimulator) -> Leak:
         (inputs, _), dataset, training = bench.victim, bench.protect(bench.victim), bench.task.terms.training
         rows, rebuilt = bench.random("images").permutation(len(inputs))[: self.images].tolist(), []
         for row in rows:
@@ -56,7 +56,7 @@ class Reconstruction(Snoop):
                 bench.model(bench.start),
             )
             mask = (gradient != 0) | (not self.adaptive)
-            target = Target(bench, model, gradient, mask, bench.logits(model, inputs[:1]).shape[1])
+            target = ObservedGradient(bench, model, gradient, mask, bench.logits(model, inputs[:1]).shape[1])
             draws = bench.random("starts", row).standard_normal((self.restarts, 1, *inputs.shape[1:]))
             starts = torch.from_numpy(draws).float() * inputs.std() + inputs.mean()
             # By the matching loss: the attacker has no original to compare with.
@@ -69,7 +69,7 @@ class Dlg(Reconstruction):
 
     steps: int = Field(default=100, ge=1, description="use a whole number of L-BFGS steps, each of 20 iterations")
 
-    def rebuild(self, target: Target, start: Tensor) -> tuple[float, Tensor]:
+    def rebuild(self, target: ObservedGradient, start: Tensor) -> tuple[float, Tensor]:
         image, label = start.clone().requires_grad_(), self.first_label(target)
         free = [it for it in (image, label) if it.requires_grad]
         optimizer, best = torch.optim.LBFGS(free, history_size=20, line_search_fn="strong_wolfe"), (math.inf, start)
@@ -96,7 +96,7 @@ class Dlg(Reconstruction):
             best = loss, before
         return best
 
-    def first_label(self, target: Target) -> Tensor:
+    def first_label(self, target: ObservedGradient) -> Tensor:
         """As logits."""
         return torch.zeros(1, target.classes, requires_grad=True)
 
@@ -104,7 +104,7 @@ class Dlg(Reconstruction):
 class Idlg(Dlg):
     """DLG, with the label read from the last layer's gradient (Zhao 2020)."""
 
-    def first_label(self, target: Target) -> Tensor:
+    def first_label(self, target: ObservedGradient) -> Tensor:
         return target.label().log()
 
 
@@ -114,7 +114,7 @@ class InvertingGradients(Reconstruction):
     steps: int = Field(default=1000, ge=1, description="use a whole number of steps, such as 1000")
     smoothness: float = Field(default=0.001, ge=0, description="use the weight of total variation, such as 0.001")
 
-    def rebuild(self, target: Target, start: Tensor) -> tuple[float, Tensor]:
+    def rebuild(self, target: ObservedGradient, start: Tensor) -> tuple[float, Tensor]:
         (low, high), image, label = (
             (target.bench.low, target.bench.high),
             start.clone().requires_grad_(),
@@ -135,7 +135,7 @@ class InvertingGradients(Reconstruction):
 
 
 @torch.no_grad()
-def _scored(bench: Bench, originals: Tensor, rebuilt: Tensor) -> Leak:
+def _scored(bench: LeakageSimulator, originals: Tensor, rebuilt: Tensor) -> Leak:
     """Medians over the images. `nearest_psnr` takes the victim's closest example, and `guess_psnr` its mean one."""
     own, true, found = (bench.scaled(it).flatten(1) for it in (bench.victim[0], originals, rebuilt))
     errors, nearest = (true - found).square().mean(1), torch.cdist(found, own).min(1).values.square() / own.shape[1]
@@ -154,7 +154,7 @@ def psnr(errors: Tensor) -> Tensor:
     return -10 * errors.clamp(min=1e-12).log10()
 
 
-def _features(bench: Bench, inputs: Tensor) -> Tensor:
+def _features(bench: LeakageSimulator, inputs: Tensor) -> Tensor:
     """What the untrained model's last layer is given."""
     model, seen = bench.model(bench.start), list[Tensor]()
     last = [module for module in model.modules() if list(module.parameters(recurse=False))][-1]

@@ -3,20 +3,20 @@
 from functools import partial
 from pathlib import Path
 
-from fedledger.config import Config
-from fedledger.disk import write_durably
-from fedledger.document import Document, sha256
+from fedledger.config.methods import Method
+from fedledger.config.schema import Config
 from fedledger.lab.leakage import SNOOPS
-from fedledger.lab.leakage.bench import Bench
+from fedledger.lab.leakage.figures import draw_sheet
 from fedledger.lab.leakage.plan import Trial, read_plan
-from fedledger.lab.leakage.sheet import draw_sheet
+from fedledger.lab.leakage.simulator import LeakageSimulator
 from fedledger.lab.results import claimed, in_parallel, write_project, write_table
-from fedledger.learning.task import Task
-from fedledger.learning.threads import one_thread
-from fedledger.methods import Method
-from fedledger.model import encode_weights, read_weights
-from fedledger.progress import Progress
-from fedledger.rows import Row
+from fedledger.protocol.document import Document, sha256
+from fedledger.protocol.model_file import encode_weights, read_weights
+from fedledger.reporting.progress import Progress
+from fedledger.reporting.rows import Row
+from fedledger.storage.atomic import write_durably
+from fedledger.training.task import Task
+from fedledger.training.threads import one_thread
 
 
 class Found(Document):
@@ -43,8 +43,8 @@ def run_trials(plan: Path, out: Path, workers: int | None, progress: Progress) -
     return rows
 
 
-def _bench(trial: Trial, out: Path) -> Bench:
-    return Bench(Task(Config.load(write_project(out / "trials" / trial.name, trial.files))))
+def _bench(trial: Trial, out: Path) -> LeakageSimulator:
+    return LeakageSimulator(Task(Config.load(write_project(out / "trials" / trial.name, trial.files))))
 
 
 def _try(trial: Trial, attacks: list[Method], out: Path) -> None:
@@ -52,7 +52,7 @@ def _try(trial: Trial, attacks: list[Method], out: Path) -> None:
         accuracy = (bench := _bench(trial, out)).accuracy()
         for attack in attacks:
             if not (file := _file(trial, attack, out)).is_file():
-                with bench.task.blamed(f"the attack {attack.use}"):
+                with bench.task.user_code(f"the attack {attack.use}"):
                     leak = attack.build(SNOOPS, "attacks").run(bench)
                 if leak.pictures:
                     pictures = dict(zip(("originals", "found"), leak.pictures, strict=True))

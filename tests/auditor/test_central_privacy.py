@@ -5,12 +5,12 @@ from unittest.mock import patch
 import pytest
 
 from fedledger.aggregator import round_builder
-from fedledger.aggregator.accusing import sealed_evidence
+from fedledger.aggregator.evidence import sealed_evidence
 from fedledger.aggregator.screens.free_riding import FreeRiding
-from fedledger.aggregator.screens.sybil import Sybil
+from fedledger.aggregator.screens.sybil.screen import Sybil
 from fedledger.auditor import VerificationFailed
-from fedledger.record import Measurement, Pair
-from fedledger.record import Test as Kind
+from fedledger.protocol.round_record import EvidenceKind as Kind
+from fedledger.protocol.round_record import Pair, ScreenScores
 
 from support.chain import AGGREGATOR
 from support.deployment import TINY, deployment
@@ -28,7 +28,7 @@ def dataset(node):
 def clones(_, view):
     """What the screen finds where node 1 copies node 0."""
     copied = Pair(test=Kind.COPY, nodes=(0, 1), sketches=("0x" + "00" * 128,) * 2, difference=0)
-    return Measurement(pairs=[copied] if {0, 1} <= set(view.updates.nodes) else [])
+    return ScreenScores(pairs=[copied] if {0, 1} <= set(view.updates.nodes) else [])
 
 
 def test_a_streak_of_one_clone_does_not_penalise_the_other_or_fault_the_aggregator(tmp_path):
@@ -37,13 +37,13 @@ def test_a_streak_of_one_clone_does_not_penalise_the_other_or_fault_the_aggregat
         live.train(1, sites=live.sites[1:])
         live.train()
         assert live.watcher().step()
-        assert [node.status for node in live.trail.nodes] == ["suspended", "active", "active", "active"]
-        assert live.trail.bonded
+        assert [node.status for node in live.ledger.nodes] == ["suspended", "active", "active", "active"]
+        assert live.ledger.bonded
 
 
 def test_scattered_evidence_that_is_opened_after_its_round_was_replayed_is_still_caught(tmp_path):
     def now_and_then(_, view):
-        return Measurement(scores={} if view.round == 3 else {1: 0})
+        return ScreenScores(scores={} if view.round == 3 else {1: 0})
 
     with (
         deployment(tmp_path, f"nodes = 3\nrounds = 6\n{CENTRAL}") as live,
@@ -53,11 +53,13 @@ def test_scattered_evidence_that_is_opened_after_its_round_was_replayed_is_still
         watcher = live.watcher()
         watcher.step()
         aggregator = live.aggregator
-        openings = [sealed_evidence(aggregator.archive, aggregator.step, round).opening(0) for round in (1, 2, 4, 5)]
+        openings = [
+            sealed_evidence(aggregator.verified_store, aggregator.step, round).opening(0) for round in (1, 2, 4, 5)
+        ]
         live.federation.send(AGGREGATOR, "reveal", 1, openings)
         watcher.step()
-        assert live.trail.tip == 4
-        assert live.trail.nodes[1].status == "active"
+        assert live.ledger.tip == 4
+        assert live.ledger.nodes[1].status == "active"
 
 
 @pytest.mark.parametrize("penalties", ["true", "false"])

@@ -20,7 +20,7 @@ MOMENTUM = '[aggregation]\noptimizer = "momentum"'
 
 def accept(live, *nodes):
     for node in nodes:
-        accept_officials(live.trail, NODES[node])
+        accept_officials(live.ledger, NODES[node])
 
 
 def audit(live, key):
@@ -32,7 +32,7 @@ def test_the_owner_reads_no_update_and_no_seed_by_seating_itself(tmp_path):
         live.train(1)
         live.federation.send(OWNER, "seatAuditor", 1, OWNER.address)
         accept(live, 0)
-        accept_officials(live.trail, AGGREGATOR)
+        accept_officials(live.ledger, AGGREGATOR)
         owner = live.client(OWNER)
         assert owner.read("rounds/00001/updates/0.update")
         for name in ("updates/1.update", "workings.json", "aggregate.safetensors"):
@@ -63,11 +63,11 @@ def test_a_node_sends_nothing_to_an_aggregator_that_it_has_not_accepted(tmp_path
         live.federation.send(OWNER, "replaceAggregator", SUCCESSOR.address)
         live.start_aggregator(SUCCESSOR)
         accept(live, 0, 1)
-        live.federation.open_round(SUCCESSOR, 1, live.trail.block, ["0x" + "00" * 32] * 3, [0, 1, 2])
+        live.federation.open_round(SUCCESSOR, 1, live.ledger.block, ["0x" + "00" * 32] * 3, [0, 1, 2])
         with patch.object(selection, "require_drawn"):
             for site in live.sites:
                 site.step()
-        assert list(live.aggregator.inbox.answers(live.trail.open_round)) == [0, 1]
+        assert list(live.aggregator.inbox.submissions(live.ledger.open_round)) == [0, 1]
 
 
 def test_a_new_auditor_replays_from_its_own_time_when_an_earlier_node_has_left(tmp_path):
@@ -76,13 +76,13 @@ def test_a_new_auditor_replays_from_its_own_time_when_an_earlier_node_has_left(t
         live.federation.send(NODES[2], "resign")
         live.federation.send(OWNER, "seatAuditor", 0, PUPPETS[0].address)
         accept(live, 0, 1)
-        accept_officials(live.trail, AGGREGATOR)
+        accept_officials(live.ledger, AGGREGATOR)
         new, old = live.watcher(PUPPETS[0]), live.watcher(AUDITORS[0])
         assert not new.step()
         live.train(sites=live.sites[:2])
         assert new.step()
         assert old.step()
-        assert live.trail.approvals == {AUDITORS[0].address: 2, PUPPETS[0].address: 4}
+        assert live.ledger.approvals == {AUDITORS[0].address: 2, PUPPETS[0].address: 4}
         verdict = audit(live, PUPPETS[0])
         assert verdict.unreplayed == [1, 2]
         assert verdict.skipped["updates"] == NOT_ACCEPTED
@@ -98,7 +98,7 @@ def test_replaced_officials_do_not_know_the_seeds_of_later_rounds(tmp_path):
         live.start_aggregator(SUCCESSOR)
         live.train()
         used = live.client(PUPPETS[0]).seeds(2)
-        for appointment in range(live.trail.appointment + 1):
+        for appointment in range(live.ledger.appointment + 1):
             guessed = known_before.of_round(2, appointment)
             assert not {*guessed.model_dump().values()} & {*used.model_dump().values()}
         replaced = live.client(AUDITORS[0])

@@ -15,10 +15,10 @@ from fedledger.contracts.connection import Connection
 from fedledger.contracts.embedded.chain import EmbeddedChain
 from fedledger.contracts.embedded.rpc import Rpc
 from fedledger.contracts.federation import Federation, Reverted, calldata
-from fedledger.contracts.trail import Trail
+from fedledger.contracts.ledger import Ledger
 from fedledger.errors import Unreachable
-from fedledger.wire import patience
-from fedledger.wire.server import Listener, serve
+from fedledger.transport import retry
+from fedledger.transport.http_server import Listener, serve
 
 from support.chain import AGGREGATOR, EVERYONE, OWNER, STRANGER, Consortium, Network, anvil, free_port
 from support.proxy import HTTP_FAULTS, RPC_ERRORS, proxy
@@ -115,16 +115,16 @@ def test_logs_come_whole_from_a_node_that_limits_their_range(node, played):
 @pytest.mark.parametrize("fault", ["null", "indexing"])
 def test_a_transaction_that_left_the_index_is_found_by_its_block(node, fault):
     consortium = Consortium(node)
-    number, answers = consortium.open()
-    poll = polls.post(consortium.trail, AGGREGATOR, number, {})
+    number, submissions = consortium.open()
+    poll = polls.post(consortium.ledger, AGGREGATOR, number, {})
     block = node.connection.request("eth_getTransactionReceipt", poll)["blockNumber"]
-    consortium.finalise(number, answers)
+    consortium.finalise(number, submissions)
     unindexed = ("eth_getTransactionByHash", "eth_getTransactionReceipt")
     with proxy(node.url, script=lambda call: fault if call["method"] in unindexed else None) as gateway:
-        trail = Trail(Federation(Connection.to(gateway.url), consortium.federation.address))
-        assert polls.holds(trail, poll, number, {})
-        assert not polls.holds(trail, "0x" + "12" * 32, number, {})
-        connection = trail.federation.connection
+        ledger = Ledger(Federation(Connection.to(gateway.url), consortium.federation.address))
+        assert polls.holds(ledger, poll, number, {})
+        assert not polls.holds(ledger, "0x" + "12" * 32, number, {})
+        connection = ledger.federation.connection
         assert connection.transaction(poll, int(block, 16))["hash"] == poll
         assert connection.receipt(poll, int(block, 16))["status"] == "0x1"
         with pytest.raises(connections.NotIndexed, match="no longer has"):
@@ -156,7 +156,7 @@ def test_sending_again_after_an_outage_waits_for_the_first_transaction(node, mon
     def outage(call):
         return "503" if gateway.calls["eth_sendRawTransaction"] and call["method"] != "eth_sendRawTransaction" else None
 
-    monkeypatch.setattr("fedledger.contracts.submission.RESEND_SECONDS", 0.03)
+    monkeypatch.setattr("fedledger.contracts.pending_transaction.RESEND_SECONDS", 0.03)
     before = node.connection.balance(STRANGER.address)
     with proxy(node.url, script=outage) as gateway:
         connection = Connection.to(gateway.url)
@@ -175,7 +175,7 @@ def test_a_node_that_calls_every_fee_too_low_cannot_run_the_fees_up(node, monkey
         return {"error": {"code": -32000, "message": "transaction underpriced"}}
 
     offers = []
-    monkeypatch.setattr("fedledger.contracts.submission.RESEND_SECONDS", 0.15)
+    monkeypatch.setattr("fedledger.contracts.pending_transaction.RESEND_SECONDS", 0.15)
     with proxy(node.url, script=refuse) as gateway, pytest.raises(Unreachable, match="underpriced"):
         Connection.to(gateway.url).send(OWNER, PAYMENT)
     assert offers[0] < offers[-1] < 6 * offers[0]
@@ -184,8 +184,8 @@ def test_a_node_that_calls_every_fee_too_low_cannot_run_the_fees_up(node, monkey
 def test_a_poll_that_was_sent_and_never_mined_does_not_hold(node, played):
     pending = {"result": {"hash": "0x" + "12" * 32, "to": None, "input": "0x", "blockNumber": None}}
     with proxy(node.url, script=lambda call: pending if call["method"] == "eth_getTransactionByHash" else None) as it:
-        trail = Trail(Federation(Connection.to(it.url), played.federation.address))
-        assert not polls.holds(trail, "0x" + "12" * 32, 1, {})
+        ledger = Ledger(Federation(Connection.to(it.url), played.federation.address))
+        assert not polls.holds(ledger, "0x" + "12" * 32, 1, {})
 
 
 def test_thirty_payments_through_a_failing_gateway_are_thirty(node):
@@ -193,7 +193,7 @@ def test_thirty_payments_through_a_failing_gateway_are_thirty(node):
     with proxy(node.url, share=0.2, seed=1) as gateway:
         connection = Connection.to(gateway.url)
         for _ in range(30):
-            patience.patiently(lambda: connection.send(OWNER, PAYMENT))
+            retry.retry_until_reachable(lambda: connection.send(OWNER, PAYMENT))
     assert len(gateway.faults) > 12
     assert node.connection.web3.eth.get_balance(STRANGER.address) == before + 30
 
@@ -259,8 +259,8 @@ def test_an_idle_day_takes_few_polls_and_news_makes_them_quick_again(monkeypatch
             self.pauses.append(seconds)
 
     clock = Clock()
-    monkeypatch.setattr(patience, "time", clock)
-    poller = patience.Poller()
+    monkeypatch.setattr(retry, "time", clock)
+    poller = retry.Poller()
     while clock.now < 86_400:
         poller.wait("round 1")
     assert len(clock.pauses) < 6_000

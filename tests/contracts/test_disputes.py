@@ -1,10 +1,10 @@
 import pytest
 
+from fedledger.contracts.abi_types import Ballot
 from fedledger.contracts.federation import Reverted
 from fedledger.contracts.membership import undo_void_rounds
-from fedledger.contracts.values import Ballot
-from fedledger.record import Evidence, Part
-from fedledger.record import Test as Kind
+from fedledger.protocol.round_record import Evidence, UpdateStatus
+from fedledger.protocol.round_record import EvidenceKind as Kind
 
 from support.chain import (
     AGGREGATOR,
@@ -38,50 +38,52 @@ def impeach(consortium, round, auditors=AUDITORS[:2]):
 @pytest.mark.parametrize("how", ["called missing", "left out"])
 def test_a_true_proof_overturns_takes_the_bond_and_pays_the_challenger(consortium, how):
     consortium.round()
-    number, answers = consortium.open()
+    number, submissions = consortium.open()
     consortium.wait(3600)
-    consortium.finalise(number, answers if how == "called missing" else answers[:3], parts={3: Part.MISSING})
+    consortium.finalise(
+        number, submissions if how == "called missing" else submissions[:3], parts={3: UpdateStatus.MISSING}
+    )
     consortium.round()
-    consortium.show_receipt(answers[3])
-    trail = consortium.trail
-    assert [round.void for round in trail.rounds] == [False, True, True]
-    assert "0x" + consortium.read("modelHash").hex() == trail.model_hash(1)
+    consortium.show_receipt(submissions[3])
+    ledger = consortium.ledger
+    assert [round.void for round in ledger.rounds] == [False, True, True]
+    assert "0x" + consortium.read("modelHash").hex() == ledger.model_hash(1)
     assert (consortium.read("credit", STRANGER.address), consortium.read("pool")) == (
         DEPOSIT + BOND // 2,
         STAKE + BOND // 2,
     )
     for later in (2, 3):
         with refused("NotChallengeable"):
-            consortium.show_receipt(answers[3], round=later)
+            consortium.show_receipt(submissions[3], round=later)
     with refused("NotBonded"):
         consortium.open()
 
 
 def test_a_false_proof_costs_the_deposit_and_a_malformed_one_does_nothing(network, consortium):
-    answers, later = consortium.round(), consortium.round(parts={3: Part.MISSING})
+    submissions, later = consortium.round(), consortium.round(parts={3: UpdateStatus.MISSING})
     for forged in (
-        {"answer": later[3], "signer": STRANGER},
-        {"answer": answers[3], "round": 2},
-        {"answer": Consortium(network).answer(2, 3)},
+        {"submission": later[3], "signer": STRANGER},
+        {"submission": submissions[3], "round": 2},
+        {"submission": Consortium(network).submission(2, 3)},
     ):
         with refused("NotTheAggregatorsReceipt"):
             consortium.show_receipt(**forged)
-    consortium.show_receipt(answers[3])
-    consortium.show_receipt(consortium.answer(2, 3))
-    assert (consortium.trail.tip, consortium.trail.bonded, consortium.read("pool")) == (2, True, STAKE + 2 * DEPOSIT)
+    consortium.show_receipt(submissions[3])
+    consortium.show_receipt(consortium.submission(2, 3))
+    assert (consortium.ledger.tip, consortium.ledger.bonded, consortium.read("pool")) == (2, True, STAKE + 2 * DEPOSIT)
 
 
 def test_a_node_cannot_frame_the_aggregator_by_leaving_after_its_receipt(consortium):
-    number, answers = consortium.open()
+    number, submissions = consortium.open()
     consortium.send(NODES[3], "resign")
-    consortium.finalise(number, answers)
-    consortium.show_receipt(answers[3])
-    assert consortium.trail.bonded
+    consortium.finalise(number, submissions)
+    consortium.show_receipt(submissions[3])
+    assert consortium.ledger.bonded
 
 
 def test_the_window_closes_and_rewards_and_the_bond_wait_for_it(network):
     consortium = Consortium(network, rounds=1)
-    answers = consortium.round(parts={3: Part.MISSING})
+    submissions = consortium.round(parts={3: UpdateStatus.MISSING})
     for auditor in AUDITORS:
         consortium.send(auditor, "approve", 1)
     with refused("NothingDueYet"):
@@ -89,12 +91,12 @@ def test_the_window_closes_and_rewards_and_the_bond_wait_for_it(network):
     with refused("StillWaiting"):
         consortium.send(AGGREGATOR, "reclaimBond")
     consortium.wait(WINDOW)
-    for late in (lambda: consortium.show_receipt(answers[3]), lambda: impeach(consortium, 1)):
+    for late in (lambda: consortium.show_receipt(submissions[3]), lambda: impeach(consortium, 1)):
         with refused("NotChallengeable"):
             late()
     consortium.send(NODES[0], "withdraw")
     consortium.send(AGGREGATOR, "reclaimBond")
-    assert (consortium.trail.nodes[0].withdrawn_reward, consortium.read("credit", AGGREGATOR.address)) == (
+    assert (consortium.ledger.nodes[0].withdrawn_reward, consortium.read("credit", AGGREGATOR.address)) == (
         STAKE // 3,
         BOND,
     )
@@ -108,41 +110,41 @@ def test_an_overturn_undoes_penalties_and_strikes_and_the_run_goes_on_to_its_len
     for auditor in AUDITORS:
         consortium.federation.vote(auditor, 1, 5, Ballot.FORFEIT)
     impeach(consortium, 2, AUDITORS[:1] * 2)
-    assert consortium.trail.finished
+    assert consortium.ledger.finished
     impeach(consortium, 2, AUDITORS[1:2])
     consortium.wait(WINDOW)
-    undo_void_rounds(consortium.trail, STRANGER)
+    undo_void_rounds(consortium.ledger, STRANGER)
     consortium.replace_aggregator(SUCCESSOR)
     consortium.round(IDLE.model_copy(update={"node": 2}))
     for _ in range(3):
         consortium.round()
-    trail = consortium.trail
-    assert ([round.number for round in trail.line], trail.rounds[5].parent, bool(trail.finished)) == (
+    ledger = consortium.ledger
+    assert ([round.number for round in ledger.line], ledger.rounds[5].parent, bool(ledger.finished)) == (
         [1, 6, 7, 8, 9],
         1,
         True,
     )
-    assert {(node.status, node.place) for node in trail.nodes} == {("active", "staked")}
-    assert (trail.nodes[1].penalties[0].stage, consortium.read("pool")) == ("undone", STAKE + BOND)
+    assert {(node.status, node.place) for node in ledger.nodes} == {("active", "staked")}
+    assert (ledger.nodes[1].penalties[0].stage, consortium.read("pool")) == ("undone", STAKE + BOND)
 
 
 def test_a_replaced_aggregator_still_answers_for_its_rounds(consortium):
-    answers = consortium.round(parts={3: Part.MISSING})
+    submissions = consortium.round(parts={3: UpdateStatus.MISSING})
     consortium.open()
     consortium.send(OWNER, "replaceAggregator", SUCCESSOR.address)
     consortium.send(SUCCESSOR, "postBond", value=BOND)
-    assert consortium.trail.open_round is None
+    assert consortium.ledger.open_round is None
     with refused("StillWaiting"):
         consortium.send(AGGREGATOR, "reclaimBond")
-    consortium.show_receipt(answers[3])
-    assert consortium.trail.bonds == {AGGREGATOR.address: "pool", SUCCESSOR.address: "staked"}
+    consortium.show_receipt(submissions[3])
+    assert consortium.ledger.bonds == {AGGREGATOR.address: "pool", SUCCESSOR.address: "staked"}
 
 
 def test_the_owners_new_auditors_judge_no_earlier_round(consortium):
     consortium.round()
     consortium.seat(PUPPETS)
     impeach(consortium, 1, PUPPETS)
-    assert (consortium.trail.tip, consortium.trail.bonded) == (1, True)
+    assert (consortium.ledger.tip, consortium.ledger.bonded) == (1, True)
 
 
 def test_no_round_opens_until_the_aggregator_and_most_nodes_accept_the_officials(consortium):
@@ -165,7 +167,7 @@ def test_auditors_slipped_in_before_the_bond_was_posted_cannot_take_it(consortiu
     consortium.accept(SUCCESSOR, *NODES[:4])
     consortium.round()
     impeach(consortium, 1, PUPPETS)
-    assert consortium.trail.bonded
+    assert consortium.ledger.bonded
 
 
 def test_a_run_that_is_opened_again_waits_for_the_auditors_who_stopped_watching(network):
@@ -180,7 +182,7 @@ def test_a_run_that_is_opened_again_waits_for_the_auditors_who_stopped_watching(
         consortium.open()
     consortium.send(AUDITORS[0], "setWatching", True)
     consortium.round()
-    assert consortium.trail.signed_off == {AUDITORS[1].address}
+    assert consortium.ledger.signed_off == {AUDITORS[1].address}
 
 
 def test_the_bond_waits_for_a_void_round_that_can_still_be_impeached(consortium):
@@ -196,16 +198,16 @@ def test_the_owner_cannot_shield_a_round_by_replacing_its_auditors(consortium):
     consortium.round()
     consortium.seat(PUPPETS)
     impeach(consortium, 1)
-    assert (consortium.trail.tip, consortium.trail.bonded) == (0, False)
+    assert (consortium.ledger.tip, consortium.ledger.bonded) == (0, False)
 
 
 def test_files_that_do_not_arrive_cost_the_round_and_only_a_deliberate_vote_the_bond(consortium):
     consortium.round()
     for auditor in AUDITORS[:2]:
         consortium.send(auditor, "reportUnavailable", 1)
-    assert (consortium.trail.tip, consortium.trail.bonded) == (0, True)
+    assert (consortium.ledger.tip, consortium.ledger.bonded) == (0, True)
     impeach(consortium, 1)
-    assert not consortium.trail.bonded
+    assert not consortium.ledger.bonded
 
 
 def test_one_round_costs_one_bond(consortium):
@@ -213,7 +215,7 @@ def test_one_round_costs_one_bond(consortium):
     impeach(consortium, 1)
     consortium.send(AGGREGATOR, "postBond", value=BOND)
     impeach(consortium, 1, AUDITORS)
-    assert consortium.trail.bonded
+    assert consortium.ledger.bonded
 
 
 def test_a_recipient_that_reverts_or_re_enters_gains_nothing_and_blocks_nobody(network):
@@ -230,4 +232,4 @@ def test_a_recipient_that_reverts_or_re_enters_gains_nothing_and_blocks_nobody(n
     greedy.send("withdraw")
     consortium.send(NODES[0], "withdraw")
     assert consortium.balance(greedy.address) == STAKE
-    assert [node.withdrawn_stake for node in consortium.trail.nodes] == [STAKE, 0, STAKE]
+    assert [node.withdrawn_stake for node in consortium.ledger.nodes] == [STAKE, 0, STAKE]

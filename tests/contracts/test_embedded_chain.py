@@ -15,7 +15,7 @@ from fedledger.contracts.embedded.journal import BrokenJournal, Journal
 from fedledger.contracts.embedded.rpc import MAX_REQUEST_BYTES, Rpc
 from fedledger.contracts.federation import Reverted, artifact
 from fedledger.errors import BadInput, Failure
-from fedledger.wire.server import Listener, serve
+from fedledger.transport.http_server import Listener, serve
 
 from support.chain import EVERYONE, NODES, OWNER, STRANGER, Consortium, Network
 
@@ -57,7 +57,7 @@ def test_it_has_no_back_door(chain, tmp_path):
     assert web3.eth.accounts == []
     assert web3.eth.get_balance("0x7E5F4552091A69125d5DfCb7b8C2659029395Bdf") == 0  # the key 1
     for method in ("eth_sendTransaction", "evm_mine", "evm_revert", "testing_timeTravel"):
-        assert Rpc(chain).answer({"method": method})["error"]["code"] == -32601
+        assert Rpc(chain).submission({"method": method})["error"]["code"] == -32601
     transfer = {"to": STRANGER.address, "gas": 21_000, "gasPrice": 10**10, "nonce": 0}
     for elsewhere in (transfer, transfer | {"chainId": 1}):
         with pytest.raises(Web3RPCError, match="chain id"):

@@ -2,12 +2,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fedledger.agreement import Policy
+from fedledger.contracts.abi_types import Ballot
 from fedledger.contracts.federation import Reverted, calldata
 from fedledger.contracts.membership import conclude
-from fedledger.contracts.values import Ballot
-from fedledger.record import MAX_PAIRS, SKETCH_BITS, Evidence, Pair, Part
-from fedledger.record import Test as Kind
+from fedledger.protocol.agreement import Policy
+from fedledger.protocol.round_record import MAX_PAIRS, SKETCH_BITS, Evidence, Pair, UpdateStatus
+from fedledger.protocol.round_record import EvidenceKind as Kind
 
 from support.chain import (
     AGGREGATOR,
@@ -35,25 +35,25 @@ def pair(test, differing, score):
 
 def convict(consortium, evidence):
     for _ in range(POLICY.strikes(evidence.test.offence)):
-        assert consortium.trail.nodes[1].status == "active"
+        assert consortium.ledger.nodes[1].status == "active"
         consortium.round(evidence)
     assert standing(consortium) == ("suspended", "escrow")
 
 
 def vote(consortium, *ballots):
     for auditor, ballot in zip(AUDITORS, ballots, strict=False):
-        consortium.federation.vote(auditor, 1, consortium.trail.nodes[1].penalties[-1].round, ballot)
+        consortium.federation.vote(auditor, 1, consortium.ledger.nodes[1].penalties[-1].round, ballot)
 
 
 def outcome(consortium):
     """Once the time to challenge and to appeal has passed."""
     consortium.wait(WINDOW)
-    conclude(consortium.trail, STRANGER, 1)
+    conclude(consortium.ledger, STRANGER, 1)
     return standing(consortium)
 
 
 def standing(consortium):
-    node = consortium.trail.nodes[1]
+    node = consortium.ledger.nodes[1]
     return node.status, node.place
 
 
@@ -84,7 +84,7 @@ def test_a_majority_forfeits_a_stake_to_the_pool_once(consortium):
 )
 def test_a_measurement_within_the_limit_is_no_strike(consortium, evidence):
     consortium.round(evidence)
-    assert consortium.trail.nodes[1].strikes == []
+    assert consortium.ledger.nodes[1].strikes == []
 
 
 def test_solidity_scores_sketches_as_python_does(network):
@@ -141,7 +141,7 @@ def test_the_time_to_appeal_runs_from_the_vote_to_forfeit_and_then_ends(consorti
     convict(consortium, IDLE)
     consortium.wait(2 * WINDOW)
     vote(consortium, Ballot.FORFEIT, Ballot.FORFEIT)
-    conclude(consortium.trail, STRANGER, 1)
+    conclude(consortium.ledger, STRANGER, 1)
     assert standing(consortium) == ("suspended", "escrow")
     consortium.wait(WINDOW)
     with pytest.raises(Reverted, match="TooLate"):
@@ -153,7 +153,7 @@ def test_an_appeal_that_is_not_text_stops_no_reader(consortium):
     convict(consortium, TRIGGER)
     data = calldata("appeal", ["bad ?"]).replace(b"bad ?", b"bad \xff")
     consortium.federation.connection.send(NODES[1], {"to": consortium.federation.address, "data": data})
-    assert consortium.trail.nodes[1].penalties[0].appeal == "bad \ufffd"
+    assert consortium.ledger.nodes[1].penalties[0].appeal == "bad \ufffd"
 
 
 def test_the_owners_new_auditors_take_no_stake_until_the_node_accepts_them(consortium):
@@ -165,7 +165,7 @@ def test_the_owners_new_auditors_take_no_stake_until_the_node_accepts_them(conso
     consortium.seat(PUPPETS)
     vote_as_puppets()
     assert outcome(consortium) == ("suspended", "escrow")
-    consortium.send(NODES[1], "acceptAuditors", consortium.trail.appointment)
+    consortium.send(NODES[1], "acceptAuditors", consortium.ledger.appointment)
     vote_as_puppets()
     assert outcome(consortium) == ("banned", "pool")
 
@@ -175,7 +175,7 @@ def test_a_charge_after_the_fact_needs_a_majority(consortium):
     for auditor in (AUDITORS[0], AUDITORS[0], AUDITORS[1]):
         assert standing(consortium) == ("active", "staked")
         consortium.send(auditor, "charge", 1, 1, bytes(32))
-    assert (standing(consortium), consortium.trail.nodes[1].penalties[0].offence) == (
+    assert (standing(consortium), consortium.ledger.nodes[1].penalties[0].offence) == (
         ("suspended", "escrow"),
         "backdoor",
     )
@@ -217,7 +217,7 @@ def test_a_repeat_after_readmission_forfeits_nothing_either(consortium):
 def test_everything_paid_in_is_paid_out_to_nodes_in_good_standing(network):
     consortium = Consortium(network, rounds=5)
     convict(consortium, IDLE)
-    consortium.round(parts={3: Part.EXCLUDED})
+    consortium.round(parts={3: UpdateStatus.EXCLUDED})
     consortium.send(NODES[0], "resign")
     with pytest.raises(Reverted, match="NothingDueYet"):
         consortium.send(NODES[0], "withdraw")
@@ -234,7 +234,7 @@ def test_everything_paid_in_is_paid_out_to_nodes_in_good_standing(network):
     for node in range(4):
         with pytest.raises(Reverted, match="NothingDueYet"):
             consortium.send(NODES[node], "withdraw")
-    nodes = consortium.trail.nodes
+    nodes = consortium.ledger.nodes
     assert [node.withdrawn_stake for node in nodes] == [STAKE, 0, STAKE, STAKE]
     assert nodes[0].withdrawn_reward == pytest.approx(nodes[2].withdrawn_reward, abs=1)
     assert 0 == nodes[1].withdrawn_reward < nodes[3].withdrawn_reward < nodes[0].withdrawn_reward
@@ -247,7 +247,7 @@ def test_nodes_get_their_money_if_everyone_else_vanishes(consortium):
     consortium.send(NODES[0], "resign")
     consortium.wait(DEADLINE + WAIT)
     consortium.send(NODES[0], "withdraw")
-    node = consortium.trail.nodes[0]
+    node = consortium.ledger.nodes[0]
     assert (node.withdrawn_stake, node.withdrawn_reward) == (STAKE, STAKE // 4)
 
 
@@ -255,12 +255,12 @@ def test_a_node_cannot_escape_its_last_strike_by_leaving_before_the_round_is_fin
     for _ in range(POLICY.free_riding_strikes - 1):
         consortium.round(IDLE)
     for auditor in AUDITORS:
-        consortium.send(auditor, "approve", consortium.trail.tip)
-    number, answers = consortium.open()
+        consortium.send(auditor, "approve", consortium.ledger.tip)
+    number, submissions = consortium.open()
     consortium.send(NODES[1], "resign")
     with pytest.raises(Reverted, match="NothingDueYet"):
         consortium.send(NODES[1], "withdraw")
-    consortium.finalise(number, answers, [IDLE])
+    consortium.finalise(number, submissions, [IDLE])
     assert standing(consortium) == ("suspended", "escrow")
 
 
@@ -271,11 +271,11 @@ def test_a_replaced_auditor_still_protects_a_node_that_accepted_no_other(consort
     assert standing(consortium) == ("active", "staked")
     for puppet in PUPPETS:
         consortium.send(puppet, "charge", 0, 1, bytes(32))
-    assert consortium.trail.nodes[0].status == "active"
+    assert consortium.ledger.nodes[0].status == "active"
 
 
 def test_a_node_accepts_no_appointment_that_it_has_not_seen(consortium):
-    seen = consortium.trail.appointment
+    seen = consortium.ledger.appointment
     consortium.send(OWNER, "seatAuditor", 0, PUPPETS[0].address)
     with pytest.raises(Reverted, match="OfficialsHaveChanged"):
         consortium.send(NODES[1], "acceptAuditors", seen)

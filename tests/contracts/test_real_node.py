@@ -9,10 +9,10 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import httpx
 import pytest
 
-from fedledger.contracts import submission
+from fedledger.contracts import pending_transaction
 from fedledger.contracts.connection import Connection
 from fedledger.contracts.federation import Federation
-from fedledger.contracts.trail import Trail
+from fedledger.contracts.ledger import Ledger
 from fedledger.errors import Unreachable
 
 from support.chain import OWNER, STRANGER, Consortium, anvil, free_port
@@ -35,7 +35,7 @@ def until(condition):
 
 
 def test_a_stuck_transaction_is_sent_again_with_higher_fees_and_mined_once(node, monkeypatch):
-    monkeypatch.setattr(submission, "RESEND_SECONDS", 0.5)
+    monkeypatch.setattr(pending_transaction, "RESEND_SECONDS", 0.5)
     request, eth = node.connection.request, node.connection.web3.eth
     before = eth.get_balance(STRANGER.address)
     request("evm_setAutomine", False)
@@ -49,7 +49,7 @@ def test_a_stuck_transaction_is_sent_again_with_higher_fees_and_mined_once(node,
 
 
 def test_a_transaction_waits_for_its_confirmations_and_survives_a_reorganisation(node, monkeypatch):
-    monkeypatch.setattr(submission, "RESEND_SECONDS", 0.5)
+    monkeypatch.setattr(pending_transaction, "RESEND_SECONDS", 0.5)
     request, eth = node.connection.request, node.connection.web3.eth
     fork = request("evm_snapshot")
     with ThreadPoolExecutor() as pool:
@@ -67,13 +67,13 @@ def test_a_trail_reads_only_confirmed_blocks_and_forgets_dropped_ones(node):
     consortium.round()
     fork = request("evm_snapshot")
     consortium.round(selected=[0, 1])
-    careful = Trail(Federation(Connection.to(node.url, confirmations=2), consortium.federation.address))
-    assert (consortium.trail.tip, careful.tip) == (2, 1)
+    careful = Ledger(Federation(Connection.to(node.url, confirmations=2), consortium.federation.address))
+    assert (consortium.ledger.tip, careful.tip) == (2, 1)
     request("evm_revert", fork)
     request("anvil_mine", 3)
-    assert consortium.trail.tip == 1
+    assert consortium.ledger.tip == 1
     consortium.round(selected=[2, 3])
-    assert [node.turns for node in consortium.trail.nodes] == [[1], [1], [1, 2], [1, 2]]
+    assert [node.turns for node in consortium.ledger.nodes] == [[1], [1], [1, 2], [1, 2]]
 
 
 def test_a_chain_without_a_base_fee_is_paid_by_gas_price():
@@ -92,25 +92,25 @@ def test_logs_are_paged_and_requests_tried_again_behind_a_limited_gateway(node):
     class Gateway(BaseHTTPRequestHandler):
         def do_POST(self):
             request = httpx.Response(200, content=self.rfile.read(int(self.headers["Content-Length"]))).json()
-            answer = httpx.post(node.url, json=request)
-            if request["method"] == "eth_getLogs" and len(answer.json()["result"]) > limit:
+            submission = httpx.post(node.url, json=request)
+            if request["method"] == "eth_getLogs" and len(submission.json()["result"]) > limit:
                 refusals.append("too many")
                 error = {"code": -32005, "message": f"query returned more than {limit} results"}
-                answer = httpx.Response(200, json={"jsonrpc": "2.0", "id": request["id"], "error": error})
+                submission = httpx.Response(200, json={"jsonrpc": "2.0", "id": request["id"], "error": error})
             elif request["id"] % 3 == 0 and request["id"] not in refusals:
                 refusals.append(request["id"])
-                answer = httpx.Response(429)
-            self.send_response(answer.status_code)
+                submission = httpx.Response(429)
+            self.send_response(submission.status_code)
             self.end_headers()
-            self.wfile.write(answer.content)
+            self.wfile.write(submission.content)
 
     with HTTPServer(("127.0.0.1", 0), Gateway) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
-        trail = Trail(
+        ledger = Ledger(
             Federation(Connection.to(f"http://127.0.0.1:{server.server_port}"), consortium.federation.address)
         )
         server.shutdown()
-    assert (trail.rounds, trail.nodes) == (consortium.trail.rounds, consortium.trail.nodes)
+    assert (ledger.rounds, ledger.nodes) == (consortium.ledger.rounds, consortium.ledger.nodes)
     assert {"too many", 3} <= set(refusals)
 
 

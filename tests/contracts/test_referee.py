@@ -9,14 +9,14 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from fedledger.auditor.proofs import Proof
+from fedledger.auditor.fraud_proofs import Proof
 from fedledger.contracts.federation import Reverted
-from fedledger.exact.aggregate import Aggregate
-from fedledger.exact.clipping import UNCLIPPED
-from fedledger.exact.step import next_model
-from fedledger.layout import Layout, Tensor
-from fedledger.record import MAX_WEIGHT, Kernel, Recipe
-from fedledger.update import MAX_EXPONENT, MAX_VALUE, MIN_EXPONENT, Update, Updates
+from fedledger.kernels.aggregate import Aggregate
+from fedledger.kernels.clipping import UNCLIPPED
+from fedledger.kernels.model_step import next_model
+from fedledger.protocol.layout import Layout, Tensor
+from fedledger.protocol.round_record import MAX_WEIGHT, AggregationPlan, Kernel
+from fedledger.protocol.update import MAX_EXPONENT, MAX_VALUE, MIN_EXPONENT, Update, Updates
 
 from support.arrays import layout_of, stacked
 from support.chain import Consortium
@@ -52,7 +52,7 @@ def rounds(draw, kernel):
     )
     clips = [draw(st.just(UNCLIPPED) | clipped) for _ in range(count)]
     most = {Kernel.TRIMMED_SUM: (sum(map(bool, weights)) - 1) // 2, Kernel.SIGN_VOTE: 100}.get(kernel, 0)
-    recipe = Recipe(kernel=kernel, weights=weights, clips=clips, parameter=draw(edgy(0, most)))
+    recipe = AggregationPlan(kernel=kernel, weights=weights, clips=clips, parameter=draw(edgy(0, most)))
     return Updates.stack(LAYOUT, rows), recipe, coordinate
 
 
@@ -105,7 +105,7 @@ def test_the_referee_accepts_pythons_step_and_no_other(federation, dtype, role):
     @example(1, -1, -25)  # a tie just below a power of two
     def check(old, value, exponent):
         before, aggregate = {"x": np.array([old], dtype)}, Aggregate(layout, np.int32([value]), np.int8([exponent]))
-        recipe = Recipe(kernel=Kernel.WEIGHTED_SUM, weights=[], clips=[])
+        recipe = AggregationPlan(kernel=Kernel.WEIGHTED_SUM, weights=[], clips=[])
         honest = Computed(federation, recipe, [], before, aggregate, next_model(before, aggregate))
         assert not honest.judge(honest.step_proof(0))
         wrong = replace(honest, after={"x": (honest.after["x"].view(f"u{width}") ^ 1).view(dtype)})
@@ -121,11 +121,14 @@ def test_no_mix_of_true_openings_convicts_an_honest_round(federation):
         {name: it + 1 for name, it in ZEROS.items()},
     )
     honest = Computed.honestly(
-        federation, before, updates, Recipe(kernel=Kernel.WEIGHTED_SUM, weights=[1, 2, 0], clips=[UNCLIPPED] * 3)
+        federation,
+        before,
+        updates,
+        AggregationPlan(kernel=Kernel.WEIGHTED_SUM, weights=[1, 2, 0], clips=[UNCLIPPED] * 3),
     )
     proofs = [make(coordinate) for make in (honest.aggregate_proof, honest.step_proof) for coordinate in (0, 512, 515)]
     openings = [it for proof in proofs for it in (*proof.arguments[0][1:3], *proof.arguments[0][3])]
-    openings += [honest.answers[2].open(LAYOUT, chunk) for chunk in range(3)]
+    openings += [honest.submissions[2].open(LAYOUT, chunk) for chunk in range(3)]
     bent = st.builds(lambda it, place: it._replace(place=place), st.sampled_from(openings), st.integers(0, 3))
     swaps = st.lists(st.tuples(st.integers(0, 4), st.sampled_from(openings) | bent | st.none()), max_size=2)
 

@@ -3,12 +3,12 @@
 import pytest
 
 from fedledger.contracts import payouts
+from fedledger.contracts.abi_types import Ballot, SealedEvidence, wei
 from fedledger.contracts.federation import Reverted
 from fedledger.contracts.membership import undo_void_rounds
-from fedledger.contracts.values import Ballot, SealedEvidence, wei
-from fedledger.document import NO_HASH
-from fedledger.record import Abstentions, Evidence, Kernel, Part
-from fedledger.record import Test as Kind
+from fedledger.protocol.document import NO_HASH
+from fedledger.protocol.round_record import Abstentions, Evidence, Kernel, UpdateStatus
+from fedledger.protocol.round_record import EvidenceKind as Kind
 
 from support.chain import (
     AGGREGATOR,
@@ -32,45 +32,45 @@ IDLE = Evidence(test=Kind.EFFORT, node=1, score=0)
 
 def approve(consortium):
     for auditor in AUDITORS:
-        consortium.send(auditor, "approve", consortium.trail.tip)
+        consortium.send(auditor, "approve", consortium.ledger.tip)
 
 
 def rewards(consortium, nodes=range(4)):
     """Each node withdraws. Returns all that each has been paid in rewards."""
     for node in nodes:
-        payouts.withdraw(consortium.trail, NODES[node])
-    return [consortium.trail.nodes[node].withdrawn_reward for node in nodes]
+        payouts.withdraw(consortium.ledger, NODES[node])
+    return [consortium.ledger.nodes[node].withdrawn_reward for node in nodes]
 
 
 def test_a_void_round_earns_no_points_and_no_reputation(consortium):
     consortium.round()
     before = consortium.federation.members(0, 4)
     for _ in range(2):
-        consortium.round(parts={1: Part.EXCLUDED})
+        consortium.round(parts={1: UpdateStatus.EXCLUDED})
     for auditor in AUDITORS[:2]:
         consortium.send(auditor, "reportUnavailable", 2)
     with pytest.raises(Reverted, match="VoidScoresRemain"):
         consortium.federation.open_round(AGGREGATOR, 4, 0, [NO_HASH] * 3, [0])
-    undo_void_rounds(consortium.trail, STRANGER)
+    undo_void_rounds(consortium.ledger, STRANGER)
     after = consortium.federation.members(0, 4)
     assert [(it.reputation, it.points) for it in after] == [(it.reputation, it.points) for it in before]
     assert consortium.read("totalPoints") == sum(it.points for it in before)
 
 
 def test_an_aggregator_that_favours_its_own_node_and_challenges_itself_loses_money(consortium):
-    (first,) = consortium.round(selected=[0], parts={0: Part.MISSING})
+    (first,) = consortium.round(selected=[0], parts={0: UpdateStatus.MISSING})
     for _ in range(5):
         consortium.round(selected=[0])
     consortium.show_receipt(first)
     consortium.wait(WAIT)
-    prize = payouts.collect(consortium.trail, STRANGER) - DEPOSIT
+    prize = payouts.collect(consortium.ledger, STRANGER) - DEPOSIT
     assert rewards(consortium) == [BOND // 2 // 4] * 4
-    assert prize + consortium.trail.nodes[0].withdrawn_reward < BOND
+    assert prize + consortium.ledger.nodes[0].withdrawn_reward < BOND
 
 
 def test_the_accused_aggregator_wins_no_prize(consortium):
-    answers = consortium.round(parts={3: Part.MISSING})
-    consortium.show_receipt(answers[3], challenger=AGGREGATOR)
+    submissions = consortium.round(parts={3: UpdateStatus.MISSING})
+    consortium.show_receipt(submissions[3], challenger=AGGREGATOR)
     assert consortium.read("credit", AGGREGATOR.address) == DEPOSIT
 
 
@@ -104,18 +104,18 @@ def test_skipped_rounds_earn_nothing_and_put_off_no_reward(consortium):
     consortium.round()
     consortium.wait(WAIT - 60)
     consortium.kernel = Kernel.SKIPPED
-    number, answers = consortium.open([0])
+    number, submissions = consortium.open([0])
     with pytest.raises(Reverted, match="SkippedRoundUsesUpdates"):
-        consortium.finalise(number, answers)
-    consortium.finalise(number, answers, parts={0: Part.UNUSED})
+        consortium.finalise(number, submissions)
+    consortium.finalise(number, submissions, parts={0: UpdateStatus.UNUSED})
     consortium.wait(60)
     assert rewards(consortium, [1]) == [FUNDING // 4]
 
 
 def test_no_round_is_trained_for_funding_that_the_owner_has_taken_back(consortium):
     consortium.wait(WAIT)
-    assert payouts.collect(consortium.trail, OWNER) == FUNDING
-    assert consortium.trail.finished
+    assert payouts.collect(consortium.ledger, OWNER) == FUNDING
+    assert consortium.ledger.finished
 
 
 def test_an_extension_does_not_put_off_the_rewards_of_earlier_rounds(network):
@@ -126,7 +126,7 @@ def test_an_extension_does_not_put_off_the_rewards_of_earlier_rounds(network):
     consortium.wait(WINDOW)
     consortium.round()
     consortium.send(NODES[0], "withdraw")
-    assert consortium.trail.nodes[0].withdrawn_reward == FUNDING // 4
+    assert consortium.ledger.nodes[0].withdrawn_reward == FUNDING // 4
 
 
 def test_an_open_case_holds_up_no_reward_and_a_later_forfeit_is_shared_too(network):
@@ -140,16 +140,16 @@ def test_an_open_case_holds_up_no_reward_and_a_later_forfeit_is_shared_too(netwo
         consortium.federation.vote(auditor, 1, 4, Ballot.FORFEIT)
     consortium.wait(WINDOW)
     assert rewards(consortium, [0, 2, 3]) == pytest.approx([(FUNDING + STAKE) // 3] * 3, abs=2)
-    payouts.collect(consortium.trail, AGGREGATOR)
+    payouts.collect(consortium.ledger, AGGREGATOR)
     assert consortium.balance(consortium.federation.address) == 0
 
 
 def test_funding_that_nobody_earned_goes_back_to_the_owner(consortium):
-    consortium.round(parts=dict.fromkeys(range(4), Part.ABSTAINED))
-    assert payouts.collect(consortium.trail, OWNER) == 0
+    consortium.round(parts=dict.fromkeys(range(4), UpdateStatus.ABSTAINED))
+    assert payouts.collect(consortium.ledger, OWNER) == 0
     consortium.wait(WAIT)
     assert rewards(consortium) == [0] * 4
-    assert payouts.collect(consortium.trail, OWNER) == FUNDING
+    assert payouts.collect(consortium.ledger, OWNER) == FUNDING
 
 
 def test_no_money_is_taken_for_an_extension_that_no_node_could_train(network):
@@ -162,11 +162,11 @@ def test_no_money_is_taken_for_an_extension_that_no_node_could_train(network):
 
 
 def test_a_bond_comes_back_from_a_round_that_was_left_open(consortium):
-    number, answers = consortium.open()
+    number, submissions = consortium.open()
     consortium.wait(WAIT)
-    assert payouts.collect(consortium.trail, AGGREGATOR) == BOND
+    assert payouts.collect(consortium.ledger, AGGREGATOR) == BOND
     with pytest.raises(Reverted, match="NotBonded"):
-        consortium.finalise(number, answers)
+        consortium.finalise(number, submissions)
 
 
 @pytest.mark.parametrize("penalties", [True, False])
@@ -186,4 +186,4 @@ def test_private_abstentions_are_opened_once_after_the_run_and_only_with_penalti
         private.send(AGGREGATOR, "withholdPay", openings)
     points = [member.points for member in private.federation.members(0, 4)]
     assert points == ([0, full // 2, full, full] if penalties else [full] * 4)
-    assert [node.status for node in private.trail.nodes] == ["active"] * 4
+    assert [node.status for node in private.ledger.nodes] == ["active"] * 4

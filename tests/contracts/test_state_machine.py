@@ -21,12 +21,12 @@ from hypothesis.stateful import (
 )
 
 from fedledger.contracts import payouts
+from fedledger.contracts.abi_types import FULL_REPUTATION
 from fedledger.contracts.federation import Reverted
 from fedledger.contracts.membership import conclude, undo_void_rounds
-from fedledger.contracts.values import FULL_REPUTATION
 from fedledger.errors import Failure
-from fedledger.record import Evidence, Part
-from fedledger.record import Test as Kind
+from fedledger.protocol.round_record import Evidence, UpdateStatus
+from fedledger.protocol.round_record import EvidenceKind as Kind
 
 from support.chain import (
     AGGREGATOR,
@@ -70,7 +70,7 @@ class Parties(RuleBasedStateMachine):
         self.reverting = reverting
         self.hostile = [Hostile(consortium.federation, reverts) for reverts in (False, reverting)]
         consortium.federation.admit(OWNER, [it.address for it in (*NODES[:3], *self.hostile)], staked=True)
-        self.answers, self.staked = [], [STAKE] * 5
+        self.submissions, self.staked = [], [STAKE] * 5
         if cheat:
             self.govern(OWNER, "replace", 0, PUPPETS[0])
             self.all_who_will_accept_the_officials()
@@ -87,14 +87,14 @@ class Parties(RuleBasedStateMachine):
         return self.attempt(self.hostile[node - 3].send, function, *arguments, value=value)
 
     def most_auditors_are_honest(self):
-        auditors = self.consortium.trail.auditors
+        auditors = self.consortium.ledger.auditors
         return 2 * len(HONEST_JUDGES.intersection(auditors)) > len(auditors)
 
     @rule(
         times=st.integers(1, 4),
         accused=KEYED,
         test=st.sampled_from([Kind.EFFORT, Kind.TRIGGER]),
-        part=st.sampled_from(Part),
+        part=st.sampled_from(UpdateStatus),
         only_its_own=st.booleans(),
     )
     def rounds(self, times, accused, test, part, only_its_own):
@@ -103,29 +103,29 @@ class Parties(RuleBasedStateMachine):
         if cheating or self.most_auditors_are_honest():
             self.attempt(consortium.send, consortium.aggregator, "postBond", value=BOND)
         for _ in range(times):
-            trail = consortium.trail
+            ledger = consortium.ledger
             willing = [
                 node.index
-                for node in trail.nodes[:3]
-                if node.status == "active" and (node.index == 2 or node.accepted_at(trail.block) == trail.appointment)
+                for node in ledger.nodes[:3]
+                if node.status == "active" and (node.index == 2 or node.accepted_at(ledger.block) == ledger.appointment)
             ]
             selected = [node for node in willing if node == 2 or not (cheating and only_its_own)]
             evidence = [Evidence(test=test, node=accused, score=5000)] if accused in selected else []
-            parts = dict.fromkeys(selected[:1], part) if cheating or part is not Part.MISSING else {}
+            parts = dict.fromkeys(selected[:1], part) if cheating or part is not UpdateStatus.MISSING else {}
             with suppress(Reverted):
-                answers = consortium.round(*evidence, selected=selected, parts=parts)
-                self.answers += [(answer, consortium.aggregator) for answer in answers]
+                submissions = consortium.round(*evidence, selected=selected, parts=parts)
+                self.submissions += [(submission, consortium.aggregator) for submission in submissions]
 
     @rule(accused=KEYED, test=st.sampled_from([Kind.EFFORT, Kind.TRIGGER]), judges=SOME_JUDGES)
     def penalise_and_vote_to_forfeit(self, accused, test, judges):
-        self.rounds(4, accused, test, Part.INCLUDED, only_its_own=False)
+        self.rounds(4, accused, test, UpdateStatus.INCLUDED, only_its_own=False)
         self.vote(judges, FORFEIT)
 
     @precondition(lambda self: self.consortium.aggregator is CHEAT)
     @rule(data=st.data(), accused=KEYED)
     def cheat_and_challenge_itself(self, data, accused):
-        self.rounds(2, accused, Kind.EFFORT, Part.MISSING, only_its_own=True)
-        if self.answers:
+        self.rounds(2, accused, Kind.EFFORT, UpdateStatus.MISSING, only_its_own=True)
+        if self.submissions:
             self.show_a_receipt(data, ACCOMPLICE)
 
     @rule()
@@ -141,45 +141,47 @@ class Parties(RuleBasedStateMachine):
         if self.attempt(self.consortium.open, []):
             self.as_node(resigning, "resign")
 
-    @precondition(lambda self: self.consortium.trail.open_round)
+    @precondition(lambda self: self.consortium.ledger.open_round)
     @rule()
     def finalise_the_open_round(self):
-        self.attempt(self.consortium.finalise, self.consortium.trail.open_round.number, [])
+        self.attempt(self.consortium.finalise, self.consortium.ledger.open_round.number, [])
 
-    @precondition(lambda self: self.answers)
+    @precondition(lambda self: self.submissions)
     @rule(data=st.data(), challenger=st.sampled_from([ACCOMPLICE, CHEAT]))
     def show_a_receipt(self, data, challenger):
-        rounds = self.consortium.trail.rounds
-        ignored = [it for it in self.answers if it[0].slot.node in rounds[it[0].slot.round - 1].nodes(Part.MISSING)]
-        answer, signer = data.draw(st.sampled_from([*ignored[-3:], *self.answers[-2:]]))
-        round = rounds[answer.slot.round - 1]
+        rounds = self.consortium.ledger.rounds
+        ignored = [
+            it for it in self.submissions if it[0].slot.node in rounds[it[0].slot.round - 1].nodes(UpdateStatus.MISSING)
+        ]
+        submission, signer = data.draw(st.sampled_from([*ignored[-3:], *self.submissions[-2:]]))
+        round = rounds[submission.slot.round - 1]
         stood = not round.void
-        self.attempt(self.consortium.show_receipt, answer, signer, challenger=challenger)
-        self.consortium.trail.refresh()
+        self.attempt(self.consortium.show_receipt, submission, signer, challenger=challenger)
+        self.consortium.ledger.refresh()
         if stood and round.void:
-            assert answer.slot.node in round.nodes(Part.MISSING)
+            assert submission.slot.node in round.nodes(UpdateStatus.MISSING)
             SEEN["self-challenges"] += 1
 
-    @precondition(lambda self: self.answers)
+    @precondition(lambda self: self.submissions)
     @rule(data=st.data())
     def replay_a_signature(self, data):
-        consortium, (answer, _) = self.consortium, data.draw(st.sampled_from(self.answers))
+        consortium, (submission, _) = self.consortium, data.draw(st.sampled_from(self.submissions))
         with suppress(Reverted):
             number, _ = consortium.open([])
             with pytest.raises(Reverted, match="EntriesDiffer"):
-                consortium.finalise(number, [answer])
+                consortium.finalise(number, [submission])
             consortium.finalise(number, [])
 
     @rule(judges=SOME_JUDGES, ballot=st.sampled_from([FORFEIT, CONFIRM, REJECT]))
     def vote(self, judges, ballot):
         """An honest auditor confirms what replays, as `audit watch` does, and takes no honest node's stake."""
-        for node in self.consortium.trail.nodes:
+        for node in self.consortium.ledger.nodes:
             for judge in judges if node.place == "escrow" else ():
                 spared = judge.address in HONEST_JUDGES and node.index in HONEST_NODES
                 own = min(ballot, CONFIRM) if spared else ballot
                 self.attempt(self.consortium.send, judge, "vote", node.index, node.penalties[-1].round, own)
 
-    @precondition(lambda self: self.consortium.trail.rounds)
+    @precondition(lambda self: self.consortium.ledger.rounds)
     @rule(
         judges=SOME_JUDGES,
         function=st.sampled_from(["approve", "impeach", "reportUnavailable", "charge"]),
@@ -187,7 +189,7 @@ class Parties(RuleBasedStateMachine):
         node=KEYED,
     )
     def audit(self, judges, function, back, node):
-        rounds = self.consortium.trail.rounds
+        rounds = self.consortium.ledger.rounds
         round = rounds[max(0, len(rounds) - 1 - back)]
         unjust = function == "impeach" and round.aggregator == AGGREGATOR.address
         arguments = (node, round.number, bytes(32)) if function == "charge" else (round.number,)
@@ -198,23 +200,23 @@ class Parties(RuleBasedStateMachine):
     @rule(seconds=st.sampled_from([0, WINDOW, WAIT]), silent=st.booleans())
     def conclude_cases_after(self, seconds, silent):
         self.consortium.wait(seconds)
-        for node in () if silent else self.consortium.trail.nodes:
+        for node in () if silent else self.consortium.ledger.nodes:
             if node.penalties:
-                conclude(self.consortium.trail, STRANGER, node.index)
+                conclude(self.consortium.ledger, STRANGER, node.index)
 
     @rule(node=ANY_NODE, function=st.sampled_from(["withdraw", "resign", "join", "appeal", "acceptAuditors"]))
     def act_as_node(self, node, function):
-        trail = self.consortium.trail
+        ledger = self.consortium.ledger
         if function in ("join", "acceptAuditors") and node in HONEST_NODES and not self.most_auditors_are_honest():
             return
-        due = STAKE if function == "join" and trail.nodes[node].place != "staked" else 0
-        arguments = {"appeal": ["why"], "acceptAuditors": [trail.appointment]}.get(function, [])
+        due = STAKE if function == "join" and ledger.nodes[node].place != "staked" else 0
+        arguments = {"appeal": ["why"], "acceptAuditors": [ledger.appointment]}.get(function, [])
         if self.as_node(node, function, *arguments, value=due):
             self.staked[node] += due
 
     @rule(account=st.sampled_from([*AGGREGATORS, STRANGER, OWNER]))
     def collect(self, account):
-        payouts.collect(self.consortium.trail, account)
+        payouts.collect(self.consortium.ledger, account)
 
     @rule(
         caller=st.just(OWNER) | ANYONE,
@@ -241,47 +243,47 @@ class Parties(RuleBasedStateMachine):
         call=st.sampled_from([("finish",), ("reportUnavailable", 1), ("vote", 2, 1, 2), ("approve", 1), ("withdraw",)]),
     )
     def overreach(self, caller, call):
-        trail = self.consortium.trail
-        entitled = {"finish": [trail.aggregator], "withdraw": trail.node_at}.get(call[0], trail.approvals)
+        ledger = self.consortium.ledger
+        entitled = {"finish": [ledger.aggregator], "withdraw": ledger.node_at}.get(call[0], ledger.approvals)
         assert caller.address in entitled or not self.attempt(self.consortium.send, caller, *call)
 
     @invariant()
     def no_honest_party_loses_its_stake_or_bond(self):
-        trail = self.consortium.trail
-        assert "pool" not in [trail.nodes[node].place for node in HONEST_NODES]
-        assert AGGREGATOR.address not in trail.bonds_lost.values()
+        ledger = self.consortium.ledger
+        assert "pool" not in [ledger.nodes[node].place for node in HONEST_NODES]
+        assert AGGREGATOR.address not in ledger.bonds_lost.values()
         SEEN["steps"] += 1
 
     @invariant()
     def the_books_balance(self):
-        consortium, trail = self.consortium, self.consortium.trail
-        held = sum(STAKE for node in trail.nodes if node.place in ("staked", "escrow"))
-        held += sum(BOND for place in trail.bonds.values() if place == "staked")
+        consortium, ledger = self.consortium, self.consortium.ledger
+        held = sum(STAKE for node in ledger.nodes if node.place in ("staked", "escrow"))
+        held += sum(BOND for place in ledger.bonds.values() if place == "staked")
         held += sum(consortium.read("credit", it.address) for it in (*AGGREGATORS, STRANGER, OWNER))
         assert consortium.balance(consortium.federation.address) == held + consortium.read("pool")
-        assert "0x" + consortium.read("modelHash").hex() == trail.model_hash(trail.tip)
-        greedy = trail.nodes[3]
+        assert "0x" + consortium.read("modelHash").hex() == ledger.model_hash(ledger.tip)
+        greedy = ledger.nodes[3]
         assert consortium.balance(greedy.address) == greedy.withdrawn_stake + greedy.withdrawn_reward
-        for node in trail.nodes:
+        for node in ledger.nodes:
             forfeits = [it for it in node.penalties if it.stage == "forfeited"]
             assert len(forfeits) == (node.place == "pool") == (node.status == "banned")
             assert node.withdrawn_stake == self.staked[node.index] - STAKE * (node.place != "outside")
-            assert not any(trail.rounds[it.round - 1].void for it in forfeits)
+            assert not any(ledger.rounds[it.round - 1].void for it in forfeits)
 
     @invariant()
     def only_standing_rounds_count(self):
-        consortium, trail = self.consortium, self.consortium.trail
+        consortium, ledger = self.consortium, self.consortium.ledger
         members = consortium.federation.members(0, 5)
         assert sum(member.points for member in members) == consortium.read("totalPoints")
-        if trail.saved_scores and trail.saved_scores[-1].round > trail.tip:
+        if ledger.saved_scores and ledger.saved_scores[-1].round > ledger.tip:
             return
-        for node, member in zip(trail.nodes, members, strict=True):
+        for node, member in zip(ledger.nodes, members, strict=True):
             reputation, points = FULL_REPUTATION // 2, 0
-            for round in trail.line:
-                if node.index in round.nodes(Part.INCLUDED):
+            for round in ledger.line:
+                if node.index in round.nodes(UpdateStatus.INCLUDED):
                     reputation += (FULL_REPUTATION - reputation) // 8
                     points += reputation
-                elif node.index in round.nodes(Part.EXCLUDED):
+                elif node.index in round.nodes(UpdateStatus.EXCLUDED):
                     reputation -= reputation // 8
             assert member.reputation == reputation
             # The contract shows those of the latest reward period alone.
@@ -290,7 +292,7 @@ class Parties(RuleBasedStateMachine):
     def withdraw(self, node):
         with suppress(Failure):
             if node < 3:
-                payouts.withdraw(self.consortium.trail, NODES[node])
+                payouts.withdraw(self.consortium.ledger, NODES[node])
             else:
                 self.as_node(node, "resign")
                 self.as_node(node, "withdraw")
@@ -304,23 +306,23 @@ class Parties(RuleBasedStateMachine):
             consortium.wait(DEADLINE + WAIT)
             for node in HONEST_NODES:
                 self.withdraw(node)
-        payouts.collect(consortium.trail, AGGREGATOR)
-        trail = consortium.trail
-        assert [trail.nodes[node].withdrawn_stake for node in HONEST_NODES] == self.staked[:2]
-        assert trail.bonds[AGGREGATOR.address] == "outside"
+        payouts.collect(consortium.ledger, AGGREGATOR)
+        ledger = consortium.ledger
+        assert [ledger.nodes[node].withdrawn_stake for node in HONEST_NODES] == self.staked[:2]
+        assert ledger.bonds[AGGREGATOR.address] == "outside"
 
-        undo_void_rounds(trail, STRANGER)
+        undo_void_rounds(ledger, STRANGER)
         for _ in range(2):
             for node in range(2, 5):
                 self.withdraw(node)
             consortium.wait(DEADLINE + WAIT)
         for account in (CHEAT, STRANGER, OWNER):
-            payouts.collect(consortium.trail, account)
+            payouts.collect(consortium.ledger, account)
         unpayable = STAKE + consortium.read("pool") if self.reverting else 0
         assert consortium.balance(consortium.federation.address) == unpayable
 
-        SEEN.update(str(it.stage) for node in trail.nodes for it in node.penalties)
-        SEEN.update(overturns=sum(bool(it.overturned_by) for it in trail.rounds), bonds_lost=len(trail.bonds_lost))
+        SEEN.update(str(it.stage) for node in ledger.nodes for it in node.penalties)
+        SEEN.update(overturns=sum(bool(it.overturned_by) for it in ledger.rounds), bonds_lost=len(ledger.bonds_lost))
         SEEN["emptied"] += not self.reverting
 
 

@@ -4,8 +4,8 @@ import tarfile
 import tempfile
 from pathlib import Path
 
-from fedledger.folder import Folder
 from fedledger.lab import run_federation
+from fedledger.storage.run_directory import RunDirectory
 
 HERE = Path(__file__).resolve().parent
 SETTINGS = {
@@ -18,7 +18,7 @@ SETTINGS = {
 
 def make(folder, settings):
     config = folder / "project" / "federation.toml"
-    with Folder(folder).claim():
+    with RunDirectory(folder).claim():
         config.parent.mkdir()
     config.write_text(f'task = "task.py"\nnodes = 4\nrounds = 2\n{settings}\n', "utf-8")
     config.with_name("task.py").write_bytes((HERE / "task.py").read_bytes())

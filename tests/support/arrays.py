@@ -5,8 +5,8 @@ from fractions import Fraction
 import numpy as np
 from hypothesis import strategies as st
 
-from fedledger.layout import Layout, Tensor
-from fedledger.update import Update, Updates
+from fedledger.protocol.layout import Layout, Tensor
+from fedledger.protocol.update import Update, Updates
 
 
 def layout_of(*sizes, buffers=()):

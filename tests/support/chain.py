@@ -13,21 +13,21 @@ from eth_abi import encode
 from eth_account import Account
 from eth_utils import keccak
 
-from fedledger.accounting import Mechanism
-from fedledger.agreement import Agreement, Policy
-from fedledger.answer import Answer, Slot
-from fedledger.config import Terms
+from fedledger.config.schema import Terms
+from fedledger.contracts.abi_types import Hashes, Outcome, compact, wei
 from fedledger.contracts.connection import Connection
 from fedledger.contracts.embedded.chain import EmbeddedChain
 from fedledger.contracts.embedded.rpc import Rpc
 from fedledger.contracts.federation import Federation, _reverts, calldata
+from fedledger.contracts.ledger import Ledger
 from fedledger.contracts.membership import undo_void_rounds
-from fedledger.contracts.trail import Trail
-from fedledger.contracts.values import Hashes, Outcome, compact, wei
-from fedledger.document import NO_HASH, from_hex, sha256, to_hex
-from fedledger.protocol import PROTOCOL
-from fedledger.record import Entry, Kernel, Part
-from fedledger.update import Update
+from fedledger.privacy.accounting import CentralDpMechanism
+from fedledger.protocol.agreement import Agreement, Policy
+from fedledger.protocol.document import NO_HASH, from_hex, sha256, to_hex
+from fedledger.protocol.round_record import Entry, Kernel, UpdateStatus
+from fedledger.protocol.submission import Slot, Submission
+from fedledger.protocol.update import Update
+from fedledger.protocol.versions import PROTOCOL
 
 from support.arrays import layout_of
 
@@ -125,7 +125,7 @@ class Consortium:
             first_model_file=NO_HASH,
             frozen_file=None,
             policy=Policy(),
-            mechanism=Mechanism.for_terms(terms, np.ones(4)),
+            mechanism=CentralDpMechanism.for_terms(terms, np.ones(4)),
             kernel=self.kernel,
             auditors_close_windows=False,
         )
@@ -136,12 +136,12 @@ class Consortium:
         self.send(AGGREGATOR, "postBond", value=BOND)
         if admitted:
             self.federation.admit(OWNER, [node.address for node in NODES[:nodes]], staked=True)
-        self._trail = Trail(self.federation)
+        self._ledger = Ledger(self.federation)
 
     @property
-    def trail(self):
-        self._trail.refresh()
-        return self._trail
+    def ledger(self):
+        self._ledger.refresh()
+        return self._ledger
 
     def balance(self, address):
         return self.federation.connection.web3.eth.get_balance(address)
@@ -150,14 +150,14 @@ class Consortium:
         request = self.federation.connection.request
         return sum(int(request("eth_getTransactionReceipt", it)["gasUsed"], 16) for it in round.transactions)
 
-    def answer(self, round, node, signer=None):
+    def submission(self, round, node, signer=None):
         update = Update.quantise(LAYOUT, np.random.default_rng([round, node]).normal(size=LAYOUT.size))
-        return Answer.sign(LAYOUT, Slot(self.federation.domain, round, node), update, signer or NODES[node])
+        return Submission.sign(LAYOUT, Slot(self.federation.domain, round, node), update, signer or NODES[node])
 
     def accept(self, *keys):
         """These parties accept today's officials."""
         for accepting in keys:
-            self.send(accepting, "acceptAuditors", self.trail.appointment)
+            self.send(accepting, "acceptAuditors", self.ledger.appointment)
 
     def replace_aggregator(self, successor, accepting=NODES[:4]):
         self.send(OWNER, "replaceAggregator", successor.address)
@@ -171,38 +171,42 @@ class Consortium:
 
     def open(self, selected=None):
         """Gives the round's number, and each selected node's answer to it."""
-        trail = self.trail
-        undo_void_rounds(trail, STRANGER)
+        ledger = self.ledger
+        undo_void_rounds(ledger, STRANGER)
         active = [
-            node.index for node in trail.nodes if node.status == "active" and node.address == NODES[node.index].address
+            node.index for node in ledger.nodes if node.status == "active" and node.address == NODES[node.index].address
         ]
-        number, selected = len(trail.rounds) + 1, active if selected is None else selected
-        self.federation.open_round(self.aggregator, number, trail.block, [NO_HASH] * 3, selected)
-        return number, [self.answer(number, node) for node in selected]
+        number, selected = len(ledger.rounds) + 1, active if selected is None else selected
+        self.federation.open_round(self.aggregator, number, ledger.block, [NO_HASH] * 3, selected)
+        return number, [self.submission(number, node) for node in selected]
 
-    def finalise(self, number, answers, evidence=(), parts=None, direct=(), **outcome):
-        nodes = [answer.slot.node for answer in answers]
+    def finalise(self, number, submissions, evidence=(), parts=None, direct=(), **outcome):
+        nodes = [submission.slot.node for submission in submissions]
         entries = [
-            Entry(node=node, part=(parts or {}).get(node, Part.INCLUDED), root=to_hex(answer.root))
-            for node, answer in zip(nodes, answers, strict=True)
+            Entry(node=node, part=(parts or {}).get(node, UpdateStatus.INCLUDED), root=to_hex(submission.root))
+            for node, submission in zip(nodes, submissions, strict=True)
         ]
         hashes = dict.fromkeys(("aggregate_root", "model_hash", "record_hash", "evidence_root"), sha256(bytes(number)))
         fields = {"round": number, "kernel": self.kernel, "parameter": 0, "epsilon": 0} | hashes | outcome
-        relayed = {answer.slot.node: answer.signature for answer in answers if answer.slot.node not in direct}
+        relayed = {
+            submission.slot.node: submission.signature
+            for submission in submissions
+            if submission.slot.node not in direct
+        }
         self.federation.finalise(self.aggregator, Outcome(**fields), entries, relayed, list(evidence))
 
     def round(self, *evidence, selected=None, **options):
-        number, answers = self.open(selected)
-        if Part.MISSING in options.get("parts", {}).values():
+        number, submissions = self.open(selected)
+        if UpdateStatus.MISSING in options.get("parts", {}).values():
             self.wait(DEADLINE)
-        self.finalise(number, answers, evidence, **options)
-        return answers
+        self.finalise(number, submissions, evidence, **options)
+        return submissions
 
-    def show_receipt(self, answer, signer=AGGREGATOR, round=None, challenger=STRANGER):
+    def show_receipt(self, submission, signer=AGGREGATOR, round=None, challenger=STRANGER):
         """Challenges a round with a receipt for this answer."""
-        slot, trail = answer.slot, self.trail
-        receipt = compact(slot.domain.receipt(slot.round, slot.node, answer.root).sign(signer))
-        data = trail.data(trail.rounds[(round or slot.round) - 1]).struct
+        slot, ledger = submission.slot, self.ledger
+        receipt = compact(slot.domain.receipt(slot.round, slot.node, submission.root).sign(signer))
+        data = ledger.data(ledger.rounds[(round or slot.round) - 1]).struct
         self.federation.challenge(
-            challenger, round or slot.round, "receiptIgnored", data, slot.node, answer.root, receipt
+            challenger, round or slot.round, "receiptIgnored", data, slot.node, submission.root, receipt
         )

@@ -5,7 +5,7 @@ import struct
 
 import numpy as np
 
-from fedledger.hiding import homomorphic
+from fedledger.secure_aggregation import homomorphic
 
 DEGREE = 4096
 

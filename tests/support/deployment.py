@@ -2,25 +2,25 @@
 
 from contextlib import ExitStack, contextmanager, suppress
 
-from fedledger.aggregator.founding import Founding
-from fedledger.aggregator.loop import Aggregator
-from fedledger.aggregator.server import Server
-from fedledger.auditor.target import Target
-from fedledger.auditor.watching import Watcher
-from fedledger.config import Config
+from fedledger.aggregator.api.server import Server
+from fedledger.aggregator.deployment import FederationDeployer
+from fedledger.aggregator.round_loop import Aggregator
+from fedledger.auditor.locator import FederationLocator
+from fedledger.auditor.watch import Watcher
+from fedledger.config.schema import Config
 from fedledger.contracts.connection import Connection
 from fedledger.contracts.embedded.chain import EmbeddedChain
 from fedledger.contracts.embedded.rpc import Rpc
 from fedledger.contracts.federation import Federation
-from fedledger.contracts.trail import Trail
+from fedledger.contracts.ledger import Ledger
 from fedledger.errors import Unreachable
-from fedledger.folder import Folder
-from fedledger.learning.task import Task
-from fedledger.node.site import Site
-from fedledger.progress import silent
-from fedledger.wire.client import AggregatorClient
-from fedledger.wire.patience import patiently
-from fedledger.wire.server import Listener, serve
+from fedledger.node.service import NodeService
+from fedledger.reporting.progress import silent
+from fedledger.storage.run_directory import RunDirectory
+from fedledger.training.task import Task
+from fedledger.transport.http_client import AggregatorClient
+from fedledger.transport.http_server import Listener, serve
+from fedledger.transport.retry import retry_until_reachable
 
 from support.chain import AGGREGATOR, AUDITORS, EVERYONE, NODES, OWNER
 from support.projects import project
@@ -56,12 +56,12 @@ class Deployment:
         rpc = Rpc(self.chain)
         self.rpc = held.enter_context(proxy(held.enter_context(serve(rpc.app(), Listener())), seed=1))
         self.http = held.enter_context(proxy("", seed=2))
-        self.folder = Folder(folder / "federation")
+        self.folder = RunDirectory(folder / "federation")
         held.enter_context(self.folder.claim())
-        self.federation = Founding(Task(self.config)).deploy(
+        self.federation = FederationDeployer(Task(self.config)).deploy(
             Connection(rpc), self.folder, OWNER, AGGREGATOR.address, [AUDITORS[0].address]
         )
-        self._trail = Trail(self.federation)
+        self._ledger = Ledger(self.federation)
         count = admitted or self.config.terms.nodes
         self.federation.admit(OWNER, [node.address for node in NODES[:count]])
         self.sites = [self.site(index) for index in range(count)]
@@ -70,16 +70,18 @@ class Deployment:
         self.start_aggregator(AGGREGATOR)
 
     @property
-    def trail(self):
+    def ledger(self):
         """The truth, read without a proxy."""
-        self._trail.refresh()
-        return self._trail
+        self._ledger.refresh()
+        return self._ledger
 
     def own_trail(self):
-        return patiently(lambda: Trail(Federation(Connection.to(self.rpc.url), self.federation.address)))
+        return retry_until_reachable(lambda: Ledger(Federation(Connection.to(self.rpc.url), self.federation.address)))
 
     def site(self, index, folder=None, relay=True):
-        return Site(self.config, self.own_trail(), NODES[index], self.path / (folder or f"node-{index}"), None, relay)
+        return NodeService(
+            self.config, self.own_trail(), NODES[index], self.path / (folder or f"node-{index}"), None, relay
+        )
 
     def start_aggregator(self, key):
         self.aggregator = Aggregator(Task(self.config), self.own_trail(), self.folder, key)
@@ -88,7 +90,7 @@ class Deployment:
         self.aggregator.post_bond()
 
     def target(self, key):
-        return Target.named(self.rpc.url, self.federation.address, key, home=self.path / key.address)
+        return FederationLocator.named(self.rpc.url, self.federation.address, key, home=self.path / key.address)
 
     def watcher(self, key=AUDITORS[0]):
         return Watcher(self.target(key), key, self.config, self.path / f"{key.address}.html", silent)
@@ -101,18 +103,18 @@ class Deployment:
 
     def train(self, rounds=None, sites=None, attempts=1):
         """Runs some more rounds, or all. Each site takes up to `attempts` steps, and then the deadline passes."""
-        last = rounds and len(self.trail.rounds) + rounds
+        last = rounds and len(self.ledger.rounds) + rounds
 
         def gather(round):
             for _ in range(attempts):
                 for site in self.sites if sites is None else sites:
                     site.step()
-                if len(self.aggregator.inbox.answers(round)) == len(round.selected):
+                if len(self.aggregator.inbox.submissions(round)) == len(round.selected):
                     return
             self.wait(self.config.terms.deadline_seconds)
 
         def pause(*_):
-            if last and len(self.aggregator.trail.rounds) >= last and not self.aggregator.trail.open_round:
+            if last and len(self.aggregator.ledger.rounds) >= last and not self.aggregator.ledger.open_round:
                 raise Paused
 
         for left in reversed(range(attempts)):

@@ -1,6 +1,6 @@
 """Single cells of the lab, on the digits."""
 
-from fedledger.lab.grid.cell import play, result_of
+from fedledger.lab.grid.cell import result_of, run_cell
 from fedledger.lab.grid.plan import read_grid
 
 TRAINING = "\n[training]\nepochs = 2\nbatch_size = 16\nlearning_rate = 0.05\nmomentum = 0.9\n"
@@ -12,5 +12,5 @@ def cell(folder, defence, attack, rounds=6, hostile=2, source='data = "digits"\n
     settings = f"nodes = 12\nseeds = [100]\nrounds = {rounds}\nhostile = {hostile}\n"
     (folder / "grid.toml").write_text(f"{source}\n{settings}defences = [{defence}]\nattacks = [{attack}]{TRAINING}")
     if result_of(last := read_grid(folder / "grid.toml")[-1], folder) is None:
-        play(last, folder)
+        run_cell(last, folder)
     return result_of(last, folder), folder / "cells" / last.name

@@ -11,15 +11,15 @@ from pathlib import Path
 from eth_account import Account
 from typer.testing import CliRunner
 
-from fedledger.config import Config
-from fedledger.folder import Folder
-from fedledger.lab.attacks.attack import Cast
-from fedledger.lab.attacks.innocents import Ordinary
-from fedledger.lab.federation.run import run_on
-from fedledger.lab.grid.theatre import Theatre
-from fedledger.learning.task import Task
-from fedledger.progress import silent
+from fedledger.config.schema import Config
+from fedledger.lab.attacks.attack import AttackerSet
+from fedledger.lab.attacks.benign import Ordinary
+from fedledger.lab.grid.in_process_backend import InProcessBackend
+from fedledger.reporting.progress import silent
 from fedledger.scripts.main import app
+from fedledger.simulation.run import run_on
+from fedledger.storage.run_directory import RunDirectory
+from fedledger.training.task import Task
 
 # Runs are recorded as the user's own in a state directory, which for tests is a temporary one.
 _STATE = tempfile.TemporaryDirectory(prefix="fedledger-state-")
@@ -97,7 +97,13 @@ def project(folder, config, *task):
 def run_here(config, out="run", corrupt=None):
     """With the nodes in this process, which spares the workers' imports."""
     loaded = Config.load(config)
-    return run_on(Theatre(Ordinary(), Cast(Task(loaded), 0)), loaded, Folder(config.parent / out), silent, corrupt)
+    return run_on(
+        InProcessBackend(Ordinary(), AttackerSet(Task(loaded), 0)),
+        loaded,
+        RunDirectory(config.parent / out),
+        silent,
+        corrupt,
+    )
 
 
 def fedledger(*arguments, status=0, **options):

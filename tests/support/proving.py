@@ -2,14 +2,14 @@
 
 from dataclasses import dataclass, replace
 
-from fedledger.answer import Answer, Slot
-from fedledger.auditor.proofs import aggregate_proof, step_proof
-from fedledger.contracts.values import Outcome, RoundData
-from fedledger.document import NO_HASH, to_hex
-from fedledger.exact.aggregate import combine
-from fedledger.exact.step import next_model
-from fedledger.model import model_hash
-from fedledger.record import Entry, Part
+from fedledger.auditor.fraud_proofs import aggregate_proof, step_proof
+from fedledger.contracts.abi_types import Outcome, RoundData
+from fedledger.kernels.aggregate import combine
+from fedledger.kernels.model_step import next_model
+from fedledger.protocol.document import NO_HASH, to_hex
+from fedledger.protocol.model_file import model_hash
+from fedledger.protocol.round_record import Entry, UpdateStatus
+from fedledger.protocol.submission import Slot, Submission
 
 from support.chain import AGGREGATOR, NODES
 
@@ -18,19 +18,19 @@ from support.chain import AGGREGATOR, NODES
 class Computed:
     federation: object
     recipe: object
-    answers: list
+    submissions: list
     before: dict
     aggregate: object
     after: dict
 
     @classmethod
     def honestly(cls, federation, before, updates, recipe):
-        answers = [
-            Answer.sign(updates.layout, Slot(federation.domain, 1, node), updates[node], NODES[node])
+        submissions = [
+            Submission.sign(updates.layout, Slot(federation.domain, 1, node), updates[node], NODES[node])
             for node in updates.nodes
         ]
         aggregate = combine(updates, recipe)
-        return cls(federation, recipe, answers, before, aggregate, next_model(before, aggregate))
+        return cls(federation, recipe, submissions, before, aggregate, next_model(before, aggregate))
 
     def off_by_one(self, coordinate):
         values = self.aggregate.values.copy()
@@ -41,8 +41,14 @@ class Computed:
     def data(self):
         layout, recipe = self.aggregate.layout, self.recipe
         entries = [
-            Entry(node=answer.slot.node, part=Part.INCLUDED, weight=weight, clip=clip, root=to_hex(answer.root))
-            for answer, weight, clip in zip(self.answers, recipe.weights, recipe.clips, strict=True)
+            Entry(
+                node=submission.slot.node,
+                part=UpdateStatus.INCLUDED,
+                weight=weight,
+                clip=clip,
+                root=to_hex(submission.root),
+            )
+            for submission, weight, clip in zip(self.submissions, recipe.weights, recipe.clips, strict=True)
         ]
         hashes = {"aggregate_root": self.aggregate.root, "model_hash": model_hash(layout, self.after)}
         outcome = Outcome(
@@ -57,7 +63,9 @@ class Computed:
         return RoundData(model_hash(layout, self.before), outcome, entries)
 
     def aggregate_proof(self, coordinate):
-        counted = [answer for answer, weight in zip(self.answers, self.recipe.weights, strict=True) if weight]
+        counted = [
+            submission for submission, weight in zip(self.submissions, self.recipe.weights, strict=True) if weight
+        ]
         return aggregate_proof(self.before, self.aggregate, counted, coordinate)
 
     def step_proof(self, coordinate):

@@ -86,13 +86,13 @@ class _Handler(BaseHTTPRequestHandler):
         if fault == "dropped":
             return self.hang_up()
         if fault and (fault == "html" or fault.isdecimal()):
-            return self.answer(200 if fault == "html" else int(fault), PAGE, {"Content-Type": "text/html"})
+            return self.submission(200 if fault == "html" else int(fault), PAGE, {"Content-Type": "text/html"})
         if fault in RPC_ERRORS:
             return self.answer_call(call, {"error": RPC_ERRORS[fault]})
         try:
             reply = proxy.http.request(self.command, proxy.target + self.path, content=body, headers=_end_to_end(self))
         except httpx.TransportError:
-            return self.answer(502, PAGE, {"Content-Type": "text/html"})
+            return self.submission(502, PAGE, {"Content-Type": "text/html"})
         if fault == "lost":
             return self.hang_up()
         if fault in _RESULTS:
@@ -102,15 +102,15 @@ class _Handler(BaseHTTPRequestHandler):
         # A transaction that the node itself refused is neither known nor mined.
         if fault in _ERRORS and "error" not in reply.json():
             return self.answer_call(call, {"error": _ERRORS[fault]})
-        return self.answer(reply.status_code, reply.content, _end_to_end(reply), cut=fault == "cut")
+        return self.submission(reply.status_code, reply.content, _end_to_end(reply), cut=fault == "cut")
 
     do_GET = do_PUT = do_POST = relay
 
     def answer_call(self, call, fields):
         body = json.dumps({"jsonrpc": "2.0", "id": call.get("id"), **fields}).encode()
-        self.answer(200, body, {"Content-Type": "application/json"})
+        self.submission(200, body, {"Content-Type": "application/json"})
 
-    def answer(self, status, body, headers, cut=False):
+    def submission(self, status, body, headers, cut=False):
         self.send_response(status)
         for name, value in {**headers, "Content-Length": len(body)}.items():
             self.send_header(name, str(value))

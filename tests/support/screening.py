@@ -3,16 +3,16 @@
 from dataclasses import replace
 
 from fedledger.aggregator.defence import Defence
-from fedledger.aggregator.founding import Founding
-from fedledger.aggregator.step import Attendance, Step
+from fedledger.aggregator.deployment import FederationDeployer
+from fedledger.aggregator.round_computation import RoundComputation, RoundSubmissions
 from fedledger.aggregator.view import RoundView
-from fedledger.config import Config
-from fedledger.exact.step import next_model
-from fedledger.learning import state
-from fedledger.learning.task import Task
-from fedledger.learning.training import Trainer
-from fedledger.learning.validation import Validation
-from fedledger.update import Update, Updates
+from fedledger.config.schema import Config
+from fedledger.kernels.model_step import next_model
+from fedledger.protocol.update import Update, Updates
+from fedledger.training import state_dict
+from fedledger.training.task import Task
+from fedledger.training.trainer import Trainer
+from fedledger.training.validation import Validation
 
 from support.projects import project
 
@@ -22,8 +22,8 @@ class Rounds:
 
     def __init__(self, folder, config, *task, scales=None):
         self.task = Task(Config.load(project(folder, f"rounds = 30\nseed = 100\n{config}", *task)))
-        self.step = Step(Founding(self.task).agreement, Defence.of(self.task.terms, None))
-        self.layout, weights, frozen = state.split(state.starting_model(self.task))
+        self.step = RoundComputation(FederationDeployer(self.task).agreement, Defence.of(self.task.terms, None))
+        self.layout, weights, frozen = state_dict.split(state_dict.starting_model(self.task))
         self.validation = Validation(self.task, weights | frozen) if self.task.has("validation_dataset") else None
         self.models, self.sent, self.state, self.measurements = [weights], {}, {}, []
         self.left_out = {}
@@ -55,14 +55,14 @@ class Rounds:
     def play(self, rounds):
         for _ in range(rounds):
             view = self.view()
-            judgement = self.step.judge(view, self.state)
+            screening = self.step.judge(view, self.state)
             nodes = view.updates.nodes
-            attendance = Attendance(len(nodes), dict.fromkeys(nodes, b""), frozenset(nodes))
-            recipe = self.step.recipe(view.updates, attendance, judgement.measurements)
-            aggregate, _ = self.step.combined(view, attendance, recipe, b"", {})
+            round_submissions = RoundSubmissions(len(nodes), dict.fromkeys(nodes, b""), frozenset(nodes))
+            recipe = self.step.recipe(view.updates, round_submissions, screening.measurements)
+            aggregate, _ = self.step.combined(view, round_submissions, recipe, b"", {})
             self.models.append(next_model(view.model, aggregate))
-            self.measurements.append(judgement.measurements)
-            self.state = judgement.state
+            self.measurements.append(screening.measurements)
+            self.state = screening.state
             for node, weight in zip(nodes, recipe.weights, strict=True):
                 if not weight:
                     self.left_out.setdefault(node, []).append(view.round)
@@ -72,7 +72,7 @@ class Rounds:
         """In the last round."""
         return self.step.defence.screens[screen].reasons(self.measurements[-1][screen], self.step.agreement.policy)
 
-    def replay(self, view, judgement, **measurements):
+    def replay(self, view, screening, **measurements):
         """What an auditor finds, given a judgement with some of its measurements replaced."""
-        claimed = replace(judgement, measurements=judgement.measurements | measurements)
+        claimed = replace(screening, measurements=screening.measurements | measurements)
         return self.step.judge(view, self.state, claimed).measurements

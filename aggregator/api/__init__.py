@@ -1,0 +1,1 @@
+"""The aggregator's HTTP interface: routes, authentication, uploads and the mailbox."""

@@ -1,0 +1,76 @@
+"""Who is calling. A request is signed, works once, and counts against its signer's rate."""
+
+import re
+import threading
+import time
+from pathlib import Path
+
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+
+from fedledger.aggregator.api.nonces import Nonces
+from fedledger.contracts import access
+from fedledger.contracts.indexer import NodeState
+from fedledger.contracts.ledger import Ledger
+from fedledger.protocol.document import from_hex
+
+CLOCK_SKEW_SECONDS = 300
+REQUESTS_PER_SECOND = 30
+BURST = 300
+_STRANGERS_REFRESH_SECONDS = 0.1
+_AUTHORIZATION = re.compile(r"Fedledger ([0-9]{1,12}) (0x[0-9a-f]{64}) (0x[0-9a-f]{130})")
+
+
+class Authenticator:
+    """Authenticates the requests to the aggregator's server. `nonces` is the file that remembers recent ones."""
+
+    def __init__(self, ledger: Ledger, nonces: Path) -> None:
+        self._ledger = ledger
+        self._nonces = Nonces(nonces, 2 * CLOCK_SKEW_SECONDS)
+        self._busy_until: dict[str, float] = {}
+        self._looked_for_stranger = 0.0
+        self._lock = threading.Lock()
+
+    def node(self, request: Request, in_good_standing: bool = True) -> NodeState:
+        if node := self._ledger.node_at.get(self.caller(request, in_good_standing)):
+            return node
+        raise HTTPException(403, "only a node may ask this")
+
+    def require_official(self, caller: str) -> None:
+        if not access.is_official(self._ledger, caller):
+            raise HTTPException(403, "only the aggregator and the auditors may read this")
+
+    def caller(self, request: Request, in_good_standing: bool = True) -> str:
+        ledger = self._ledger
+        if not (match := _AUTHORIZATION.fullmatch(request.headers.get("authorization", ""))):
+            raise HTTPException(401, "the request is not signed")
+        signed, now = int(match[1]), time.time()
+        if abs(signed - now) > CLOCK_SKEW_SECONDS:
+            raise HTTPException(401, f"the request's time is over {CLOCK_SKEW_SECONDS} s off; set the clock")
+        line = f"{request.method} {request.url.path}"
+        caller = ledger.federation.domain.request(line, signed, from_hex(match[2])).signer(from_hex(match[3])) or ""
+        if not self._known(caller) and now - self._looked_for_stranger > _STRANGERS_REFRESH_SECONDS:
+            self._looked_for_stranger = now
+            ledger.refresh()
+        if self._known(caller):
+            self._count(caller, match[2], now)
+            ledger.refresh()
+        node = ledger.node_at.get(caller)
+        if not self._known(caller) or (node and in_good_standing and not ledger.may_read_models(node)):
+            raise HTTPException(403, "the signer is no member of this federation")
+        return caller
+
+    def _known(self, caller: str) -> bool:
+        ledger = self._ledger
+        return caller in ledger.node_at or caller == ledger.federation.owner or access.is_official(ledger, caller)
+
+    def _count(self, caller: str, nonce: str, now: float) -> None:
+        """An auditor's replay reads every file, so it has no limit."""
+        with self._lock:
+            if caller != self._ledger.aggregator and caller not in self._ledger.approvals:
+                until = max(now, self._busy_until.get(caller, 0)) + 1 / REQUESTS_PER_SECOND
+                if until > now + BURST / REQUESTS_PER_SECOND:
+                    raise HTTPException(429, f"over {REQUESTS_PER_SECOND} requests a second", {"Retry-After": "1"})
+                self._busy_until[caller] = until
+            if not self._nonces.use(nonce, now):
+                raise HTTPException(401, "this request has been used before")

@@ -1,0 +1,215 @@
+"""The aggregator's HTTP server. Each caller gets only what its role may read."""
+
+import asyncio
+import logging
+import re
+from collections.abc import Iterator
+
+from starlette.applications import Starlette
+from starlette.concurrency import run_in_threadpool
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import JSONResponse, PlainTextResponse, Response, StreamingResponse
+from starlette.routing import Route
+
+from fedledger.aggregator.api.auth import Authenticator
+from fedledger.aggregator.api.uploads import Uploads
+from fedledger.aggregator.reasons import Reasons
+from fedledger.aggregator.round_loop import Aggregator
+from fedledger.contracts import access
+from fedledger.contracts.abi_types import Status
+from fedledger.contracts.indexer import RoundState
+from fedledger.errors import Malformed, NotWanted, Unreachable
+from fedledger.privacy.accounting import MICRO
+from fedledger.protocol.document import to_hex
+from fedledger.reporting.absence import OwnReasons
+from fedledger.secure_aggregation.stages import DECRYPTOR_ID, largest_reply, largest_submission
+from fedledger.storage import store
+from fedledger.transport.http_client import PIECE
+from fedledger.transport.http_server import read_body, require_length
+from fedledger.transport.monitoring import monitoring
+
+log = logging.getLogger(__name__)
+
+_ROUND_FILE = re.compile(r"rounds/([0-9]{5})/([a-z]+\.[a-z]+|updates/([0-9]{1,6})\.update)")
+_RANGE = re.compile(r"bytes=([0-9]{1,15})-")
+_STATUS = {store.NotStored: 404, NotWanted: 409, Malformed: 400, ClientDisconnect: 400, Unreachable: 503, OSError: 507}
+_ANSWERS_IN_MEMORY = 2
+
+
+class Server:
+    """The routes of the aggregator's HTTP API."""
+
+    def __init__(self, aggregator: Aggregator) -> None:
+        self._aggregator = aggregator
+        self._board = aggregator.mailbox
+        self._ledger = aggregator.ledger
+        self._gate = Authenticator(aggregator.ledger, aggregator.folder.private / "nonces.sqlite")
+        # Under privacy or hiding a node is told nothing that the chain does not show.
+        forbids_side_information = aggregator.verified_store.agreement.terms.forbids_side_information
+        self._reasons = Reasons(aggregator.ledger, None) if forbids_side_information else aggregator.reasons
+        self._uploads = Uploads(aggregator.folder.staging)
+        self._checking = asyncio.Semaphore(_ANSWERS_IN_MEMORY)
+
+    def app(self) -> Starlette:
+        ledger = self._ledger
+        gauges = {
+            "rounds": ("Rounds that stand", lambda: len(ledger.line)),
+            "finished": ("1 once the run is over", lambda: bool(ledger.finished)),
+            "active_nodes": ("Nodes in good standing", lambda: sum(it.status is Status.ACTIVE for it in ledger.nodes)),
+            "penalised_nodes": (
+                "Nodes that were ever penalised",
+                lambda: sum(bool(it.penalties) for it in ledger.nodes),
+            ),
+            "epsilon": (
+                "Spent so far",
+                lambda: sum(it.outcome.epsilon for it in ledger.line[-1:] if it.outcome) / MICRO,
+            ),
+            "block": ("The last block read", lambda: ledger.block),
+        }
+        routes = [
+            Route("/store/{name:path}", self._file),
+            Route("/names", self._names),
+            Route("/trigger", self._trigger),
+            Route("/reasons/{after:int}", self._own_reasons),
+            Route("/rounds/{round:int}/seeds", self._seeds),
+            Route("/rounds/{round:int}/state", self._state),
+            Route("/rounds/{round:int}/answer", self._has_answer),
+            Route("/rounds/{round:int}/uploads/{name}", self._held),
+            Route("/rounds/{round:int}/uploads/{name}/{offset:int}", self._upload, methods=["PUT"]),
+            Route("/rounds/{round:int}/question", self._question),
+            Route("/rounds/{round:int}/replies/{stage}", self._reply, methods=["PUT"]),
+            *monitoring(gauges),
+        ]
+        return Starlette(routes=routes, exception_handlers=dict.fromkeys(_STATUS, _refusal))
+
+    def _file(self, request: Request) -> Response:
+        caller, name = self._gate.caller(request), request.path_params["name"]
+        self._require_readable(caller, name)
+        file, wanted = self._aggregator.folder.store.open(name), _RANGE.fullmatch(request.headers.get("range", ""))
+        size = file.seek(0, 2)
+        start = file.seek(min(size, int(wanted[1])) if wanted else 0)
+
+        def pieces() -> Iterator[bytes]:
+            with file:
+                yield from iter(lambda: file.read(PIECE), b"")
+
+        headers = {"Content-Length": str(size - start)}
+        headers |= {"Content-Range": f"bytes {start}-{size - 1}/{size}"} if start else {}
+        return StreamingResponse(pieces(), 206 if start else 200, headers, "application/octet-stream")
+
+    def _require_readable(self, caller: str, name: str) -> None:
+        if name in (store.AGREEMENT, store.FROZEN, store.round_file(0, store.MODEL)):
+            return
+        if name == store.PRUNED:
+            self._require_replaying(caller)
+            return
+        match = _ROUND_FILE.fullmatch(name)
+        if not match or not int(match[1]):
+            raise store.NotStored(name)
+        ledger = self._ledger
+        if match[2] in (store.MODEL, store.RECORD):
+            round = self._finalised(int(match[1]))
+            member = caller in ledger.node_at or caller in (ledger.aggregator, ledger.federation.owner)
+            if not member and access.is_after_their_time(ledger, caller, round):
+                raise HTTPException(403, f"round {round.number} was opened after this auditor was replaced")
+        elif match[3]:
+            self._gate.require_official(caller)
+            if not access.may_read_update(ledger, caller, self._finalised(int(match[1])), int(match[3])):
+                raise HTTPException(403, f"node {match[3]} has not accepted this auditor for that round")
+        else:
+            self._readable_round(caller, int(match[1]))
+
+    def _finalised(self, number: int) -> RoundState:
+        rounds = self._ledger.rounds
+        if not 1 <= number <= len(rounds) or rounds[number - 1].outcome is None:
+            raise HTTPException(503, f"round {number} is not finalised and confirmed yet")
+        return rounds[number - 1]
+
+    def _readable_round(self, caller: str, number: int) -> RoundState:
+        self._gate.require_official(caller)
+        round = self._finalised(number)
+        if not access.may_read_round(self._ledger, caller, round):
+            raise HTTPException(403, f"not every node of round {number} has accepted this auditor for it")
+        return round
+
+    def _require_replaying(self, caller: str) -> None:
+        """The pruning marker holds the screens' state, so it goes only to an official who may replay some round."""
+        self._gate.require_official(caller)
+        line = self._ledger.line
+        if line and not any(access.may_read_round(self._ledger, caller, round) for round in reversed(line)):
+            raise HTTPException(403, "the nodes have not accepted this auditor for any round")
+
+    def _names(self, request: Request) -> Response:
+        self._gate.require_official(self._gate.caller(request))
+        return JSONResponse(list(self._aggregator.folder.store.names()))
+
+    def _seeds(self, request: Request) -> Response:
+        round = self._readable_round(self._gate.caller(request), request.path_params["round"])
+        return Response(self._aggregator.seeds(round).encode(), media_type="application/json")
+
+    def _state(self, request: Request) -> Response:
+        round = self._finalised(request.path_params["round"])
+        caller = self._gate.caller(request)
+        self._gate.require_official(caller)
+        following = (later for later in self._ledger.line if later.parent == round.number)
+        if not any(access.may_read_round(self._ledger, caller, later) for later in following):
+            raise HTTPException(403, f"the nodes have not accepted this auditor for the round after {round.number}")
+        return Response(self._aggregator.signed_state(round.number), media_type="application/octet-stream")
+
+    def _trigger(self, request: Request) -> Response:
+        node = self._gate.node(request, in_good_standing=False)
+        return Response(self._aggregator.verified_store.trigger(node.index), media_type="application/octet-stream")
+
+    def _own_reasons(self, request: Request) -> Response:
+        node = self._gate.node(request, in_good_standing=False)
+        own = OwnReasons(reasons=self._reasons.of_node(node, request.path_params["after"]))
+        return Response(own.encode(), media_type="application/json")
+
+    def _has_answer(self, request: Request) -> Response:
+        node, round = self._gate.node(request), self._ledger.open_round
+        if round is None or round.number != request.path_params["round"]:
+            return JSONResponse(True)
+        return JSONResponse(node.index in self._aggregator.inbox.submissions(round))
+
+    async def _held(self, request: Request) -> Response:
+        node = await run_in_threadpool(self._gate.node, request)
+        return JSONResponse(self._uploads.held(node.index, request.path_params["name"]))
+
+    async def _upload(self, request: Request) -> Response:
+        inbox, (round, name, offset) = self._aggregator.inbox, request.path_params.values()
+        node = await run_in_threadpool(self._gate.node, request)
+        inbox.wanted(round, node)
+        require_length(request, largest_submission(self._aggregator.verified_store.agreement) - offset)
+        await self._uploads.receive(node.index, name, offset, request)
+        async with self._checking:
+            receipt = await run_in_threadpool(inbox.accept, round, node, self._uploads.take(node.index, request))
+        return PlainTextResponse(to_hex(receipt))
+
+    def _question(self, request: Request) -> Response:
+        if asked := self._board.question(request.path_params["round"], self._party(request)):
+            return Response(asked[1], headers={"fedledger-stage": asked[0]}, media_type="application/octet-stream")
+        return Response(status_code=204)
+
+    async def _reply(self, request: Request) -> Response:
+        round, stage = request.path_params.values()
+        self._board.require(round, stage, party := await run_in_threadpool(self._party, request))
+        reply = await read_body(request, largest_reply(self._aggregator.verified_store.agreement, party))
+        self._board.take(round, stage, party, reply)
+        return Response(status_code=204)
+
+    def _party(self, request: Request) -> int:
+        caller, ledger = self._gate.caller(request), self._ledger
+        if node := ledger.node_at.get(caller):
+            return node.index
+        if caller != (ledger.open_round or ledger).auditors[0]:
+            raise HTTPException(403, "only a node or the first auditor takes part in hiding")
+        return DECRYPTOR_ID
+
+
+def _refusal(request: Request, error: Exception) -> Response:
+    status = next(status for kind, status in _STATUS.items() if isinstance(error, kind))
+    if isinstance(error, OSError):
+        log.error("cannot serve a member: %s", error)
+        return PlainTextResponse(f"the aggregator's disk failed: {error.strerror}", status)
+    return PlainTextResponse(str(error), status)

@@ -1,0 +1,71 @@
+"""The evidence that goes to the contract between rounds, in transactions of its own.
+
+The contract refuses it where no penalty follows: the node is suspended already, or has withdrawn.
+"""
+
+from functools import cache, partial
+
+from eth_account.signers.local import LocalAccount
+
+from fedledger.aggregator.round_computation import RoundComputation
+from fedledger.contracts.abi_types import SealedEvidence, StakeState, Status, compact
+from fedledger.contracts.ledger import Ledger
+from fedledger.contracts.verified_store import VerifiedStore
+from fedledger.protocol.submission import Submission
+
+_NO_PENALTY = ("NoPenaltyFollows",)
+_PER_TRANSACTION = 100
+
+
+def report_conflicts(ledger: Ledger, key: LocalAccount, conflicts: dict[int, tuple[Submission, Submission]]) -> None:
+    """Empties `conflicts`, which holds two answers to one round by each of some nodes."""
+    while conflicts and not ledger.open_round:
+        node, both = conflicts.popitem()
+        roots, signatures = [it.root for it in both], [compact(it.signature) for it in both]
+        ledger.attempt(key, "reportConflict", both[0].slot.round, node, roots, signatures, refusals=_NO_PENALTY)
+
+
+def sealed_evidence(verified_store: VerifiedStore, step: RoundComputation, round: int) -> SealedEvidence:
+    """All that lies behind a private round's evidence root."""
+    private_record = verified_store.private_record(round)
+    return SealedEvidence(
+        round, private_record.salt, step.evidence(private_record.measurements), private_record.abstentions
+    )
+
+
+def reveal_streaks(verified_store: VerifiedStore, key: LocalAccount, step: RoundComputation) -> None:
+    """Opens the sealed evidence against each node that the last private round brings to a penalty."""
+    ledger = verified_store.ledger
+    sealed = cache(partial(sealed_evidence, verified_store, step))
+    for evidence in sealed(ledger.tip).items:
+        for node in (ledger.nodes[index] for index in evidence.accused):
+            if node.place is not StakeState.STAKED:
+                continue
+            turns = node.turns_since_penalty(ledger.tip)
+            streak = step.streak(node.index, evidence.test.offence, turns, lambda turn: sealed(turn).items)
+            # A refused transaction is seen by the chain's node, so none is sent for a case that was decided already.
+            if streak and not any(penalty.round >= streak[0][0] for penalty in node.penalties):
+                openings = [sealed(turn).opening(place) for turn, place in streak]
+                ledger.attempt(key, "reveal", node.index, openings, refusals=_NO_PENALTY)
+
+
+def withhold_pay(verified_store: VerifiedStore, key: LocalAccount, step: RoundComputation) -> None:
+    """Once a private run has finished, opens each node's count of abstentions, so that those turns earn nothing."""
+    ledger = verified_store.ledger
+    if not (
+        ledger.finished
+        and ledger.tip
+        and verified_store.agreement.mechanism
+        and verified_store.private_record(ledger.tip).abstentions
+    ):
+        return
+    sealed = sealed_evidence(verified_store, step, ledger.tip)
+    openings = [
+        sealed.abstentions_opening(place)
+        for place, count in enumerate(sealed.abstentions)
+        if ledger.nodes[count.node].pay_withheld_at != ledger.tip
+        and ledger.nodes[count.node].status is not Status.BANNED
+    ]
+    for first in range(0, len(openings), _PER_TRANSACTION):
+        batch = openings[first : first + _PER_TRANSACTION]
+        ledger.attempt(key, "withholdPay", batch, refusals=["NothingToWithhold", "WrongPhase", "VoidScoresRemain"])

@@ -1,0 +1,292 @@
+"""The round loop. It keeps nothing that it cannot read again from the chain and its folder."""
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import NoReturn
+
+from eth_account.signers.local import LocalAccount
+
+from fedledger.aggregator import storage_estimate
+from fedledger.aggregator.absence_log import AbsenceLog
+from fedledger.aggregator.api.mailbox import Mailbox
+from fedledger.aggregator.defence import Defence
+from fedledger.aggregator.evidence import report_conflicts, reveal_streaks, withhold_pay
+from fedledger.aggregator.halting import AggregatorHalted, public_reason_for
+from fedledger.aggregator.inbox import Inbox
+from fedledger.aggregator.reasons import Reasons
+from fedledger.aggregator.round_builder import RoundBuilder
+from fedledger.aggregator.round_computation import RoundComputation
+from fedledger.aggregator.secure_aggregation import Ask, SecureAggregation
+from fedledger.aggregator.tensorboard import Scalars
+from fedledger.contracts import selection
+from fedledger.contracts.abi_types import StakeState, Status
+from fedledger.contracts.federation import Reverted
+from fedledger.contracts.indexer import RoundState
+from fedledger.contracts.ledger import Ledger
+from fedledger.contracts.membership import undo_void_rounds
+from fedledger.contracts.signed_state import HANDED_OVER, sign_state
+from fedledger.contracts.verified_store import VerifiedStore
+from fedledger.crypto.seeds import RoundSeeds, Secrets
+from fedledger.errors import BadInput, Failure, Stalled, Unreachable
+from fedledger.protocol.document import NO_HASH
+from fedledger.protocol.versions import PROTOCOL, require_current
+from fedledger.reporting.improvement import DIVERGED_FROM, diverged, in_words
+from fedledger.reporting.progress import Progress
+from fedledger.storage import store
+from fedledger.storage.run_directory import Deployment, RunDirectory
+from fedledger.storage.write_ahead_log import WriteAheadLog
+from fedledger.training.evaluation import Evaluator
+from fedledger.training.fingerprint import is_agreed_validation
+from fedledger.training.task import Task
+from fedledger.training.validation import Validation
+from fedledger.transport.retry import Poller
+
+log = logging.getLogger(__name__)
+
+# After this many rounds in a row that change nothing, the aggregator stops and says why.
+MAX_SKIPPED = 3
+_OVERTAKEN = (
+    "AuditorsSignedOff",
+    "CannotCommit",
+    "EntriesDifferFromCommitments",
+    "NotBonded",
+    "OfficialsNotAccepted",
+    "OnlyAggregator",
+    "StillWaiting",
+    "VoidScoresRemain",
+    "WrongPhase",
+)
+
+
+class Aggregator:
+    """Opens each round, combines its updates and records the result on chain."""
+
+    scalars: Scalars | None = None
+    # An experiment expects absences and wrecked models, so it logs none and stops for none.
+    in_experiment = False
+
+    def __init__(self, task: Task, ledger: Ledger, folder: RunDirectory, key: LocalAccount) -> None:
+        if not ledger.finished:
+            require_current(ledger.federation.protocol, "going on with it")
+        ledger.require_aggregator(key.address)
+        self.task = task
+        self.ledger = ledger
+        self.verified_store = VerifiedStore(ledger, folder.store)
+        self.inbox = Inbox(self.verified_store, folder, key)
+        agreement = self.verified_store.agreement
+        agreement.require(task.config)
+        self.mailbox = Mailbox(agreement.terms.deadline_seconds)
+        if not is_agreed_validation(task, agreement):
+            raise BadInput("validation_dataset() does not give the agreed validation set; restore its data")
+        if not ledger.rounds and folder.secrets() is None:
+            folder.keep_secrets(Secrets.generate())
+        if (secrets := folder.secrets()) is None:
+            raise BadInput(f"{folder.private} has lost secrets.json; restore it from a backup")
+        self._secrets = secrets
+        self.folder = folder
+        self._key = key
+        self.step = RoundComputation(agreement, Defence.of(agreement.terms, task.config.path.parent))
+        self.reasons = Reasons(ledger, self.verified_store)
+        self.absences = AbsenceLog(self.verified_store, self.reasons)
+        used = self.step.defence.uses_validation and agreement.validation != NO_HASH
+        validation = Validation(task, self.verified_store.model(0) | self.verified_store.frozen) if used else None
+        self._builder = RoundBuilder(
+            self.verified_store, folder, key, Evaluator(task, self.verified_store.frozen), validation
+        )
+
+    def post_bond(self) -> None:
+        if not self.ledger.bonded and not self.ledger.finished:
+            self.ledger.federation.send(self._key, "postBond", value=self.ledger.federation.terms.bond)
+            self.ledger.refresh()
+
+    def seeds(self, round: RoundState) -> RoundSeeds:
+        """The secret seeds of a round that has been opened."""
+        return self._secrets.of_round(round.number, self.ledger.appointment_at(round.basis))
+
+    def signed_state(self, round: int) -> bytes:
+        """What a round carried into the next, for an auditor whose replay starts there."""
+        if not self.folder.state(round).is_file():
+            raise store.NotStored(f"the state after round {round}")
+        return sign_state(self.ledger, self._key, HANDED_OVER, round, self._builder.state_after(round))
+
+    def run(self, gather: Callable[[RoundState], None], progress: Progress, ask: Ask | None = None) -> None:
+        """`gather` returns once every selected node's answer is in the inbox, or its deadline has passed.
+
+        `ask` carries the stages of hiding, if the parties do not fetch them from the board.
+        """
+        ledger, unchanged, resumed_after = self.ledger, 0, self.ledger.tip
+        if ledger.federation.protocol < PROTOCOL and ledger.finished:
+            # Its files are still served to members and auditors.
+            return
+        require_current(ledger.federation.protocol, "going on with it")
+        if not ledger.rounds:
+            storage_estimate.announce(self.verified_store.agreement, self.verified_store.frozen, self.folder)
+        if ledger.halted and ledger.open_round:
+            # Only a new round clears the reason by itself, and the nodes must answer this one.
+            self._announce_halt("")
+        hiding = SecureAggregation(
+            self.verified_store, WriteAheadLog(self.folder.private / "stages"), ask or self.mailbox.ask
+        )
+        while True:
+            ledger.refresh()
+            if ledger.aggregator != self._key.address:
+                raise Failure(f"the owner has made {ledger.aggregator} the aggregator; hand this folder over to it")
+            self._wrap_up()
+            progress(
+                "Training", ledger.trained_rounds, ledger.extended_to or self.verified_store.agreement.terms.rounds
+            )
+            if ledger.finished:
+                return
+            if not ledger.bonded:
+                lost = ledger.bonds.get(ledger.aggregator) is StakeState.POOL
+                cause = "the bond is lost for a faulty round" if lost else "the bond has been withdrawn"
+                raise AggregatorHalted(f"{cause}; starting again posts a new one")
+            if unchanged >= MAX_SKIPPED:
+                self._halt(
+                    f"the last {unchanged} rounds did not change the model, for they had no quorum or no usable "
+                    "update; mend the nodes' causes, then start again to resume",
+                    self.absences.summary(after=ledger.tip - unchanged),
+                )
+            self._require_no_divergence(resumed_after)
+            seen = ledger.block
+            try:
+                round = ledger.open_round or self._open()
+                if round:
+                    hiding.prepare(round)
+                    if not self.inbox.closed(round):
+                        gather(round)
+                    self.inbox.close(round)
+                    # Closing drops any answer that differs from its commitment on chain; the deadline then applies.
+                    self.await_submissions(round)
+                    seen = ledger.block
+                    if round is ledger.open_round:
+                        unchanged = 0 if self._finalise(round, hiding) else unchanged + 1
+            except Reverted as refusal:
+                # A late commitment, an overturn or a reorganisation came between reading the chain and writing to it.
+                ledger.refresh()
+                if refusal.error not in _OVERTAKEN:
+                    raise
+                if ledger.block == seen and ledger.federation.read("changes") > ledger.changes:
+                    raise Unreachable("the contract has changed in a block that is not confirmed yet") from None
+                if ledger.block == seen:
+                    raise
+
+    def await_submissions(self, round: RoundState) -> None:
+        """The contract takes a round with answers missing only after its deadline."""
+        ledger, poller = self.ledger, Poller(longest=5.0)
+        while round is ledger.open_round:
+            answered = len(self.inbox.submissions(round))
+            if answered == len(round.selected) or ledger.federation.connection.reached(self._key, round.deadline):
+                break
+            poller.wait((answered, ledger.changes))
+            ledger.refresh()
+        ledger.refresh()
+
+    @contextmanager
+    def announcing_failure(self) -> Iterator[None]:
+        """Puts a reason on chain for any error that ends the block and is no passing outage."""
+        try:
+            yield
+        except (Stalled, Unreachable):
+            raise
+        except Exception as error:
+            try:
+                self.ledger.refresh()
+                if self.ledger.aggregator == self._key.address and not self.ledger.finished:
+                    self._announce_halt(public_reason_for(error))
+            except (Failure, OSError) as refusal:
+                log.warning("the nodes could not be told that the aggregator has stopped: %s", refusal)
+            raise
+
+    def _require_no_divergence(self, resumed_after: int) -> None:
+        """Halts if the last few rounds since this start all left a wrecked model, unless privacy noise may have."""
+        verified_store, line = self.verified_store, self.ledger.line
+        last = [round.number for round in line[-MAX_SKIPPED:] if round.number > resumed_after]
+        if len(last) < MAX_SKIPPED or self.in_experiment or verified_store.agreement.terms.privacy:
+            return
+        start = verified_store.record(line[0].number).starting_metrics
+        if all(diverged(start, verified_store.record(number).metrics) for number in last):
+            self._halt(
+                f"training has diverged: for {MAX_SKIPPED} rounds the test loss has been over {DIVERGED_FROM} times "
+                "that of the starting model. Check the units of each site's data, or lower the learning rate in a new "
+                "run; starting this one again gives it as many rounds more",
+                [in_words(start, verified_store.record(last[-1]).metrics), *self.absences.summary(after=last[0] - 1)],
+            )
+
+    def _halt(self, reason: str, details: Sequence[str] = ()) -> NoReturn:
+        """Stops, and puts the reason on chain for the nodes and the queries. The details are for the operator alone."""
+        self._announce_halt(reason)
+        raise Stalled("\n  ".join([reason, *details]))
+
+    def _announce_halt(self, reason: str) -> None:
+        if self.ledger.halted != reason:
+            self.ledger.federation.send(self._key, "halt", reason)
+            self.ledger.refresh()
+
+    def _open(self) -> RoundState | None:
+        ledger, terms = self.ledger, self.verified_store.agreement.terms
+        number, basis = len(ledger.rounds) + 1, ledger.block
+        active = sum(node.status is Status.ACTIVE for node in ledger.nodes)
+        quorum = selection.quorum(ledger, terms, basis)
+        if active < quorum:
+            self._halt(f"only {active} nodes are active, too few for a quorum; admit more, then start again")
+        if selection.budget_is_spent(ledger, terms, number, basis):
+            log.warning("the privacy budget is spent after round %d", number - 1)
+            ledger.federation.send(self._key, "finish")
+            return None
+        awaited = selection.awaited(ledger)
+        if awaited:
+            raise Unreachable(awaited)
+        seeds = self._new_seeds(number, basis)
+        selected = selection.draw(ledger, terms, number, basis, seeds)
+        if len(selected) < quorum:
+            raise Unreachable("too few nodes for a quorum have accepted the new officials with --accept-auditors")
+        ledger.federation.open_round(self._key, number, basis, seeds.hashes(PROTOCOL), selected)
+        ledger.refresh()
+        return ledger.open_round
+
+    def _new_seeds(self, number: int, basis: int) -> RoundSeeds:
+        """The seeds of the round that is about to be opened. In a deployment, new officials bring new secrets."""
+        appointment = self.ledger.appointment_at(basis)
+        if selection.is_public(self.ledger):
+            secrets = self._secrets.with_tenure(appointment, bytes(self._key.key))
+            if secrets != self._secrets:
+                self.folder.keep_secrets(secrets)
+                self._secrets = secrets
+        return self._secrets.of_round(number, appointment)
+
+    def _finalise(self, round: RoundState, hiding: SecureAggregation) -> bool:
+        """Computes and records a round. Returns whether it changed the model."""
+        submissions = self.inbox.close(round)
+        on_chain = dict(round.commitments)
+        prepared = self._builder.prepared(self.step, round, on_chain, submissions, self.seeds(round), hiding)
+        relayed = {node: submissions[node].signature for node in submissions.keys() - on_chain.keys()}
+        self.ledger.federation.finalise(self._key, prepared.outcome, prepared.entries, relayed, prepared.evidence)
+        if self.verified_store.agreement.mechanism and not self.in_experiment:
+            abstained = {
+                node for node, submission in submissions.items() if not (submission.update or submission.left_in_store)
+            }
+            self.absences.unpublished(round.number, abstained)
+        return prepared.outcome.model_hash != self.ledger.model_hash(round.parent)
+
+    def _wrap_up(self) -> None:
+        """What follows a finalised round. All of it can be done twice, since a crash may have cut it short."""
+        ledger, folder = self.ledger, self.folder
+        for round in ledger.rounds[ledger.tip :]:
+            if round.void:
+                folder.set_aside(round.number)
+        if ledger.line:
+            self.inbox.discard_unused(ledger.line[-1])
+        undo_void_rounds(ledger, self._key)
+        if ledger.federation.terms.penalties:
+            report_conflicts(ledger, self._key, self.inbox.conflicts)
+            if self.verified_store.agreement.mechanism and ledger.tip:
+                reveal_streaks(self.verified_store, self._key, self.step)
+                withhold_pay(self.verified_store, self._key, self.step)
+        folder.write(folder.model, self.verified_store.model_file(ledger.tip))
+        if not self.in_experiment:
+            self.absences.catch_up()
+        if self.scalars:
+            self.scalars.write(self.verified_store)
+        folder.remember(Deployment(address=ledger.federation.address, head=ledger.federation.connection.head()))

@@ -1,0 +1,1 @@
+"""The default `backdoor` screen: trigger inversion on each node's recent updates."""

@@ -1,0 +1,1 @@
+"""The default `poisoning` screen: the measured harm of each update."""

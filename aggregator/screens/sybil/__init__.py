@@ -1,0 +1,1 @@
+"""The default `sybil` screen: copied updates and shared data sets."""

@@ -1,0 +1,67 @@
+"""One update sent twice, perhaps rescaled or with noise added: the difference of the two holds no gradient."""
+
+from functools import cache
+
+import numpy as np
+
+from fedledger.aggregator.screens.blocks import span_of, unit, without
+from fedledger.aggregator.screens.free_riding import POWER, GradientStructure, structure
+from fedledger.aggregator.screens.sybil.pairs import closest, shared_news, sketches
+from fedledger.aggregator.view import RoundView
+from fedledger.protocol.layout import Array
+from fedledger.protocol.round_record import ONE, EvidenceKind, Pair, fixed
+
+_NOMINATING_COSINE = 0.55
+_EARLIER_TURNS = 4
+_NEWS_FROM = 0.15
+
+
+class Copies:
+    def __init__(self, view: RoundView) -> None:
+        self._view = view
+        self._effort = GradientStructure(view)
+        self._limit = view.policy.effort_below / ONE
+        self._rest = cache(self._rest_of)
+        self.measurable = self._effort.measurable
+
+    def nominate(self) -> list[tuple[int, int]]:
+        nodes = self._view.updates.nodes
+        vectors = np.array([_joined(self._rest_of(node)).astype(np.float32) for node in nodes])
+        close = closest(nodes, vectors @ vectors.T, _NOMINATING_COSINE)
+        return [pair for pair in close if self._difference(*pair) < 2 * self._limit]
+
+    def examine(self, nodes: tuple[int, int]) -> Pair | None:
+        view, (first, second) = self._view, (_joined(self._rest(node)) for node in nodes)
+        # Two free-riders resemble each other too, and under heavy noise every difference is shapeless.
+        if min(structure(self._rest(node)) for node in nodes) < POWER * self._limit or not self._has_power(nodes):
+            return None
+        turns = [(node, turn) for node in nodes for turn in view.earlier_turns(node)[-_EARLIER_TURNS:]]
+        if shared_news(first, second, [_joined(self._rest(*turn)) for turn in turns]) < _NEWS_FROM:
+            return None
+        difference = fixed(max(1, self._difference(*nodes)))
+        return Pair(test=EvidenceKind.COPY, nodes=nodes, sketches=sketches(view, first, second), difference=difference)
+
+    def _has_power(self, nodes: tuple[int, int]) -> bool:
+        others = [node for node in self._view.updates.nodes if node not in nodes]
+        sample = others[:: -(-len(others) // 8)]
+        return bool(np.median([self._difference(nodes[0], other) for other in sample]) >= POWER * self._limit)
+
+    def _difference(self, first: int, second: int) -> float:
+        a, b = self._rest(first), self._rest(second)
+        # Noise may be on either side or on both; each of these cancels what the two share in one of those cases.
+        forms = ([x - y for x, y in zip(a, b, strict=True)], _less(a, b), _less(b, a))
+        return min(map(structure, forms))
+
+    def _rest_of(self, node: int, round: int | None = None) -> list[Array]:
+        update = self._view.update(round or self._view.round, node)
+        return self._effort.rest([block.of_update(update) for block in self._effort.blocks])
+
+
+def _joined(parts: list[Array]) -> Array:
+    return unit(np.concatenate([part.ravel() for part in parts]))
+
+
+def _less(parts: list[Array], others: list[Array]) -> list[Array]:
+    """Rounding error alone is left of an exact copy, and that has the copy's own structure, so it is dropped."""
+    rests = [without(part, span_of([other])) for part, other in zip(parts, others, strict=True)]
+    return [it * (np.linalg.norm(it) > 1e-9 * np.linalg.norm(part)) for it, part in zip(rests, parts, strict=True)]

@@ -1,0 +1,77 @@
+"""Sybils: several identities behind one update, or behind one data set.
+
+Likeness alone proves nothing: two honest sites with one class mix reach a cosine of 0.99. So each test also
+looks at the difference between the two, where honest twins show their own examples and sybils show nothing.
+"""
+
+from fedledger.aggregator.screens.blocks import blocks
+from fedledger.aggregator.screens.free_riding import FEW_MATRICES
+from fedledger.aggregator.screens.screen import Screen
+from fedledger.aggregator.screens.sybil.copies import Copies
+from fedledger.aggregator.screens.sybil.shared_data import SharedData
+from fedledger.aggregator.view import RoundView
+from fedledger.protocol.agreement import Policy
+from fedledger.protocol.round_record import MAX_PAIRS, ONE, Evidence, EvidenceKind, Pair, ScreenScores
+
+_MIN_NODES = 4
+
+
+class Sybil(Screen):
+    """Finds pairs that share an update or a data set (our own tests)."""
+
+    def measure(self, view: RoundView) -> ScreenScores:
+        if len(view.updates) < _MIN_NODES:
+            return ScreenScores(abstained=f"fewer than {_MIN_NODES} updates")
+        copies, shared = Copies(view), SharedData(view)
+        if not copies.measurable:
+            return ScreenScores(abstained=FEW_MATRICES)
+        if view.claimed:
+            nominated = [(pair.test, pair.nodes) for pair in view.claimed.pairs]
+        else:
+            nominated = [(EvidenceKind.COPY, nodes) for nodes in copies.nominate()]
+            nominated += [(EvidenceKind.SHARED_DATA, nodes) for nodes in shared.nominate()]
+        examine = {EvidenceKind.COPY: copies.examine, EvidenceKind.SHARED_DATA: shared.examine}
+        (largest,) = blocks(view.updates.layout, view.seed, 1)
+        pairs = (
+            examine[test](nodes)
+            for test, nodes in nominated
+            if test in examine and all(largest.shows_examples(view.update(view.round, node)) for node in nodes)
+        )
+        return ScreenScores(pairs=[pair for pair in pairs if pair])
+
+    def evidence(self, measurement: ScreenScores, policy: Policy) -> list[Evidence]:
+        def telling(pair: Pair) -> bool:
+            if pair.test is EvidenceKind.COPY:
+                return pair.likeness >= policy.clone_likeness_from and pair.difference < policy.effort_below
+            return pair.likeness >= policy.likeness_from and pair.difference <= policy.distinctness_to
+
+        return [
+            Evidence(
+                test=pair.test,
+                node=pair.nodes[0],
+                other=pair.nodes[1],
+                score=pair.difference,
+                sketches=pair.sketches[0] + pair.sketches[1].removeprefix("0x"),
+            )
+            for pair in filter(telling, measurement.pairs)
+        ][:MAX_PAIRS]
+
+    def weights(self, measurement: ScreenScores, policy: Policy) -> dict[int, int]:
+        """Copies get none. Two nodes with one data set did train on it, so together they count as one."""
+        evidence = self.evidence(measurement, policy)
+        halved = {node: ONE // 2 for it in evidence if it.test is EvidenceKind.SHARED_DATA for node in it.accused}
+        return halved | {node: 0 for it in evidence if it.test is EvidenceKind.COPY for node in it.accused}
+
+    def reason(self, node: int, measurement: ScreenScores, policy: Policy) -> str:
+        copy = next(
+            it for it in self.evidence(measurement, policy) if it.test is EvidenceKind.COPY and node in it.accused
+        )
+        pair = next(
+            it for it in measurement.pairs if (it.test, it.nodes) == (EvidenceKind.COPY, (copy.node, copy.other))
+        )
+        other = copy.other if node == copy.node else copy.node
+        return (
+            f"Its update is a copy of node {other}'s apart from noise, with a likeness of {pair.likeness / ONE:.2f} "
+            f"where the limit is {policy.clone_likeness_from / ONE:.2f}; check that the two sites do not read the "
+            "same data or share a process."
+        )

@@ -1,0 +1,1 @@
+"""The named checks that `audit verify` runs."""

@@ -1,0 +1,111 @@
+"""The checks on a run as a whole. Each function's name is the check's name."""
+
+import re
+
+from fedledger.auditor.audit import Audit, Skipped, require
+from fedledger.contracts.bytecode import require_genuine
+from fedledger.contracts.selection import budget_is_spent
+from fedledger.errors import Failure
+from fedledger.privacy.accounting import MICRO
+from fedledger.protocol.model_file import decode_weights, same_bits
+from fedledger.protocol.round_record import UpdateStatus
+from fedledger.storage import store
+
+
+class StrayFile(Failure):
+    def __init__(self, name: str) -> None:
+        super().__init__(f"the store holds {name!r}, which nothing on chain accounts for")
+        match = re.match(r"rounds/([0-9]{5})/", name)
+        self.round = int(match[1]) if match else 0
+
+
+def contract(audit: Audit) -> None:
+    """The contracts are fedledger's own, so their events mean what they say."""
+    require_genuine(audit.ledger)
+
+
+def agreement(audit: Audit) -> None:
+    """The agreement is the one on chain, and its noise keeps within the epsilon that it states."""
+    agreed = audit.verified_store.agreement
+    privacy, mechanism = agreed.terms.privacy, agreed.mechanism
+    require(agreed.terms.central == (mechanism is not None), "the agreement's privacy has no mechanism to match")
+    if privacy and mechanism:
+        within = mechanism.spent(mechanism.turns) <= privacy.epsilon * MICRO + 1
+        require(within and mechanism.delta == privacy.delta, "the agreed noise is too weak for the stated epsilon")
+
+
+def first_model(audit: Audit) -> None:
+    """The starting model and the frozen tensors are the agreed ones."""
+    audit.verified_store.model_file(0)
+
+
+def task(audit: Audit) -> None:
+    """The auditor's own config, code and validation set are the agreed ones."""
+    audit.verified_store.agreement.require(audit.config)
+    _ = audit.validation
+
+
+def pruning(audit: Audit) -> None:
+    """Any pruning was signed by an aggregator, and reaches no round that can be challenged."""
+    _ = audit.pruned
+
+
+def inventory(audit: Audit) -> None:
+    """The store holds nothing that the other checks did not read."""
+    verified_store, ledger = audit.private_store, audit.ledger
+    known = {store.AGREEMENT, store.PRUNED, store.round_file(0, store.MODEL)}
+    known |= {store.FROZEN} if verified_store.agreement.frozen_file else set()
+    for round in ledger.line:
+        findings = (
+            [store.FINDINGS] if audit.require_open(round.number).private_record(round.number).findings_file else []
+        )
+        known |= {
+            store.round_file(round.number, name)
+            for name in (store.MODEL, store.AGGREGATE, store.RECORD, store.WORKINGS, *findings)
+        }
+        known |= {
+            store.update_file(round.number, entry.node)
+            for entry in round.entries
+            if entry.part is not UpdateStatus.MISSING
+        }
+    rest = sorted((audit.names or set()) - known)
+    unfinished = tuple(store.round_file(it.number, "") for it in ledger.rounds[ledger.tip :])
+    if stray := [name for name in rest if not name.startswith(unfinished)]:
+        raise StrayFile(stray[0])
+    if rest:
+        raise Skipped(f"the files of rounds after {ledger.tip} are not checked, since those are open or overturned")
+
+
+def completion(audit: Audit) -> None:
+    """A finished run has trained its model, for the agreed rounds or until a privacy budget was spent."""
+    ledger = audit.ledger
+    if not ledger.finished:
+        return
+    require(ledger.trained_rounds, "the run has finished on its starting model, since every round was skipped")
+    agreed = ledger.extended_to or ledger.federation.terms.rounds
+    # Version 1 counted skipped rounds too.
+    done = ledger.trained_rounds if ledger.federation.protocol > 1 else len(ledger.line)
+    if done < agreed:
+        terms, next_round = audit.verified_store.agreement.terms, len(ledger.rounds) + 1
+        # The aggregator decided at some block after its last round, and nodes may have come or gone since.
+        last = ledger.line[-1].finalised_at
+        blocks = {last} | {
+            block for node in ledger.nodes for block, _ in node.statuses if last < block < ledger.finished
+        }
+        spent = any(budget_is_spent(ledger, terms, next_round, block) for block in blocks)
+        require(spent, f"the run was ended after {done} of the {agreed} agreed rounds")
+
+
+def latest_model(audit: Audit) -> None:
+    """The run's `model.safetensors` is its last round's. While it trains, the file may be a round behind."""
+    verified_store, ledger, last = audit.verified_store, audit.ledger, audit.ledger.tip
+    if audit.latest_model is None:
+        require(last == 0, f"{store.MODEL} is missing")
+        return
+    found = decode_weights(audit.latest_model)
+    rounds = [last] if ledger.finished else [*(round.number for round in reversed(ledger.line)), 0]
+    matches = any(same_bits(found, verified_store.model(round) | verified_store.frozen) for round in rounds)
+    require(matches, f"{store.MODEL} is not the model of round {last}")
+
+
+BEFORE_ROUNDS = (contract, agreement, first_model, task, pruning)

@@ -1,0 +1,1 @@
+"""Tools for a backdoor that is found later: inspection, attribution, unlearning and removal."""

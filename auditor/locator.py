@@ -1,0 +1,118 @@
+"""A federation as a caller names it: a run's folder, or a chain's URL and a contract's address."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from eth_account.signers.local import LocalAccount
+
+from fedledger.config.schema import Config
+from fedledger.contracts import access
+from fedledger.contracts.connection import Connection
+from fedledger.contracts.embedded.chain import EmbeddedChain
+from fedledger.contracts.embedded.rpc import Rpc
+from fedledger.contracts.federation import Federation
+from fedledger.contracts.indexer import RoundState
+from fedledger.contracts.ledger import Ledger
+from fedledger.contracts.verified_store import VerifiedStore
+from fedledger.crypto.keystore import address_of
+from fedledger.errors import BadInput, NotServed
+from fedledger.storage.run_directory import RunDirectory
+from fedledger.storage.store import Source
+from fedledger.transport.addresses import require_safe
+from fedledger.transport.http_client import AggregatorClient
+from fedledger.user_code.own_projects import own_config
+
+
+@dataclass(frozen=True)
+class FederationLocator:
+    """With a URL, files come from the aggregator's server as far as `key` may read them, or from `folder`.
+
+    `home` is the caller's own folder, where an auditor keeps the key to homomorphic sums.
+    """
+
+    url: str | None = None
+    address: str | None = None
+    key: LocalAccount | None = None
+    folder: RunDirectory | None = None
+    confirmations: int = 0
+    home: Path | None = None
+
+    @classmethod
+    def named(
+        cls,
+        name: Path | str,
+        address: str | None = None,
+        key: LocalAccount | None = None,
+        folder: Path | str | None = None,
+        confirmations: int = 0,
+        home: Path | None = None,
+    ) -> "FederationLocator":
+        if "://" not in str(name):
+            run = RunDirectory(name)
+            if run.deployed and not run.chain.is_dir() and run.config_path() is None:
+                raise BadInput(f"{name} has no chain of its own; name the chain's URL, and this folder with --folder")
+            return cls(address=run.deployment().address, key=key, folder=run)
+        held = RunDirectory(folder) if folder else None
+        if contract := address or (held.deployment().address if held else None):
+            return cls(str(name), address_of(contract), key, held, confirmations, home)
+        raise BadInput("a chain's URL needs the contract too; give --address")
+
+    @property
+    def holder_folder(self) -> Path | None:
+        return self.home or (self.folder.private if self.folder else None)
+
+    def ledger(self, chain: EmbeddedChain | None = None) -> Ledger:
+        """For reading, unless `chain` is open for writing."""
+        assert self.address
+        if self.url:
+            return Ledger(Federation(Connection.to(self.url, self.confirmations), self.address))
+        assert self.folder
+        return Ledger(Federation(Connection(Rpc(chain or EmbeddedChain.read(self.folder.chain))), self.address))
+
+    @contextmanager
+    def writable(self) -> Iterator[Ledger]:
+        if self.url or not self.folder:
+            yield self.ledger()
+        else:
+            with EmbeddedChain.open(self.folder.chain) as chain:
+                yield self.ledger(chain)
+
+    def config(self, named: Path | str | None) -> Config | None:
+        """The caller's own copy: the one named, or the one from which this user ran the folder's federation."""
+        path = named or (own_config(self.folder) if self.folder else None)
+        return Config.load(path) if path else None
+
+    def source(self, ledger: Ledger) -> Source | None:
+        return self.folder.store if self.folder else self.client(ledger)
+
+    def verified_store(self, ledger: Ledger) -> VerifiedStore | None:
+        source = self.source(ledger)
+        return VerifiedStore(ledger, source) if source else None
+
+    def required_archive(self, ledger: Ledger) -> VerifiedStore:
+        if verified_store := self.verified_store(ledger):
+            return verified_store
+        raise BadInput("only members may read models; give your keystore with --key")
+
+    def reads_updates(self, ledger: Ledger) -> bool:
+        """Whether the caller holds the aggregator's folder or an official's key."""
+        return self.folder is not None or (self.key is not None and access.is_official(ledger, self.key.address))
+
+    def reads_round(self, ledger: Ledger, round: RoundState) -> bool:
+        """Whether the caller may read a round's updates, scores and seeds."""
+        if self.folder or not self.key:
+            return self.folder is not None
+        return self.reads_updates(ledger) and access.may_read_round(ledger, self.key.address, round)
+
+    def client(self, ledger: Ledger) -> AggregatorClient | None:
+        if self.key is None:
+            return None
+        if ledger.url is None:
+            raise NotServed("the aggregator has not announced its address yet; start it, or give --folder")
+        try:
+            require_safe(ledger.url)
+        except BadInput as error:
+            raise NotServed(f"the aggregator has announced an address that cannot be used: {error}") from None
+        return AggregatorClient(ledger.url, ledger.federation.domain, self.key)

@@ -1,0 +1,217 @@
+"""The contract's enums and structs, and how the agreement and a round's record become them."""
+
+import struct
+from collections.abc import Sequence
+from decimal import Decimal
+from enum import StrEnum
+from typing import Any, NamedTuple, Self, TypeVar
+
+from eth_abi import encode
+from eth_utils.crypto import keccak
+
+from fedledger.config.schema import Terms
+from fedledger.crypto import merkle
+from fedledger.crypto.seeds import derive
+from fedledger.protocol.agreement import Agreement, Policy
+from fedledger.protocol.document import Document, Hash, from_hex, to_hex
+from fedledger.protocol.round_record import Abstentions, Entry, Evidence, EvidenceKind, Kernel
+
+FULL_REPUTATION = 10_000
+
+Named = TypeVar("Named", bound=StrEnum)
+
+
+class Status(StrEnum):
+    UNKNOWN = "unknown"
+    ADMITTED = "admitted"
+    ACTIVE = "active"
+    SUSPENDED = "suspended"
+    BANNED = "banned"
+    LEFT = "left"
+
+
+class StakeState(StrEnum):
+    OUTSIDE = "outside"
+    STAKED = "staked"
+    ESCROW = "escrow"
+    POOL = "pool"
+
+
+class CaseStatus(StrEnum):
+    NONE = "none"
+    OPEN = "open"
+    CONFIRMED = "confirmed"
+    UPHELD = "upheld"
+    FORFEITED = "forfeited"
+    REJECTED = "rejected"
+    EXPIRED = "expired"
+    UNDONE = "undone"
+    READMITTED = "readmitted"
+
+
+class Ballot(StrEnum):
+    REJECT = "reject"
+    CONFIRM = "confirm"
+    FORFEIT = "forfeit"
+
+
+def ordinal(member: StrEnum) -> int:
+    return list(type(member)).index(member)
+
+
+def named(kind: type[Named], number: int) -> Named:
+    return list(kind)[number]
+
+
+def wei(ether: float) -> int:
+    return int(Decimal(str(ether)) * 10**18)
+
+
+class Hashes(Document):
+    agreement: Hash
+    config: Hash
+    code: Hash
+    validation: Hash
+    first_model: Hash
+
+
+class ChainTerms(NamedTuple):
+    wait_seconds: int
+    round_seconds: int
+    challenge_seconds: int
+    nodes: int
+    rounds: int
+    turns: int
+    epsilon: int
+    kernel: int
+    open_registration: bool
+    penalties: bool
+    auditors_close_windows: bool
+    stake: int
+    bond: int
+    deposit: int
+
+    @classmethod
+    def of(cls, agreement: Agreement) -> Self:
+        budget = agreement.budget
+        return cls(
+            turns=budget.turns if budget else 2**16 - 1,
+            epsilon=budget.spent(budget.turns) if budget else 0,
+            kernel=agreement.kernel,
+            auditors_close_windows=agreement.auditors_close_windows,
+            rounds=agreement.terms.rounds,
+            **cls.stated_in(agreement.terms),
+        )
+
+    @staticmethod
+    def stated_in(terms: Terms) -> dict[str, Any]:
+        """The fields that a config gives by itself, and that never change."""
+        money = terms.money
+        return {
+            "wait_seconds": money.wait_seconds,
+            "round_seconds": terms.deadline_seconds,
+            "challenge_seconds": money.challenge_seconds,
+            "nodes": terms.nodes,
+            "open_registration": terms.open_registration,
+            "penalties": terms.privacy.penalties if terms.privacy else True,
+            "stake": wei(money.stake),
+            "bond": wei(money.bond),
+            "deposit": wei(money.deposit),
+        }
+
+
+class Member(NamedTuple):
+    address: str
+    status: int
+    reputation: int
+    last_round: int
+    turns: int
+    points: int
+
+
+class Outcome(Document):
+    round: int
+    kernel: Kernel
+    parameter: int
+    epsilon: int
+    aggregate_root: Hash
+    model_hash: Hash
+    record_hash: Hash
+    evidence_root: Hash
+
+
+def as_struct(document: Hashes | Policy | Outcome | Entry) -> tuple[Any, ...]:
+    return tuple(from_hex(value) if isinstance(value, str) else int(value) for _, value in document)
+
+
+def from_struct(kind: type[Document], fields: dict[str, Any]) -> Any:
+    values = (to_hex(value) if isinstance(value, bytes) else value for value in fields.values())
+    return kind(**dict(zip(kind.model_fields, values, strict=True)))
+
+
+def evidence_struct(evidence: Evidence) -> tuple[Any, ...]:
+    return ordinal(evidence.test), evidence.node, evidence.other, evidence.score, from_hex(evidence.sketches)
+
+
+def evidence_from(fields: dict[str, Any]) -> Evidence:
+    evidence: Evidence = from_struct(Evidence, fields | {"test": named(EvidenceKind, fields["test"])})
+    return evidence
+
+
+def packed(entries: list[Entry]) -> bytes:
+    """Entries as `finalisePacked` takes them."""
+    return b"".join(struct.pack(">IBHI32s", *as_struct(entry)) for entry in entries)
+
+
+def compact(signature: bytes) -> tuple[bytes, bytes]:
+    """In ERC-2098's form."""
+    return signature[:32], (int.from_bytes(signature[32:64]) | (signature[64] - 27) << 255).to_bytes(32)
+
+
+class RoundData(NamedTuple):
+    """All that a round's digest binds."""
+
+    previous_model: str
+    outcome: Outcome
+    entries: list[Entry]
+
+    @property
+    def struct(self) -> tuple[Any, ...]:
+        return from_hex(self.previous_model), as_struct(self.outcome), list(map(as_struct, self.entries))
+
+    @property
+    def digest(self) -> bytes:
+        outcome, entry = (
+            "(uint16,uint8,uint16,uint32,bytes32,bytes32,bytes32,bytes32)",
+            "(uint32,uint8,uint16,uint32,bytes32)",
+        )
+        return keccak(encode(["bytes32", outcome, f"{entry}[]"], self.struct))
+
+
+class SealedEvidence:
+    """A private round's evidence, and its counts of abstentions, behind one salted root."""
+
+    def __init__(self, round: int, salt: str, items: list[Evidence], abstentions: Sequence[Abstentions] = ()) -> None:
+        self.items = items
+        self.abstentions = abstentions
+        self._round = round
+        contents = [encode(["(uint8,uint32,uint32,int32,bytes)"], [evidence_struct(item)]) for item in items]
+        contents += [encode(["uint32", "uint16", "uint16"], [it.node, it.abstained, it.turns]) for it in abstentions]
+        # The last leaf is salt alone, so that the root does not show whether there is any evidence.
+        contents.append(b"")
+        self._salts = [derive(from_hex(salt), index) for index in range(len(contents))]
+        self._leaves = [merkle.leaf(index, self._salts[index], content) for index, content in enumerate(contents)]
+
+    @property
+    def root(self) -> str:
+        return to_hex(merkle.root(self._leaves))
+
+    def opening(self, index: int) -> tuple[Any, ...]:
+        """One of `items`, as `reveal` takes it."""
+        item = evidence_struct(self.items[index])
+        return self._round, index, self._salts[index], item, merkle.proof(self._leaves, index)
+
+    def abstentions_opening(self, index: int) -> tuple[Any, ...]:
+        """One of `abstentions`, as `withholdPay` takes it."""
+        count, leaf = self.abstentions[index], len(self.items) + index
+        return leaf, self._salts[leaf], count.node, count.abstained, count.turns, merkle.proof(self._leaves, leaf)

@@ -1,0 +1,186 @@
+"""A federation's history, folded from its events. Every party reads the chain through this."""
+
+import logging
+import threading
+from bisect import bisect_left, bisect_right
+from collections.abc import Collection
+
+from eth_account.signers.local import LocalAccount
+
+from fedledger.config.schema import Config
+from fedledger.contracts.abi_types import ChainTerms, RoundData, StakeState, Status, wei
+from fedledger.contracts.events import Event, read_events
+from fedledger.contracts.federation import Federation, Reverted
+from fedledger.contracts.indexer import FederationState, NodeState, RoundState
+from fedledger.errors import BadInput, Malformed, Unreachable
+from fedledger.protocol.agreement import Agreement, Policy
+from fedledger.protocol.document import from_hex, to_hex
+from fedledger.protocol.versions import require_readable
+from fedledger.storage.store import AGREEMENT, Source, read_hashed
+from fedledger.user_code.loading import code_hash
+
+log = logging.getLogger(__name__)
+
+_READ_ATTEMPTS = 4
+_INCOMPLETE = (
+    "use a node that has all of the contract's logs or, for a run's folder, delete chain/snapshot.sqlite, which the "
+    "journal rebuilds"
+)
+
+
+class Ledger(FederationState):
+    """A federation's state as of `block`, which `refresh` moves on."""
+
+    block: int
+
+    def __init__(self, federation: Federation) -> None:
+        self.federation = federation
+        self._lock = threading.Lock()
+        self._seen: str | None = None
+        require_readable(federation.protocol)
+        try:
+            self._start_over()
+        except Reverted:
+            raise BadInput(f"the contract at {federation.address} is no federation") from None
+        self.refresh()
+        if not self.deployment:
+            raise Unreachable("the contract's deployment is not confirmed yet; try again shortly")
+
+    def refresh(self) -> None:
+        """Reads on to the last confirmed block. After a reorganisation it reads everything again."""
+        connection = self.federation.connection
+        with self._lock:
+            head = connection.confirmed()
+            if self._seen and (head < self.block or connection.block_hash(self.block) != self._seen):
+                self._start_over()
+            if head > self.block:
+                seen = None if connection.embedded else connection.block_hash(head)
+                self._apply_all(self._all_events(head))
+                self.block, self._seen = head, seen
+
+    def attempt(self, key: LocalAccount, function: str, *arguments: object, refusals: Collection[str]) -> None:
+        """Sends a transaction that the contract may rightly refuse with one of `refusals`, and reads on."""
+        try:
+            self.federation.send(key, function, *arguments)
+        except Reverted as refusal:
+            if refusal.error not in refusals:
+                raise
+            log.debug("%s", refusal)
+        self.refresh()
+
+    def _start_over(self) -> None:
+        self.deployed_at: int = self.federation.read("deployedAt")
+        self.block = self.deployed_at - 1
+        self._seen = None
+        self.clear()
+
+    def _apply_all(self, events: list[Event]) -> None:
+        for event in events:
+            try:
+                self.apply(event)
+            except LookupError:
+                self._start_over()
+                raise Unreachable(f"the event {event.name} lacks the events before it; {_INCOMPLETE}") from None
+
+    def _all_events(self, head: int) -> list[Event]:
+        """The events after `block`, checked against the contract's own count, since a node may leave logs out."""
+        federation = self.federation
+        if federation.protocol == 1:
+            return list(read_events(federation, self.block + 1, head))
+        expected = list(range(self.changes + 1, federation.read("changes", block=head) + 1))
+        for _ in range(_READ_ATTEMPTS):
+            events = list(read_events(federation, self.block + 1, head)) if expected else []
+            if [event.fields["count"] for event in events if event.name == "Changed"] == expected:
+                return events
+            log.debug("some events of blocks %d to %d are missing", self.block + 1, head)
+        raise Unreachable(f"some events of blocks {self.block + 1} to {head} are missing; {_INCOMPLETE}")
+
+    @property
+    def trained_rounds(self) -> int:
+        """The standing rounds that count towards the agreed number: those that were not skipped."""
+        return sum(round.trained for round in self.line)
+
+    @property
+    def officials(self) -> str:
+        """Today's aggregator and auditors, in words."""
+        return f"the aggregator {self.aggregator} and the auditors {', '.join(self.auditors)}"
+
+    @property
+    def bonded(self) -> bool:
+        return self.bonds.get(self.aggregator) is StakeState.STAKED
+
+    def holds(self, block_hash: str) -> bool:
+        connection, wanted = self.federation.connection, to_hex(from_hex(block_hash))
+        block = connection.request("eth_getBlockByHash", wanted, False)
+        # A node also serves blocks that a reorganisation left behind, so the hash is looked up again by number.
+        return bool(block) and connection.block_hash(int(block["number"], 16)) == wanted
+
+    def finalised(self, number: int) -> RoundState:
+        if not 1 <= number <= len(self.rounds) or self.rounds[number - 1].outcome is None:
+            raise BadInput(f"there is no finalised round {number}; the latest model is that of round {self.tip}")
+        return self.rounds[number - 1]
+
+    def data(self, round: RoundState) -> RoundData:
+        assert round.outcome
+        return RoundData(self.model_hash(round.parent), round.outcome, round.entries)
+
+    def require_aggregator(self, address: str) -> None:
+        if address != self.aggregator:
+            raise BadInput(f"{address} is not this federation's aggregator; use the key of {self.aggregator}")
+
+    def require_auditor(self, address: str) -> None:
+        """Refuses an account that was never an auditor. A replaced one still judges the rounds of its time."""
+        if address not in self.approvals:
+            raise BadInput(f"{address} is no auditor of this federation; use an auditor's keystore")
+
+    def may_read_models(self, node: NodeState) -> bool:
+        """While it is active, or if it stayed active until the run ended."""
+        return node.status_at(self.finished or self.block) is Status.ACTIVE and node.status is not Status.BANNED
+
+    def model_hash(self, round: int) -> str:
+        """Round 0 is the starting model."""
+        outcome = self.rounds[round - 1].outcome if round else None
+        return outcome.model_hash if outcome else self.hashes.first_model
+
+    def agreement(self, source: Source) -> Agreement:
+        """The agreement from a store, once it is known to be the one that the contract enforces."""
+        agreement = Agreement.decode(read_hashed(source, AGREEMENT, self.hashes.agreement))
+        enforced = self.federation.terms
+        if self.extended_to is not None:
+            enforced = enforced._replace(rounds=agreement.terms.rounds)
+        expected = ChainTerms.of(agreement)
+        # Another machine's logarithms may round the last millionth of epsilon the other way.
+        if (
+            agreement.protocol != self.federation.protocol
+            or abs(enforced.epsilon - expected.epsilon) > 1
+            or enforced._replace(epsilon=0) != expected._replace(epsilon=0)
+            or self.federation.policy() != agreement.policy
+            or (self.hashes.code, self.hashes.validation) != (agreement.code, agreement.validation)
+        ):
+            raise Malformed("the contract enforces other terms than the agreement states")
+        return agreement
+
+    def require(self, config: Config) -> None:
+        """What a node can check before it stakes: that the contract enforces its own copy of the config."""
+        if (config.terms.hash, code_hash(config.code_files)) != (self.hashes.config, self.hashes.code):
+            raise BadInput(f"{config.path} or its task is not what this federation agreed on; ask the owner for both")
+        enforced = self.federation.terms._asdict()
+        stated = ChainTerms.stated_in(config.terms) | {"auditors_close_windows": False}
+        differing = [name for name, value in stated.items() if enforced[name] != value]
+        if self.federation.policy() != Policy():
+            differing.append("the limits for strikes")
+        creation = self.federation.connection.transaction(self.deployment, self.deployed_at)
+        if int(creation["value"], 16) != wei(config.terms.money.rewards):
+            differing.append("rewards")
+        if differing:
+            raise BadInput(
+                f"the contract enforces other terms than {config.path} states, in: {', '.join(differing)}; "
+                "do not stake, and ask the owner to deploy it again with `fedledger deploy`"
+            )
+
+    def most_turns(self, round: int, joining: Collection[int]) -> int:
+        """The turns of the most-used node, once `joining` have taken part in `round`."""
+        return max(bisect_left(node.turns, round) + (node.index in joining) for node in self.nodes)
+
+    def most_selections(self, round: int) -> int:
+        return max(bisect_right(node.selections, round) for node in self.nodes)

@@ -1,0 +1,165 @@
+"""The store, read through the chain: every file is checked against the hash or commitment that binds it."""
+
+from collections.abc import Collection
+from dataclasses import replace
+from functools import cached_property, lru_cache
+
+from fedledger.contracts.ledger import Ledger
+from fedledger.errors import Corrupted, Malformed
+from fedledger.kernels.aggregate import Aggregate
+from fedledger.protocol.document import from_hex
+from fedledger.protocol.layout import Weights
+from fedledger.protocol.model_file import decode_weights, encode_weights, model_hash
+from fedledger.protocol.node_metadata import Moments
+from fedledger.protocol.round_record import EvidenceKind, PrivateRoundRecord, RoundRecord, UpdateStatus
+from fedledger.protocol.submission import Slot, Submission
+from fedledger.protocol.update import Update, Updates, fits_memory
+from fedledger.secure_aggregation.fixed_point import FixedPointEncoder
+from fedledger.secure_aggregation.graph import SecAggGraph
+from fedledger.storage import store
+from fedledger.storage.store import NotStored, Source, read_hashed, round_file, update_file
+
+
+class VerifiedStore:
+    def __init__(self, ledger: Ledger, source: Source) -> None:
+        self.ledger = ledger
+        self.source = source
+        self.agreement = ledger.agreement(source)
+        # Screens look a few rounds back, but very large models are read again.
+        self._checked_model = lru_cache(maxsize=6 if fits_memory(self.agreement.layout, 4) else 2)(self._model)
+
+    @cached_property
+    def frozen(self) -> Weights:
+        expected = self.agreement.frozen_file
+        return decode_weights(read_hashed(self.source, store.FROZEN, expected)) if expected else {}
+
+    def model(self, round: int) -> Weights:
+        """The weights that change, after a round. Round 0 is the starting model."""
+        return self._checked_model(round, self.ledger.model_hash(round))
+
+    def parent(self, round: int) -> int:
+        return self.ledger.rounds[round - 1].parent
+
+    def aggregate(self, round: int) -> Aggregate:
+        """The aggregator's own, right or wrong."""
+        name, outcome = round_file(round, store.AGGREGATE), self.ledger.rounds[round - 1].outcome
+        data = read_hashed(self.source, name, self.record(round).aggregate_file)
+        aggregate = Aggregate.decode(self.agreement.layout, data)
+        if not outcome or aggregate.root != outcome.aggregate_root:
+            raise Malformed(f"{name} is not the aggregate whose root is on chain")
+        return aggregate
+
+    def record(self, round: int) -> RoundRecord:
+        outcome = self.ledger.rounds[round - 1].outcome
+        assert outcome
+        return RoundRecord.decode(read_hashed(self.source, round_file(round, store.RECORD), outcome.record_hash))
+
+    def features(self) -> Moments | None:
+        """As the first round that pooled any has them."""
+        pooled = (self.record(it.number).reports.features for it in self.ledger.line)
+        return next(filter(None, pooled), None) if self.agreement.layout.features else None
+
+    def private_record(self, round: int) -> PrivateRoundRecord:
+        expected = self.record(round).workings_file
+        return PrivateRoundRecord.decode(read_hashed(self.source, round_file(round, store.WORKINGS), expected))
+
+    def findings(self, round: int) -> Weights:
+        expected = self.private_record(round).findings_file
+        return decode_weights(read_hashed(self.source, round_file(round, store.FINDINGS), expected)) if expected else {}
+
+    def trigger(self, node: int) -> bytes:
+        """The trigger behind the last strike on chain against a node, as a safetensors file."""
+        for round in reversed(self.ledger.line):
+            if any(evidence.test is EvidenceKind.TRIGGER and evidence.node == node for evidence in round.evidence):
+                found = self.findings(round.number)
+                names = {part: f"backdoor|{node}/{part}" for part in ("target", "mask", "pattern")}
+                if found.keys() >= {*names.values()}:
+                    return encode_weights({part: found[name] for part, name in names.items()})
+        raise NotStored(f"a trigger against node {node}")
+
+    def model_file(self, round: int) -> bytes:
+        """The whole model after a round, frozen tensors too, as `safetensors.torch.load_model` takes it."""
+        return encode_weights(self.model(round) | self.frozen)
+
+    def decode(self, slot: Slot, data: bytes) -> Submission:
+        hiding = self.agreement.terms.aggregation.hiding is not None
+        return Submission.decode(self.agreement.layout, slot, data, self.ledger.nodes[slot.node].address, hiding)
+
+    def graph(self, round: int) -> SecAggGraph:
+        ledger, opened = self.ledger, self.ledger.rounds[round - 1]
+        members = {node: ledger.nodes[node].address for node in opened.selected}
+        seed = from_hex(ledger.model_hash(opened.parent))
+        return SecAggGraph(ledger.federation.domain, round, members, seed, self.agreement.terms.round_size)
+
+    def grid(self, round: int) -> FixedPointEncoder:
+        last = self.parent(round)
+        before, after = self.model(self.parent(last) if last else 0), self.model(last)
+        return FixedPointEncoder.after(
+            self.agreement.layout, before, after, len(self.ledger.rounds[round - 1].selected)
+        )
+
+    def signed_answer(self, round: int, node: int) -> Submission:
+        name, slot = update_file(round, node), Slot(self.ledger.federation.domain, round, node)
+        try:
+            return self.decode(slot, self.source.read(name))
+        except Malformed as error:
+            raise Corrupted(f"{name}: {error}") from None
+
+    def submission(self, round: int, node: int) -> Submission:
+        submission = self.signed_answer(round, node)
+        if submission.root != self.ledger.rounds[round - 1].commitments[node]:
+            raise Corrupted(f"{update_file(round, node)} is not the update that node {node} committed to")
+        return submission
+
+    def submissions(self, round: int) -> dict[int, Submission]:
+        entries = self.ledger.rounds[round - 1].entries
+        return {
+            it.node: self.light(self.submission(round, it.node))
+            for it in entries
+            if it.part is not UpdateStatus.MISSING
+        }
+
+    def light(self, submission: Submission) -> Submission:
+        """Without its update, if a round's updates are too many to hold."""
+        if submission.update is None or fits_memory(self.agreement.layout, self.agreement.terms.round_size):
+            return submission
+        return replace(submission, update=None, left_in_store=True)
+
+    def updates(self, submissions: dict[int, Submission]) -> Updates:
+        def update_of(node: int) -> Update:
+            light = submissions[node]
+            whole = self.signed_answer(light.slot.round, node) if light.left_in_store else light
+            if whole.root != light.root or whole.update is None:
+                raise Corrupted(f"{update_file(light.slot.round, node)} changed while it was being read")
+            return whole.update
+
+        return Updates.gather(
+            self.agreement.layout,
+            [node for node, it in submissions.items() if it.update or it.left_in_store],
+            update_of,
+        )
+
+    def spent(self, round: int, included: Collection[int]) -> int:
+        """Epsilon in millionths after a round. Under local privacy an upload that went unused has been seen too.
+
+        No node releases more updates than its budget has turns, however often it is selected.
+        """
+        if (budget := self.agreement.budget) is None:
+            return 0
+        ledger = self.ledger
+        turns = ledger.most_turns(round, included) if self.agreement.mechanism else ledger.most_selections(round)
+        return budget.spent(min(turns, budget.turns))
+
+    def turns(self, node: int) -> list[int]:
+        return self.ledger.nodes[node].standing_turns
+
+    def update(self, round: int, node: int) -> Update | None:
+        return self.submission(round, node).update
+
+    def _model(self, round: int, on_chain: str) -> Weights:
+        name = round_file(round, store.MODEL)
+        expected = self.record(round).model_file if round else self.agreement.first_model_file
+        weights, layout = decode_weights(read_hashed(self.source, name, expected)), self.agreement.layout
+        if len(weights) != len(layout.tensors) or model_hash(layout, weights) != on_chain:
+            raise Malformed(f"{name} is not the model whose hash is on chain")
+        return weights

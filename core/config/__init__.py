@@ -1,0 +1,1 @@
+"""The schema of `federation.toml`, and how settings files are read and checked."""

@@ -1,0 +1,206 @@
+"""`federation.toml`. A field's description is the remedy that a user sees when its value is refused."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, Field, model_validator
+
+from fedledger.config.loading import read_settings
+from fedledger.config.methods import Method, NamedMethod, Section
+from fedledger.protocol.document import Document, sha256
+
+MAX_NODES = 100_000
+MAX_NODES_PER_ROUND = 1_000
+# Round numbers have 16 bits, and an overturned round uses one up.
+MAX_ROUNDS = 60_000
+MIN_HIDING_NODES = 3
+DAY = 24 * 3600
+
+
+class Training(Section):
+    epochs: int = Field(default=1, ge=1, description="use a whole number of local passes, 1 or more")
+    batch_size: int = Field(default=32, ge=1, description="use a whole number of examples, 1 or more")
+    learning_rate: float = Field(default=0.03, gt=0, description="use a positive number, such as 0.03")
+    momentum: float = Field(default=0.0, ge=0, lt=1, description="use a number from 0 to under 1")
+    schedule: Literal["constant", "linear", "cosine"] = Field(
+        default="constant", description='use "constant", "linear" or "cosine"'
+    )
+    proximal: float = Field(default=0.0, ge=0, description="use the weight of FedProx's pull, such as 0.01")
+    mixed_precision: bool = Field(default=False, description="use true or false")
+    protections: list[NamedMethod] = Field(default=[], description='list them by name, as in protections = ["noise"]')
+    cleansing: NamedMethod | None = Field(default=None, description='use "bic" or "de-pois"')
+
+
+class Aggregation(Section):
+    rule: NamedMethod | None = Field(default=None, description='name a rule, as in rule = "median"')
+    screens: list[NamedMethod] | None = Field(
+        default=None, description='list screens by name, as in screens = ["sybil"]'
+    )
+    optimizer: NamedMethod | None = Field(default=None, description='use "momentum" or "adam"')
+    review: NamedMethod | None = Field(default=None, description='use "baffle"')
+    examples_cap: int | None = Field(default=None, ge=1, description="use the examples that earn full weight")
+    hiding: Literal["masking", "homomorphic"] | None = Field(default=None, description='use "masking" or "homomorphic"')
+
+    @property
+    def methods(self) -> list[Method]:
+        return [method for method in (self.rule, *(self.screens or [])) if method]
+
+
+class Privacy(Section):
+    mode: Literal["central", "local"] = Field(description='use mode = "central" or mode = "local"')
+    epsilon: float = Field(ge=0.01, le=1000, description="use a number from 0.01 to 1000, such as 8.0")
+    delta: float = Field(default=1e-5, ge=1e-30, lt=1, description="use a number from 1e-30 to well under 1, as 1e-5")
+    clip_norm: float | None = Field(
+        default=None, ge=1e-9, le=1e9, description="use a positive L2 norm, or leave it out to have one chosen"
+    )
+    server_rate: float = Field(default=1.0, ge=0.01, le=8, description="use a number from 0.01 to 8")
+    kept_share: float = Field(default=1.0, gt=0, le=1, description="use a share of the parameters, up to 1")
+    penalties: bool = Field(default=True, description="use true or false")
+
+
+class Money(Section):
+    stake: float = Field(default=1.0, ge=0, le=1e6, description="use each node's stake in ether, up to 1e6")
+    rewards: float = Field(default=1.0, ge=0, le=1e6, description="use the whole pool in ether, up to 1e6")
+    bond: float = Field(default=5.0, ge=0, le=1e6, description="use the aggregator's bond in ether, up to 1e6")
+    deposit: float = Field(default=0.1, ge=0, le=1e6, description="use a challenger's deposit in ether, up to 1e6")
+    challenge_seconds: int = Field(default=DAY, ge=1, lt=2**32, description="use whole seconds, 1 or more")
+    wait_seconds: int = Field(default=7 * DAY, ge=1, lt=2**32, description="use whole seconds, 1 or more")
+
+
+class SiteConfig(Section):
+    name: str = Field(min_length=1, max_length=200, description="give each site a name of its own")
+    data: str | None = Field(default=None, description="use the path of the site's data, in quotes")
+
+
+def _distinct(sites: list[SiteConfig]) -> list[SiteConfig]:
+    seen = set()
+    for site in sites:
+        if site.name in seen:
+            raise ValueError(f"two sites are named {site.name!r}")
+        seen.add(site.name)
+    return sites
+
+
+class Terms(Section):
+    """What all parties must agree on: the config without any one machine's paths."""
+
+    nodes: int = Field(
+        ge=1, le=MAX_NODES, description=f"set nodes to a whole number up to {MAX_NODES}, or list [[sites]]"
+    )
+    sites: Annotated[list[SiteConfig], AfterValidator(_distinct)] = Field(
+        default=[], description="give each [[sites]] table a name of its own"
+    )
+    rounds: int = Field(ge=1, le=MAX_ROUNDS, description=f"use a whole number from 1 to {MAX_ROUNDS}")
+    nodes_per_round: int | None = Field(default=None, ge=1, description="use a whole number up to nodes")
+    quorum: int | None = Field(default=None, ge=1, description="use a whole number up to nodes_per_round")
+    deadline_seconds: int = Field(default=3600, ge=1, lt=2**31, description="use whole seconds, 1 or more")
+    open_registration: bool = Field(default=False, description="use true or false")
+    seed: int = Field(default=0, description="use a whole number")
+    training: Training = Field(default=Training(), description="make it a [training] table")
+    aggregation: Aggregation = Field(default=Aggregation(), description="make it an [aggregation] table")
+    privacy: Privacy | None = Field(default=None, description="make it a [privacy] table")
+    money: Money = Field(default=Money(), description="make it a [money] table")
+    params: dict[str, Any] = Field(default={}, description="make it a [params] table")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _count_sites(cls, data: Any) -> Any:
+        if isinstance(data, dict) and isinstance(data.get("sites"), list) and data["sites"]:
+            return {"nodes": len(data["sites"])} | data
+        return data
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.sites and len(self.sites) != self.nodes:
+            raise ValueError(f"nodes: {self.nodes}, but {len(self.sites)} [[sites]] follow; remove nodes")
+        most = min(self.nodes, MAX_NODES_PER_ROUND)
+        if self.round_size > most:
+            raise ValueError(f"nodes_per_round: {self.round_size} is too many; set it to {most} or fewer")
+        if (self.quorum or 0) > self.round_size:
+            raise ValueError(f"quorum: more than a round's nodes; set it to {self.round_size} or fewer")
+        if self.privacy and self.privacy.mode == "local":
+            for key in (key for key in ("server_rate", "kept_share") if getattr(self.privacy, key) != 1):
+                raise ValueError(f"privacy.{key}: only central privacy has it; remove it")
+        if self.aggregation.hiding and self.central:
+            raise ValueError('aggregation.hiding: central privacy must see updates to clip them; use mode = "local"')
+        if self.aggregation.hiding and self.round_size < MIN_HIDING_NODES:
+            raise ValueError(f"aggregation.hiding: a sum of under {MIN_HIDING_NODES} updates hides none; add nodes")
+        if self.aggregation.examples_cap and self.forbids_side_information:
+            raise ValueError("aggregation.examples_cap: privacy and hiding need equal weights; remove it")
+        if self.aggregation.review and self.forbids_side_information:
+            raise ValueError("aggregation.review: under privacy or hiding, a vote would give data away; remove it")
+        if self.training.cleansing and self.privacy and not self.central:
+            raise ValueError("training.cleansing: it would void local privacy's guarantee; remove it")
+        return self
+
+    @property
+    def forbids_side_information(self) -> bool:
+        """Whether a node may give away nothing but its update."""
+        return bool(self.privacy or self.aggregation.hiding)
+
+    @property
+    def central(self) -> bool:
+        return self.privacy is not None and self.privacy.mode == "central"
+
+    @property
+    def updates_are_perturbed(self) -> bool:
+        """Whether honest nodes add noise to their updates, or take parts out."""
+        return bool(self.training.protections) or (self.privacy is not None and not self.central)
+
+    @property
+    def kept_share(self) -> float:
+        """Of the parameters, those that a round moves."""
+        return self.privacy.kept_share if self.privacy else 1
+
+    @property
+    def round_size(self) -> int:
+        return self.nodes_per_round or self.nodes
+
+    @property
+    def hash(self) -> str:
+        """The same for two files that differ only in order, spacing or in spelling out a default."""
+        return sha256(json.dumps(self.model_dump(mode="json", exclude_defaults=True), sort_keys=True).encode())
+
+    def quorum_of(self, selected: int) -> int:
+        """The answers that a round needs; an abstention is an answer."""
+        return self.quorum or max(1, (selected + 1) // 2)
+
+    def site_name(self, index: int) -> str | None:
+        return self.sites[index].name if self.sites else None
+
+
+class ConfigFile(Terms):
+    task: str = Field(description='name the task file, as in task = "task.py"')
+    start_from: str | None = Field(default=None, description="use the path of a .safetensors file, in quotes")
+
+
+class Config(Document):
+    """One party's copy of the config."""
+
+    path: Path
+    task: Path
+    start_from: Path | None
+    terms: Terms
+    data: list[Path | None]
+
+    @classmethod
+    def load(cls, path: Path | str) -> Self:
+        path = Path(path).resolve()
+        file = read_settings(path, ConfigFile)
+        shared = {key: getattr(file, key) for key in Terms.model_fields}
+        return cls(
+            path=path,
+            task=path.parent / file.task,
+            start_from=path.parent / Path(file.start_from).expanduser() if file.start_from else None,
+            terms=Terms.model_validate(shared | {"sites": [SiteConfig(name=site.name) for site in file.sites]}),
+            data=[path.parent / Path(site.data).expanduser() if site.data else None for site in file.sites],
+        )
+
+    def data_of(self, node: int) -> Path | None:
+        return self.data[node] if self.data else None
+
+    @property
+    def code_files(self) -> list[Path]:
+        """The task, then the files of the user's own rule and screens."""
+        return [self.task, *(self.path.parent / it.file for it in self.terms.aggregation.methods if it.file)]

@@ -1,0 +1,168 @@
+"""From updates and a recipe to the aggregate."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+from numba import njit
+
+from fedledger.crypto import merkle
+from fedledger.errors import Malformed
+from fedledger.kernels.clipping import UNCLIPPED, as_clip, clip_factor, squared_norms
+from fedledger.kernels.sign_vote import sign_vote
+from fedledger.kernels.trimmed_sum import trimmed_sum
+from fedledger.kernels.weighted_sum import GUARD_BITS, weighted_sum
+from fedledger.privacy.accounting import RATE_BITS, CentralDpMechanism
+from fedledger.privacy.discrete_gaussian import discrete_gaussian
+from fedledger.protocol.document import to_hex
+from fedledger.protocol.layout import CHUNK, Array, Layout
+from fedledger.protocol.model_file import decode_weights, encode_weights
+from fedledger.protocol.round_record import AggregationPlan, Kernel
+from fedledger.protocol.update import MAX_EXPONENT, MIN_EXPONENT, Update, Updates
+
+_NOISY_GUARD_BITS = 3
+
+
+@dataclass(frozen=True)
+class Aggregate:
+    """Coordinate `i` of chunk `c` is `values[i] * 2 ** exponents[c]`, with int32 values and int8 exponents."""
+
+    layout: Layout
+    values: Array
+    exponents: Array
+
+    @classmethod
+    def decode(cls, layout: Layout, data: bytes) -> Self:
+        arrays = decode_weights(data)
+        found = {name: (array.dtype.name, array.shape) for name, array in arrays.items()}
+        if found != {"values": ("int32", (layout.size,)), "exponents": ("int8", (layout.chunks,))}:
+            raise Malformed("the aggregate has not the model's shape")
+        return cls(layout, arrays["values"], arrays["exponents"])
+
+    @classmethod
+    def nearest(cls, layout: Layout, floats: Array) -> Self:
+        """With 30 bits for each chunk's largest value."""
+        peaks = np.maximum.reduceat(np.abs(floats), layout.starts[:-1])
+        exponents = np.clip(np.frexp(peaks)[1] - 30, MIN_EXPONENT, MAX_EXPONENT)
+        values = np.rint(np.ldexp(floats, -layout.spread(exponents))).clip(-(2**30), 2**30)
+        return cls(layout, values.astype(np.int32), exponents.astype(np.int8))
+
+    def encode(self) -> bytes:
+        return encode_weights({"values": self.values, "exponents": self.exponents})
+
+    def floats(self) -> Array:
+        floats: Array = np.ldexp(self.values, self.layout.spread(self.exponents))
+        return floats
+
+    def chunks(self) -> list[bytes]:
+        exponents = self.exponents.tobytes()
+        return [
+            exponents[index : index + 1] + self.values[start:stop].data
+            for index, (start, stop) in enumerate(self.layout.bounds)
+        ]
+
+    @property
+    def root(self) -> str:
+        return to_hex(merkle.root(merkle.leaves(self.chunks())))
+
+
+def combine(updates: Updates, recipe: AggregationPlan, custom: Update | None = None) -> Aggregate:
+    """Parameters follow the recipe, or are `custom`. Buffers take the median of the updates that count."""
+    layout = updates.layout
+    if recipe.kernel is Kernel.SKIPPED:
+        return _aggregate(layout, [(np.zeros(layout.size, np.int32), np.zeros(layout.chunks))])
+    parameters, counted = range(layout.parameter_chunks), recipe.counted
+    if custom is not None:
+        parts = [(custom.values[: layout.parameter_size], custom.exponents[: len(parameters)])]
+    elif recipe.kernel is Kernel.TRIMMED_SUM:
+        clips = [recipe.clips[row] for row in counted]
+        parts = [_trimmed_mean(updates.rows(counted), recipe.parameter, clips, parameters)]
+    elif recipe.kernel is Kernel.SIGN_VOTE:
+        parts = [(np.sign(sign_vote(updates, recipe.weights)), np.full(len(parameters), -recipe.parameter))]
+    else:
+        sums, exponents = weighted_sum(updates, recipe.weights, recipe.clips, parameters)
+        parts = [(_divide(sums, sum(recipe.weights), 0), exponents)]
+    if buffers := range(layout.parameter_chunks, layout.chunks):
+        unclipped = [UNCLIPPED] * len(counted)
+        parts.append(_trimmed_mean(updates.rows(counted), (len(counted) - 1) // 2, unclipped, buffers))
+    return _aggregate(layout, parts)
+
+
+def weighted_mean(updates: Updates, recipe: AggregationPlan) -> Array:
+    """Of the parameters, as floats, whatever the recipe's kernel."""
+    plain = recipe.model_copy(update={"kernel": Kernel.WEIGHTED_SUM})
+    return combine(updates, plain).floats()[: updates.layout.parameter_size]
+
+
+def linear_combination(updates: Updates, shares: Array) -> Array:
+    """The parameters' sum, each update times its share. Shares keep 15 bits, and may be any numbers from 0."""
+    layout, top = updates.layout, float(shares.max()) or 1
+    weights, clips = (shares > 0).tolist(), [as_clip(share / top) for share in shares]
+    sums, exponents = weighted_sum(updates, weights, clips, range(layout.parameter_chunks))
+    floats: Array = sums * layout.spread(np.ldexp(top, exponents))
+    return floats
+
+
+def trimmed_mean(updates: Updates, trim: int, nearest: bool = False) -> Array:
+    """The parameters' trimmed mean as floats, or the mean of as many values `nearest` each median."""
+    chunks = range(updates.layout.parameter_chunks)
+    sums, exponents = trimmed_sum(updates, trim, [UNCLIPPED] * len(updates), chunks, nearest)
+    floats: Array = sums * updates.layout.spread(np.ldexp(1 / (len(updates) - 2 * trim), exponents))
+    return floats
+
+
+def private_clips(updates: Updates, mechanism: CentralDpMechanism) -> list[int]:
+    limit = mechanism.clip**2 << 2 * (mechanism.exponent - MIN_EXPONENT)
+    return [clip_factor(norm, limit) for norm in squared_norms(updates, _continuous(updates.layout))]
+
+
+def noisy_mean(
+    updates: Updates, clips: list[int], mechanism: CentralDpMechanism, seed: bytes, kept: Array | None = None
+) -> Aggregate:
+    """Parameters and float buffers are clipped together, summed on the mechanism's grid, and noised.
+
+    Truncation only shrinks an update, so none exceeds the clip norm on the grid. Integer and boolean
+    buffers cannot carry noise, and stay as they are. So does whatever is not `kept`.
+    """
+    layout = updates.layout
+    sums, exponents = weighted_sum(updates, [1] * len(updates), clips, range(layout.chunks), mechanism.exponent)
+    noised = (sums + discrete_gaussian(seed, mechanism.sigma, layout.size)) * layout.spread(_continuous(layout))
+    mean = _divide(noised if kept is None else noised * kept, mechanism.divisor, _NOISY_GUARD_BITS + RATE_BITS)
+    return _aggregate(layout, [(mean, exponents - _NOISY_GUARD_BITS)])
+
+
+def _trimmed_mean(updates: Updates, trim: int, clips: list[int], chunks: range) -> tuple[Array, Array]:
+    sums, exponents = trimmed_sum(updates, trim, clips, chunks)
+    return _divide(sums, len(updates) - 2 * trim, GUARD_BITS), exponents - GUARD_BITS
+
+
+def _continuous(layout: Layout) -> Array:
+    marks = np.ones(layout.chunks, bool)
+    for tensor, _, chunks in layout.spans():
+        marks[chunks] = not tensor.discrete
+    return marks
+
+
+def _divide(sums: Array, divisor: int, guard_bits: int) -> Array:
+    """`sums * 2 ** guard_bits / divisor` as int32, truncated and saturating. Sums that are int32 are overwritten."""
+    quotients = sums if sums.dtype == np.int32 else np.empty(len(sums), np.int32)
+    _quotients(sums, divisor, guard_bits, quotients)
+    return quotients
+
+
+@njit(cache=True, error_model="numpy")
+def _quotients(sums: Array, divisor: int, guard_bits: int, out: Array) -> None:
+    """A float64 quotient truncates to the same integer while the product is under 2 ** 53, and divides far faster."""
+    block = np.empty(CHUNK, np.int32)
+    for start in range(0, len(sums), CHUNK):
+        # Through a block of its own, since a loop whose output may be its input is not vectorised.
+        source, target = sums[start : start + CHUNK], out[start:]
+        for i in range(len(source)):
+            block[i] = min(max(np.float64(source[i] << guard_bits) / divisor, 1 - 2.0**31), 2.0**31 - 1)
+        for i in range(len(source)):
+            target[i] = block[i]
+
+
+def _aggregate(layout: Layout, parts: list[tuple[Array, Array]]) -> Aggregate:
+    values, exponents = (np.concatenate(it) if len(it) > 1 else it[0] for it in zip(*parts, strict=True))
+    return Aggregate(layout, values.astype(np.int32, copy=False), exponents.astype(np.int8))

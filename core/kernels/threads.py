@@ -1,0 +1,48 @@
+"""Spreads a kernel over the cores. Chunks are independent, so the split never changes a result."""
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
+from functools import cache
+from itertools import pairwise
+from typing import TypeVar
+
+import numba
+import numpy as np
+from threadpoolctl import ThreadpoolController
+
+from fedledger.protocol.update import Updates
+
+Result = TypeVar("Result")
+
+# Below this many values, starting a thread costs more than it saves.
+_VALUES_PER_THREAD = 2**21
+_MAPPED_VALUES = 2**25
+
+
+def over_chunks(work: Callable[[int, int], Result], chunks: range, updates: Updates) -> list[Result]:
+    """Calls `work(first, stop)` on stretches of `chunks`. Of mapped updates, only a stretch is in memory at a time."""
+    values = updates.values.size * len(chunks) // updates.layout.chunks
+    threads = max(1, min(numba.config.NUMBA_NUM_THREADS, len(chunks), values // _VALUES_PER_THREAD))  # type: ignore[attr-defined]
+    stretches = threads * (1 + values // _MAPPED_VALUES if updates.mapping else 1)
+    if stretches == 1:
+        return [work(chunks.start, chunks.stop)]
+
+    def on(stretch: tuple[int, int]) -> Result:
+        result = work(*stretch)
+        updates.release()
+        return result
+
+    with ThreadPoolExecutor(threads) as pool:
+        return list(pool.map(on, pairwise(np.linspace(chunks.start, chunks.stop, stretches + 1).astype(int).tolist())))
+
+
+def one_blas_thread() -> AbstractContextManager[object]:
+    """For many small matrix products, where the library's own threads would mostly wait for each other."""
+    limited: AbstractContextManager[object] = _pools().limit(limits=1, user_api="blas")
+    return limited
+
+
+@cache
+def _pools() -> ThreadpoolController:
+    return ThreadpoolController()

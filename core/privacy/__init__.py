@@ -1,0 +1,1 @@
+"""Differential privacy (DP-SGD at the node, the discrete Gaussian at the aggregator) and leakage defences."""

@@ -1,0 +1,48 @@
+"""Where in a node's turn a protection may act."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+from torch import Tensor, nn
+
+from fedledger.config.methods import Section
+from fedledger.protocol.layout import Array, Layout
+from fedledger.training.task import Task
+
+
+@dataclass(frozen=True)
+class TrainingContext:
+    """One turn's training. `start` holds the parameters as they were before it."""
+
+    task: Task
+    layout: Layout
+    model: nn.Module
+    dataset: Any
+    start: dict[str, Tensor]
+
+
+class Protection(Section):
+    """Its fields are its settings in the config. Each hook runs for every protection, in the order named."""
+
+    # One that only reworks the update suits any `train`, and leaves local privacy's guarantee whole.
+    reads_data: ClassVar[bool] = False
+    changes_gradients: ClassVar[bool] = False
+
+    def check(self, model: nn.Module) -> None:
+        """Raises `BadInput` for a model that it cannot protect."""
+
+    def data(self, task: Task, dataset: Any) -> Any:
+        """What the node trains on."""
+        return dataset
+
+    def gradients(self, context: TrainingContext, batch: Any) -> None:
+        """Changes them in place, between a batch's backward pass and its step."""
+
+    def update(self, context: TrainingContext, change: Array) -> None:
+        """Changes the whole vector in place."""
+
+
+def keep_largest(values: Array, scores: Array, dropped: float) -> None:
+    if count := min(int(dropped * len(values)), len(values) - 1):
+        values[np.argpartition(scores, count)[:count]] = 0

@@ -1,0 +1,66 @@
+"""What a federation has agreed to. The contract holds this document's hash."""
+
+from typing import Literal
+
+from fedledger.config.schema import Config, Terms
+from fedledger.errors import BadInput
+from fedledger.privacy.accounting import CentralDpMechanism, LocalDpBudget
+from fedledger.protocol.document import Document, Hash, Hex
+from fedledger.protocol.layout import Layout
+from fedledger.protocol.round_record import Kernel, Offence
+from fedledger.user_code.loading import code_hash
+
+
+class Policy(Document):
+    """When a measurement is a strike, and how many strikes make a penalty. `docs/detection.md` has the why."""
+
+    effort_below: int = 6_000
+    clone_likeness_from: int = 700
+    likeness_from: int = 640
+    distinctness_to: int = 60
+    trigger_from: int = 3_500
+    free_riding_strikes: int = 4
+    sybil_strikes: int = 3
+    backdoor_strikes: int = 3
+
+    def strikes(self, offence: Offence) -> int:
+        needed = {Offence.FREE_RIDING: self.free_riding_strikes, Offence.SYBIL: self.sybil_strikes}
+        return needed.get(offence, self.backdoor_strikes)
+
+
+class Agreement(Document):
+    format: Literal[1] = 1
+    # Agreements of version 1 do not name it.
+    protocol: int = 1
+    terms: Terms
+    code: Hash
+    validation: Hash
+    # How the validation set's floats are rounded before they are hashed. Without it the hash is of every bit.
+    validation_grid: Hex | None = None
+    layout: Layout
+    first_model_file: Hash
+    frozen_file: Hash | None
+    policy: Policy
+    mechanism: CentralDpMechanism | None
+    kernel: Kernel
+    # Under `run` one user is every party, and the audit at the end leaves nothing to wait for.
+    auditors_close_windows: bool
+
+    @property
+    def budget(self) -> CentralDpMechanism | LocalDpBudget | None:
+        return self.mechanism or LocalDpBudget.for_terms(self.terms)
+
+    def require(self, config: Config) -> None:
+        """Refuses a party's own config or code where it is not what was agreed."""
+        # Both pass through JSON, where a TOML date in `params` becomes text.
+        agreed, own = (Terms.decode(terms.encode()) for terms in (self.terms, config.terms))
+        if differing := [key for key in Terms.model_fields if getattr(agreed, key) != getattr(own, key)]:
+            raise BadInput(
+                f"{config.path} differs from this federation's agreement in: {', '.join(differing)}; "
+                "restore the agreed config, or start a new federation"
+            )
+        if code_hash(config.code_files, self.protocol) != self.code:
+            raise BadInput(
+                f"{config.task}, or a file that it imports, is not the code this federation agreed on; "
+                "restore it, or start a new federation"
+            )

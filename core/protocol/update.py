@@ -1,0 +1,147 @@
+"""An update: a node's change to the model, as 16-bit integers with one power-of-two scale a chunk."""
+
+import mmap
+import tempfile
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+
+from fedledger.errors import Failure, Malformed
+from fedledger.protocol.layout import Array, Layout
+
+# With these bounds no aggregate is a subnormal float32, and no run of aggregates overflows one.
+MIN_EXPONENT = -100
+MAX_EXPONENT = 64
+MAX_VALUE = 2**15 - 1
+MEMORY_BYTES = 2**28
+
+
+class Diverged(Failure):
+    """A change is not finite, or is too large to encode."""
+
+
+@dataclass(frozen=True)
+class Update:
+    """Coordinate `i` of chunk `c` is `values[i] * 2 ** exponents[c]`."""
+
+    values: Array
+    exponents: Array
+
+    @classmethod
+    def quantise(cls, layout: Layout, change: Array) -> Self:
+        peaks = np.maximum.reduceat(np.abs(change), layout.starts[:-1])
+        if not (peaks < 2.0 ** (MAX_EXPONENT + 15)).all():
+            raise Diverged("the update is not finite, or is too large to encode")
+        exponents = np.where(peaks > 0, np.maximum(np.frexp(peaks)[1] - 15, MIN_EXPONENT), MIN_EXPONENT)
+        scaled = layout.spread(np.ldexp(np.ones(1, change.dtype), -exponents))
+        scaled *= change
+        values = np.clip(np.rint(scaled, out=scaled), -MAX_VALUE, MAX_VALUE, out=scaled).astype(np.int16)
+        return cls(values, exponents.astype(np.int8))
+
+    @classmethod
+    def of_parameters(cls, layout: Layout, change: Array) -> Self:
+        """It leaves the buffers as they are."""
+        whole = np.zeros(layout.size, np.float32)
+        whole[: layout.parameter_size] = change
+        return cls.quantise(layout, whole)
+
+    def check(self, layout: Layout) -> None:
+        """Scales must be tight: a loose one would cost the other updates their precision."""
+        starts = layout.starts[:-1]
+        lowest = np.minimum.reduceat(self.values, starts).astype(np.int32)
+        peaks = np.maximum(np.maximum.reduceat(self.values, starts), -lowest)
+        tight = (peaks >= 2**14) | (self.exponents == MIN_EXPONENT)
+        in_range = (self.exponents >= MIN_EXPONENT) & (self.exponents <= MAX_EXPONENT) & (peaks <= MAX_VALUE)
+        if (bad := np.flatnonzero(~(tight & in_range))).size:
+            raise Malformed(f"chunk {bad[0]} has a scale or a value that the format does not allow")
+
+    def parameters(self, layout: Layout) -> Array:
+        """The change to the parameters as float32, which holds it exactly."""
+        scales = np.ldexp(np.float32(1), self.exponents[: layout.parameter_chunks])
+        return np.multiply(self.values[: layout.parameter_size], layout.spread(scales), dtype=np.float32)
+
+
+def fits_memory(layout: Layout, updates: int) -> bool:
+    return 2 * layout.size * updates <= MEMORY_BYTES
+
+
+@dataclass(frozen=True)
+class Updates:
+    """A round's updates, one row a node, in order of node index. Many large ones lie in a `mapping` of a file."""
+
+    layout: Layout
+    nodes: tuple[int, ...]
+    values: Array
+    exponents: Array
+    mapping: mmap.mmap | None = None
+
+    @classmethod
+    def stack(cls, layout: Layout, by_node: dict[int, Update]) -> Self:
+        return cls.gather(layout, by_node, by_node.__getitem__)
+
+    @classmethod
+    def gather(cls, layout: Layout, of: Collection[int], update_of: Callable[[int], Update]) -> Self:
+        """Holds one of the updates at a time."""
+        nodes, exponents = tuple(sorted(of)), np.empty((len(of), layout.chunks), np.int8)
+
+        def rows() -> Iterator[Array]:
+            for row, update in enumerate(map(update_of, nodes)):
+                exponents[row] = update.exponents
+                yield update.values
+
+        if fits_memory(layout, len(nodes)):
+            values = np.empty((len(nodes), layout.size), np.int16)
+            for row, own in enumerate(rows()):
+                values[row] = own
+            return cls(layout, nodes, values, exponents)
+        with tempfile.TemporaryFile() as file:
+            file.writelines(own.data for own in rows())
+            file.flush()
+            mapping = mmap.mmap(file.fileno(), 0)
+        return cls(layout, nodes, np.frombuffer(mapping, np.int16).reshape(len(nodes), -1), exponents, mapping)
+
+    def release(self) -> None:
+        """Gives back the memory of whatever has been read. It is read again when it is needed."""
+        if self.mapping:
+            self.mapping.madvise(mmap.MADV_DONTNEED)
+
+    def __len__(self) -> int:
+        return len(self.nodes)
+
+    def __getitem__(self, row: int) -> Update:
+        self.release()
+        return Update(self.values[row], self.exponents[row])
+
+    def rows(self, rows: Sequence[int]) -> "Updates":
+        if len(rows) == len(self):
+            return self
+        places = {self.nodes[row]: row for row in rows}
+        return Updates.gather(self.layout, places, lambda node: self[places[node]])
+
+    def within(self, kept: Array | None) -> "Updates":
+        """With zeros wherever `kept` is false."""
+        if kept is None:
+            return self
+
+        def cut(node: int) -> Update:
+            whole = self[self.nodes.index(node)]
+            return Update(whole.values * kept, whole.exponents)
+
+        return Updates.gather(self.layout, self.nodes, cut)
+
+    def at(self, places: Array) -> Array:
+        """Some coordinates of every update, as float64."""
+        chunks = np.searchsorted(self.layout.starts, places, "right") - 1
+        rows = (self[row] for row in range(len(self)))
+        return np.array([np.ldexp(it.values[places].astype(np.float64), it.exponents[chunks]) for it in rows])
+
+    @cached_property
+    def floats(self) -> Array:
+        """The changes to the parameters as a float32 matrix."""
+        matrix = np.empty((len(self), self.layout.parameter_size), np.float32)
+        for row in range(len(self)):
+            matrix[row] = self[row].parameters(self.layout)
+        return matrix

@@ -1,0 +1,118 @@
+"""The questions that the aggregator puts to the other parties while it sums hidden updates."""
+
+import logging
+from collections.abc import Callable
+from enum import StrEnum
+
+from eth_account.signers.local import LocalAccount
+
+from fedledger.errors import Denied, Malformed
+from fedledger.protocol import node_metadata
+from fedledger.protocol.agreement import Agreement
+from fedledger.protocol.submission import HEADER_SIZE, submission_size
+from fedledger.secure_aggregation import homomorphic
+from fedledger.secure_aggregation.graph import SecAggGraph
+from fedledger.storage.write_ahead_log import WriteAheadLog
+from fedledger.transport.http_client import AggregatorClient
+
+log = logging.getLogger(__name__)
+
+# Stands for the auditor who holds the homomorphic key, where a node's index would.
+DECRYPTOR_ID = -1
+REFUSAL = b"refused"
+
+
+class SecAggStage(StrEnum):
+    ADVERTISE = "advertise"
+    SHARE = "share"
+    RECEIVE = "receive"
+    CONFIRM = "confirm"
+    UNMASK = "unmask"
+    DECRYPT = "decrypt"
+    ABORT = "abort"
+
+
+class Party:
+    """A node or the key holder in one round. It answers each stage once; asked again, it gives the same reply.
+
+    It either takes part in its `opening_stage`, which helps to open the sum, or signs that it did not. Never both.
+    """
+
+    opening_stage: SecAggStage
+
+    def __init__(
+        self,
+        graph: SecAggGraph,
+        write_ahead_log: WriteAheadLog,
+        key: LocalAccount,
+        stages: dict[SecAggStage, Callable[[bytes], bytes]],
+    ) -> None:
+        self.graph = graph
+        self.write_ahead_log = write_ahead_log
+        self.key = key
+        self._stages = {str(stage): reply for stage, reply in (stages | {SecAggStage.ABORT: self._abort}).items()}
+
+    @property
+    def ready(self) -> bool:
+        """Whether it has all that it needs to hide an update."""
+        return self.write_ahead_log.read(self.graph.round, f"{SecAggStage.RECEIVE}.question") is not None
+
+    def respond(self, stage: str, question: bytes) -> bytes:
+        """Returns the reply to a stage's question, or `REFUSAL`."""
+        round = self.graph.round
+
+        def first_time() -> bytes:
+            earlier = self.write_ahead_log.read(round, f"{stage}.question")
+            reply = self._stages[stage](question if earlier is None else earlier)
+            # No later stage needs the ciphertexts.
+            if stage != SecAggStage.DECRYPT:
+                self.write_ahead_log.once(round, f"{stage}.question", lambda: question)
+            return reply
+
+        try:
+            if stage not in self._stages:
+                raise Malformed("there is no such stage")
+            if self.write_ahead_log.has_left(round):
+                raise Malformed("the round is over")
+            if stage == self.opening_stage and self.write_ahead_log.read(round, SecAggStage.ABORT) is not None:
+                raise Malformed("it has signed that the sum stays closed")
+            return self.write_ahead_log.once(round, stage, first_time)
+        except Malformed as error:
+            log.warning("round %d: refusing the stage %r: %s", round, stage, error)
+            return REFUSAL
+
+    def asked(self, stage: SecAggStage) -> bytes:
+        """The question of an earlier stage, which this party has checked."""
+        if (question := self.write_ahead_log.read(self.graph.round, f"{stage}.question")) is None:
+            raise Malformed(f"it had no part in the stage {stage} of hiding")
+        return question
+
+    def _abort(self, _: bytes) -> bytes:
+        round, stage = self.graph.round, self.opening_stage
+        replied = self.write_ahead_log.read(round, stage) not in (None, REFUSAL)
+        # A crash may come between the note of a question and that of its reply.
+        accepted = self.write_ahead_log.read(round, f"{stage}.question") is not None
+        if replied or accepted:
+            raise Malformed("it cannot sign that it kept the sum closed")
+        return self.graph.statement(SecAggStage.ABORT, b"").sign(self.key)
+
+
+def serve_question(client: AggregatorClient, round: int, respond: Callable[[str, bytes], bytes]) -> None:
+    """Fetches the aggregator's question to this party, if it has one, and sends the reply."""
+    try:
+        question = client.question(round)
+        if question:
+            client.reply(round, question[0], respond(*question))
+    except Denied as error:
+        log.warning("round %d: %s", round, error)
+
+
+def largest_submission(agreement: Agreement) -> int:
+    if (hiding := agreement.terms.aggregation.hiding) is None:
+        return submission_size(agreement.layout) + node_metadata.MAX_BYTES
+    size = agreement.layout.size
+    return HEADER_SIZE + (32 + 4 * size if hiding == "masking" else homomorphic.largest(size))
+
+
+def largest_reply(agreement: Agreement, party: int) -> int:
+    return 512 * agreement.terms.round_size + (2**20 + 4 * agreement.layout.size if party == DECRYPTOR_ID else 1024)

@@ -1,0 +1,298 @@
+"""One node's turn: from the round's weights to its update."""
+
+import copy
+from collections.abc import Callable, Iterator, Sized
+from contextlib import contextmanager, nullcontext, suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import psutil
+from torch import nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from fedledger.errors import BadInput, Failure, TaskFault
+from fedledger.privacy.accounting import LocalDpBudget
+from fedledger.privacy.leakage_defences import protections_of
+from fedledger.privacy.leakage_defences.protection import TrainingContext
+from fedledger.protocol.abstention import Abstention, Cause, UnreadableData, out_of_memory
+from fedledger.protocol.layout import Array, Layout, Weights
+from fedledger.protocol.model_file import same_bits
+from fedledger.protocol.node_metadata import Moments, NodeMetadata
+from fedledger.protocol.update import Diverged, Update
+from fedledger.training import features, state_dict
+from fedledger.training.batching import is_stream
+from fedledger.training.data_sanitisation import cleanser_of
+from fedledger.training.diagnosis import (
+    TRIAL_SECONDS,
+    Interrupted,
+    harmful_batch,
+    raised_while_loading,
+    read_through,
+    runs_a_batch,
+)
+from fedledger.training.evaluation import Evaluator, error_rates
+from fedledger.training.local_loop import default_loop
+from fedledger.training.model_cache import ModelCache, Result
+from fedledger.training.randomness import seed_everything, seed_for
+from fedledger.training.suitability import require_trainable
+from fedledger.training.task import Task
+from fedledger.training.threads import one_thread
+
+# Past this share of the machine's memory in use, a data set is built again for each turn.
+_MEMORY_PERCENT = 60
+# How long a node that has diverged looks for a NaN in its data.
+_DIAGNOSIS_SECONDS = 300
+
+
+class NothingLearned(Abstention):
+    """The node has no data, or its data changed nothing. It takes a cause, or the lab's own words."""
+
+    def __init__(self, cause: Cause | str, detail: str = "") -> None:
+        if isinstance(cause, Cause):
+            super().__init__(cause, detail)
+        else:
+            super().__init__(Cause.OTHER, cause)
+
+
+class Node:
+    """What the task's functions are told about the node that they run on."""
+
+    def __init__(self, task: Task, index: int, data: Path | None, round: int) -> None:
+        self.index = index
+        self.count = task.terms.nodes
+        self.device = task.device
+        self.params = copy.deepcopy(task.terms.params)
+        self.data = data
+        self._run_seed = task.terms.seed
+        self._round = round
+        self._round_was_read = False
+
+    @property
+    def round(self) -> int:
+        self._round_was_read = True
+        return self._round
+
+    @property
+    def seed(self) -> int:
+        return seed_for(self._run_seed, "node", self.round, self.index)
+
+
+class Trainer:
+    """Trains for any number of nodes, one at a time. A `trial` stops at the first step that changes a weight."""
+
+    def __init__(self, task: Task, layout: Layout, frozen: Weights, trial: bool = False) -> None:
+        task.require_unedited()
+        self._trial = trial
+        self._task = task
+        self._layout = layout
+        self._frozen = frozen
+        self._allowance = LocalDpBudget.for_terms(task.terms)
+        self._protections = protections_of(task.terms)
+        self._bench = ModelCache(task, reorder=not task.has("train"))
+        self._stream_bench = ModelCache(task, reorder=False)
+        self._cleanser = cleanser_of(task.terms)
+        self._checked = False
+        self._kept: dict[int, tuple[Node, Any]] = {}
+
+    def turn(
+        self, index: int, data: Path | None, round: int, weights: Weights, pooled: Moments | None
+    ) -> tuple[Update, NodeMetadata | None]:
+        """A node's update and notes for a round. `abstention.cause_of` names the cause of whatever it raises.
+
+        `pooled` is the federation's features. Until there are any, a node normalises by its own.
+        """
+        task, layout, counted = self._task, self._layout, self._task.terms.aggregation.examples_cap
+        if task.terms.forbids_side_information or not (layout.features or counted or task.has("holdout")):
+            return self.train(index, data, round, weights), None
+        node, dataset = self.dataset(index, data, round)
+        _require_data(dataset)
+        with _reading_data(), task.user_code("describing dataset() and holdout()"), one_thread():
+            own = features.moments(task, dataset, layout.features.shape) if layout.features and not pooled else None
+            held = task.call("holdout", node) if task.has("holdout") else None
+            notes = NodeMetadata(
+                examples=_count(dataset) if counted else None,
+                holdout=None if _empty(held) else Evaluator(task, self._frozen, held).metrics(weights),
+                features=own,
+            )
+        return self.train(index, data, round, weights, pooled or own), notes
+
+    def train(
+        self, index: int, data: Path | None, round: int, weights: Weights, moments: Moments | None = None
+    ) -> Update:
+        prepare = partial(features.write, features=moments) if moments else None
+        node, dataset = self.dataset(index, data, round)
+        try:
+            return self.fit(node, dataset, weights, prepare)
+        except NothingLearned as nothing:
+            if not is_stream(dataset) or nothing.cause not in (Cause.NO_DATA, Cause.NO_BATCH):
+                raise
+        # An earlier turn may have used the stream up.
+        self._kept.pop(index, None)
+        return self.fit(*self.dataset(index, data, round), weights, prepare)
+
+    def fit(
+        self, node: Node, dataset: Any, weights: Weights, prepare: Callable[[nn.Module], None] | None = None
+    ) -> Update:
+        """Trains on a data set and returns the update, which is never empty. `prepare` sees the model first."""
+        _require_data(dataset)
+        given = weights | self._frozen
+        bench = self._stream_bench if is_stream(dataset) else self._bench
+
+        def on_model(work: Callable[[nn.Module], Result]) -> Result:
+            def prepared(model: nn.Module) -> Result:
+                if prepare:
+                    prepare(model)
+                return work(model)
+
+            return bench.run(given, prepared)
+
+        def require_finite_data(presume: bool, seconds: float) -> None:
+            # Local privacy skips such a record, and what a node says must not depend on it.
+            search = partial(harmful_batch, self._task, dataset, presume=presume, seconds=seconds)
+            rows = None if self._allowance else on_model(search)
+            if rows is not None:
+                raise Abstention(Cause.NON_FINITE_DATA, f"the first is among examples {rows[0]} to {rows[-1]}")
+
+        # On one thread, so that a node's bits do not depend on how many cores its machine has.
+        with _reading_data(), self._task.user_code("training"), one_thread():
+            if self._trial and not (self._task.has("train") or self._allowance or is_stream(dataset)):
+                read_through(self._task, dataset)
+                require_finite_data(presume=False, seconds=TRIAL_SECONDS)
+            try:
+                change, steps = bench.run(given, partial(self._trained, node, dataset, given, prepare))
+                update = Update.quantise(self._layout, change)
+            except Diverged:
+                require_finite_data(presume=True, seconds=_DIAGNOSIS_SECONDS)
+                raise Abstention(Cause.DIVERGED) from None
+            except (RuntimeError, ValueError, Failure) as error:
+                # Some losses and distributions raise on a NaN.
+                if not out_of_memory(error.__cause__ or error):
+                    require_finite_data(presume=False, seconds=TRIAL_SECONDS)
+                raise
+            if update.values[: self._layout.parameter_size].any():
+                return update
+            if steps:
+                raise NothingLearned(Cause.ZERO_GRADIENT)
+            if self._task.has("train") and on_model(partial(runs_a_batch, self._task, dataset, node)):
+                raise NothingLearned(Cause.NO_CHANGE)
+        if not self._task.has("train"):
+            raise NothingLearned(Cause.NO_DATA, "dataset() gave a stream with no example")
+        raise NothingLearned(Cause.NO_BATCH, f"len(dataset) is {len(dataset)}" if isinstance(dataset, Sized) else "")
+
+    def dataset(self, index: int, data: Path | None, round: int) -> tuple[Node, Any]:
+        """Built once, unless building it looked at the round."""
+        if index in self._kept:
+            self._kept[index][0]._round = round
+            return self._kept[index]
+        node = Node(self._task, index, data, round)
+        dataset = self.protected(self.built(node))
+        if not node._round_was_read and psutil.virtual_memory().percent < _MEMORY_PERCENT:
+            self._kept[index] = node, dataset
+        return node, dataset
+
+    def errors(self, index: int, data: Path | None, round: int, weights: Weights) -> Array | None:
+        """A model's error rates on a node's own data."""
+        rates = partial(error_rates, self._task, self.dataset(index, data, round)[1])
+        with self._task.user_code("judging the model on dataset()"), one_thread():
+            return self._bench.run(weights | self._frozen, rates)
+
+    def built(self, node: Node) -> Any:
+        seed_everything(seed_for(self._task.terms.seed, "dataset", node.index))
+        try:
+            return self._task.call("dataset", node)
+        except TaskFault as fault:
+            raise UnreadableData(str(fault)) from fault.__cause__
+
+    def protected(self, dataset: Any) -> Any:
+        if self._cleanser and not _empty(dataset):
+            with self._task.user_code("cleansing dataset()"), one_thread():
+                dataset = self._cleanser.cleansed(self._task, dataset)
+        for protection in () if _empty(dataset) else self._protections:
+            with self._task.user_code("reading dataset()"), one_thread():
+                dataset = protection.data(self._task, dataset)
+        return dataset
+
+    def _trained(
+        self, node: Node, dataset: Any, given: Weights, prepare: Callable[[nn.Module], None] | None, model: nn.Module
+    ) -> tuple[Array, bool]:
+        """The change that training makes to a model, and whether any step was taken on it."""
+        if not self._checked:
+            require_trainable(self._task, model)
+            self._checked = True
+        # Half-precision weights start from a rounding of the master's, and the change is taken from there.
+        held = state_dict.tensors(model)
+        before = {name: state_dict.master(it) if it.element_size() < 4 else given[name] for name, it in held.items()}
+        if prepare:
+            prepare(model)
+        start = {}
+        if self._protections or self._trial:
+            start = {name: it.detach().clone() for name, it in model.named_parameters()}
+        context = TrainingContext(self._task, self._layout, model.train(), dataset, start)
+        parameters = [it for it in held.values() if isinstance(it, nn.Parameter)]
+        versions = [it._version for it in parameters]
+        seed_everything(node.seed)
+        with suppress(Interrupted):
+            self._learn(context, node)
+        return self._change(context, before), versions != [it._version for it in parameters]
+
+    def _learn(self, context: TrainingContext, node: Node) -> None:
+        def protect(batch: Any) -> None:
+            for protection in self._protections:
+                protection.gradients(context, batch)
+
+        def end_a_trial(*_: object) -> None:
+            if self._trial and not all(it.equal(context.start[name]) for name, it in context.model.named_parameters()):
+                raise Interrupted
+
+        if self._allowance:
+            # Imported here, since Opacus takes seconds to load.
+            from fedledger.privacy.dp_sgd import train_privately
+
+            train_privately(self._task, self._allowance, context.model, context.dataset, node.round, self._trial)
+        elif self._task.has("train"):
+            # Only a whole turn shows whether the user's own loop copes with a NaN.
+            with register_optimizer_step_post_hook(end_a_trial) if self._may_interrupt(context) else nullcontext():
+                self._task.call("train", context.model, context.dataset, node)
+        else:
+            default_loop(self._task, context.model, context.dataset, node.round, protect, end_a_trial)
+
+    def _may_interrupt(self, context: TrainingContext) -> bool:
+        if not self._trial or is_stream(context.dataset):
+            return self._trial
+        harmful = harmful_batch(self._task, context.dataset, context.model, presume=True, seconds=TRIAL_SECONDS)
+        context.model.train()
+        return harmful is None
+
+    def _change(self, context: TrainingContext, before: Weights) -> Array:
+        after = state_dict.weights_of(context.model, copy=False)
+        if not same_bits(*({name: side[name] for name in self._frozen} for side in (before, after))):
+            raise BadInput("training changed a frozen parameter, which never travels; make it a buffer")
+        change = state_dict.change(self._layout, before, after)
+        for protection in self._protections:
+            protection.update(context, change)
+        return change
+
+
+def _empty(dataset: Any) -> bool:
+    return dataset is None or (isinstance(dataset, Sized) and len(dataset) == 0)
+
+
+def _count(dataset: Any) -> int:
+    return len(dataset) if isinstance(dataset, Sized) else sum(1 for _ in dataset)
+
+
+def _require_data(dataset: Any) -> None:
+    if _empty(dataset):
+        raise NothingLearned(Cause.NO_DATA)
+
+
+@contextmanager
+def _reading_data() -> Iterator[None]:
+    """Marks an exception that came out of a data loader as one of the data."""
+    try:
+        yield
+    except TaskFault as fault:
+        if raised_while_loading(fault):
+            raise UnreadableData(str(fault)) from fault.__cause__
+        raise

@@ -1,0 +1,176 @@
+"""The aggregator's server, as members call it. Every request is signed, and a transfer that breaks off resumes."""
+
+import hashlib
+import json
+import logging
+import secrets
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple, TypeVar
+from urllib.parse import quote
+
+import httpx
+from eth_account.signers.local import LocalAccount
+
+from fedledger.crypto.eip712 import Domain
+from fedledger.crypto.seeds import RoundSeeds
+from fedledger.errors import Denied, NotServed, NotWanted
+from fedledger.protocol.document import from_hex, to_hex
+from fedledger.reporting.absence import OwnReasons, Reason
+from fedledger.storage.store import NotStored
+from fedledger.transport.addresses import http_client
+
+log = logging.getLogger(__name__)
+
+PIECE = 2**20
+READ_SECONDS = 120
+SLOWEST_BYTES_PER_SECOND = 10_000
+# A proxy may answer anything while the server behind it restarts, so no one reply is believed.
+RETRY_PAUSES = (0.02, 0.05, 0.1)
+
+Result = TypeVar("Result")
+
+
+class _Reply(NamedTuple):
+    content: bytes
+    headers: httpx.Headers
+
+    @property
+    def text(self) -> str:
+        return self.content.decode(errors="replace")
+
+
+class AggregatorClient:
+    """One member's connection to the aggregator."""
+
+    def __init__(self, url: str, domain: Domain, key: LocalAccount) -> None:
+        self._http = http_client(url, READ_SECONDS)
+        self._domain = domain
+        self._key = key
+        self._partial = "", bytearray()
+
+    def read(self, name: str) -> bytes:
+        """A file of the store. If it breaks off, the next call for that file goes on from there."""
+        return _retrying(lambda: self._read_on(name))
+
+    def names(self) -> Iterator[str]:
+        names = self._json("/names")
+        if not isinstance(names, list):
+            raise NotServed(f"the reply from {self._http.base_url} is no list of files")
+        return map(str, names)
+
+    def seeds(self, round: int) -> RoundSeeds:
+        return RoundSeeds.decode(self._request("GET", f"/rounds/{round}/seeds").content)
+
+    def signed_state(self, round: int) -> bytes:
+        return self._request("GET", f"/rounds/{round}/state").content
+
+    def own_trigger(self) -> bytes:
+        return self._request("GET", "/trigger").content
+
+    def own_reasons(self, after: int = 0) -> dict[int, Reason]:
+        """By round, why the calling node did not shape the model of each round after `after`."""
+        return OwnReasons.decode(self._request("GET", f"/reasons/{after}").content).reasons
+
+    def has_answer(self, round: int) -> bool:
+        return bool(self._json(f"/rounds/{round}/answer"))
+
+    def question(self, round: int) -> tuple[str, bytes] | None:
+        """The stage of hiding that waits for this party's reply, and what it is given."""
+        response = self._request("GET", f"/rounds/{round}/question")
+        stage = response.headers.get("fedledger-stage")
+        return (stage, response.content) if stage else None
+
+    def reply(self, round: int, stage: str, reply: bytes) -> None:
+        self._request("PUT", f"/rounds/{round}/replies/{quote(stage, safe='')}", reply)
+
+    def upload(self, round: int, submission: bytes) -> bytes:
+        """Sends what the aggregator does not hold yet, and gives its signed receipt."""
+        path = f"/rounds/{round}/uploads/{hashlib.sha256(submission[:PIECE]).hexdigest()}"
+
+        def attempt() -> bytes:
+            held = int(self._json(path)) if len(submission) > PIECE else 0
+            receipt = self._request_once("PUT", f"{path}/{held}", memoryview(submission)[held:]).text
+            return self._parsed(from_hex, receipt)
+
+        return _retrying(attempt)
+
+    def _read_on(self, name: str) -> bytes:
+        got = self._partial[1] if self._partial[0] == name else bytearray()
+        self._partial = name, got
+        with self._open("GET", f"/store/{name}", headers={"Range": f"bytes={len(got)}-"} if got else {}) as response:
+            if response.status_code != httpx.codes.PARTIAL_CONTENT:
+                got.clear()
+            for piece in self._pieces(response):
+                got += piece
+        self._partial = "", bytearray()
+        return bytes(got)
+
+    def _pieces(self, response: httpx.Response) -> Iterator[bytes]:
+        """A reply's body. It gives up on one that trickles in, which could keep an auditor waiting for ever."""
+        give_up_at = time.monotonic() + READ_SECONDS
+        for piece in response.iter_bytes():
+            yield piece
+            give_up_at += len(piece) / SLOWEST_BYTES_PER_SECOND
+            if time.monotonic() > give_up_at:
+                raise NotServed(f"the aggregator at {self._http.base_url} sends too slowly")
+
+    def _json(self, path: str) -> Any:
+        return self._parsed(json.loads, self._request("GET", path).text)
+
+    def _parsed(self, parse: Callable[[str], Result], text: str) -> Result:
+        try:
+            return parse(text)
+        except ValueError:
+            raise NotServed(f"the reply from {self._http.base_url} is not an aggregator's") from None
+
+    def _request(self, method: str, path: str, body: bytes = b"") -> _Reply:
+        return _retrying(lambda: self._request_once(method, path, body))
+
+    def _request_once(self, method: str, path: str, body: bytes | memoryview) -> _Reply:
+        with self._open(method, path, body) as response:
+            content = b"".join(self._pieces(response))
+        return _Reply(content, response.headers)
+
+    @contextmanager
+    def _open(
+        self, method: str, path: str, body: bytes | memoryview = b"", headers: dict[str, str] | None = None
+    ) -> Iterator[httpx.Response]:
+        now, nonce = int(time.time()), secrets.token_bytes(32)
+        signature = self._domain.request(f"{method} {path}", now, nonce).sign(self._key)
+        signed = {"Authorization": f"Fedledger {now} {to_hex(nonce)} {to_hex(signature)}"}
+        signed |= {"Content-Length": str(len(body)), **(headers or {})}
+        pieces = (bytes(body[start : start + PIECE]) for start in range(0, len(body), PIECE))
+        try:
+            with self._http.stream(method, path, content=pieces, headers=signed) as response:
+                # The aggregator serves no page, so this one is a proxy's, and its status says nothing of the request.
+                if "html" in response.headers.get("content-type", ""):
+                    raise NotServed(f"a proxy answers for {self._http.base_url}, with status {response.status_code}")
+                if response.is_success:
+                    yield response
+                    return
+                said = next(response.iter_text(500), "")
+        except httpx.RequestError as error:
+            raise NotServed(f"the aggregator at {self._http.base_url} does not answer: {error}") from None
+        refusal = f"the aggregator refused {method} {path}: {said}"
+        if response.status_code == httpx.codes.NOT_FOUND:
+            raise NotStored(path.removeprefix("/store/"))
+        if response.status_code == httpx.codes.CONFLICT:
+            raise NotWanted(refusal)
+        if response.status_code == httpx.codes.TOO_MANY_REQUESTS:
+            time.sleep(1)
+            raise NotServed(refusal)
+        raise NotServed(refusal) if response.is_server_error else Denied(refusal)
+
+
+def _retrying(attempt: Callable[[], Result]) -> Result:
+    for pause in RETRY_PAUSES:
+        try:
+            return attempt()
+        except NotWanted:
+            raise
+        except (NotServed, NotStored, Denied) as error:
+            log.debug("trying again in %s s: %s", pause, error)
+        time.sleep(pause)
+    return attempt()

@@ -1,0 +1,227 @@
+"""`fedledger node`: one node in its own process. It only dials out."""
+
+import logging
+from pathlib import Path
+
+from eth_account.signers.local import LocalAccount
+
+from fedledger.config.schema import Config
+from fedledger.contracts import selection
+from fedledger.contracts.abi_types import StakeState, Status
+from fedledger.contracts.bytecode import require_genuine
+from fedledger.contracts.federation import Reverted
+from fedledger.contracts.indexer import NodeState, RoundState
+from fedledger.contracts.ledger import Ledger
+from fedledger.contracts.verified_store import VerifiedStore
+from fedledger.errors import (
+    BadInput,
+    Corrupted,
+    Denied,
+    Failure,
+    Malformed,
+    NotServed,
+    NotWanted,
+    TaskFault,
+    Unreachable,
+)
+from fedledger.node.feedback import Feedback
+from fedledger.node.outbox import Outbox
+from fedledger.node.participant import Participant
+from fedledger.node.secure_aggregation import secagg_client_for
+from fedledger.protocol.round_record import UpdateStatus
+from fedledger.protocol.versions import require_current
+from fedledger.reporting.log_file import NODE_LOG, logged_to
+from fedledger.secure_aggregation.stages import serve_question
+from fedledger.storage.atomic import write_durably
+from fedledger.storage.receipts import Receipts
+from fedledger.storage.run_directory import exclusive
+from fedledger.storage.store import NotStored
+from fedledger.training.preflight import check_node
+from fedledger.training.task import Task
+from fedledger.transport.http_client import AggregatorClient
+from fedledger.transport.retry import Poller
+
+log = logging.getLogger(__name__)
+
+
+class NodeService:
+    """One node's service. With `relay`, the aggregator posts its commitments, and it spends no gas on a round."""
+
+    def __init__(
+        self, config: Config, ledger: Ledger, key: LocalAccount, folder: Path, data: Path | None, relay: bool
+    ) -> None:
+        require_current(ledger.federation.protocol, "training")
+        self._task = Task(config)
+        self._ledger = ledger
+        self._key = key
+        self._folder = folder
+        self._data = data
+        self._relay = relay
+        self._url: str | None = None
+        self._feedback = Feedback(ledger)
+        self._answered = 0
+        self._checked, self._refused = 0, False
+        self._waiting_for: str | None = None
+        self._was_suspended = False
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self._first_round = self._first_remembered_round()
+        # A round or a stage of hiding must not pass while the node sleeps.
+        self._poller = Poller(longest=min(15.0, max(0.1, config.terms.deadline_seconds / 60)))
+
+    def run(self) -> None:
+        """Takes part until the federation has finished."""
+        with exclusive(self._folder), logged_to(self._folder / NODE_LOG):
+            while not self._ledger.finished:
+                self.step()
+                self._poller.wait(self._ledger.changes)
+            log.info("the federation has finished")
+            node = self._ledger.node_at.get(self._key.address)
+            if node and not any(node.index in round.nodes(UpdateStatus.INCLUDED) for round in self._ledger.line):
+                log.warning("this node never contributed to the model; `fedledger audit node` gives the reasons")
+
+    def step(self) -> None:
+        """Does whatever is due now. If something must be waited for, it says so once."""
+        try:
+            self._step()
+            self._waiting_for = None
+        except (Unreachable, Denied, NotStored, Corrupted) as error:
+            if str(error) != self._waiting_for:
+                self._waiting_for = str(error)
+                log.info("waiting: %s", self._waiting_for)
+
+    def _first_remembered_round(self) -> int:
+        """The first round of which this folder would hold any answer.
+
+        A node that has lost its folder may have answered the open round already, and the aggregator's word on that
+        cannot be trusted. A second answer would spend privacy that nobody counts, and is an offence.
+        """
+        path = self._folder / f"{self._ledger.federation.domain.name}.first-round"
+        if not path.is_file():
+            write_durably(path, str(len(self._ledger.rounds) + 1).encode())
+        return int(path.read_bytes())
+
+    def _step(self) -> None:
+        ledger = self._ledger
+        ledger.refresh()
+        if self._key.address in ledger.node_at:
+            self._feedback.catch_up(ledger.node_at[self._key.address], self._client if self._url else None)
+        if ledger.finished:
+            return
+        node = self._standing()
+        if node is None or node.status is Status.ADMITTED:
+            self._join(node)
+            return
+        if ledger.halted:
+            raise Unreachable(f"the aggregator has stopped: {ledger.halted}")
+        round = ledger.open_round
+        accepted = node.accepted_at(ledger.block)
+        if accepted < (round.appointment if round else ledger.appointment):
+            raise Unreachable(
+                f"the officials are now {ledger.officials}. They would read this node's updates, so it does not train "
+                "until it is started with --accept-auditors"
+            )
+        if ledger.url is None:
+            raise Unreachable("the aggregator has not announced its address yet")
+        if ledger.url != self._url:
+            self._connect(ledger.url)
+        if round is not None and node.index in round.selected and self._may_join(round):
+            self._serve(node.index, round)
+
+    def _standing(self) -> NodeState | None:
+        """This node, or None if it may register. Raises if it cannot train."""
+        ledger = self._ledger
+        node = ledger.node_at.get(self._key.address)
+        if node is None:
+            if not ledger.federation.terms.open_registration:
+                raise BadInput(f"{self._key.address} is no node here; ask the owner to run `fedledger admit` for it")
+            return None
+        if node.status is Status.SUSPENDED:
+            # It stays, since the penalty may yet be undone. After a readmission it must be started again to consent.
+            self._was_suspended = True
+            raise Unreachable(
+                f"node {node.index} is suspended for {node.penalties[-1].offence}. `fedledger audit node CHAIN_URL "
+                f"{node.index} --address {ledger.federation.address} --key KEYSTORE` says why, where the stake is, and "
+                "how and until when to appeal"
+            )
+        readmitted = self._was_suspended and node.status is Status.ADMITTED
+        if readmitted or node.status not in (Status.ADMITTED, Status.ACTIVE):
+            raise Failure(
+                f"node {node.index} is {node.status}; see `fedledger audit node`, and start again if readmitted"
+            )
+        return node
+
+    def _may_join(self, round: RoundState) -> bool:
+        """Whether the round drew its nodes as agreed, and this folder would know of an earlier answer to it."""
+        if round.number > self._checked:
+            self._checked, self._refused = round.number, True
+            try:
+                selection.require_drawn(self._ledger, self._task.terms, round)
+            except Malformed as error:
+                log.warning("round %d: refusing to train: %s", round.number, error)
+                return False
+            if round.number < self._first_round:
+                log.warning("round %d: it opened before this folder was made; not answering twice", round.number)
+                return False
+            self._refused = False
+        return not self._refused
+
+    def _serve(self, index: int, round: RoundState) -> None:
+        secagg_client = secagg_client_for(self._verified_store, self._outbox, self._key, index, round.number)
+        if secagg_client:
+            serve_question(self._client, round.number, secagg_client.respond)
+        if round.number > self._answered and (secagg_client is None or secagg_client.ready):
+            self._take_turn(index, round)
+            self._answered = round.number
+            self._poller.reset()
+
+    def _connect(self, url: str) -> None:
+        domain = self._ledger.federation.domain
+        self._client = AggregatorClient(url, domain, self._key)
+        verified_store = self._verified_store = VerifiedStore(self._ledger, self._client)
+        self._outbox = Outbox.of(self._folder, verified_store)
+        self._participant = Participant(self._task, verified_store, self._outbox)
+        self._url = url
+
+    def _join(self, node: NodeState | None) -> None:
+        """Stakes, once the contract, the site's data and one training step have been checked."""
+        ledger, config = self._ledger, self._task.config
+        require_genuine(ledger)
+        ledger.require(config)
+        index = node.index if node else min(len(ledger.nodes), config.terms.nodes - 1)
+        check_node(self._task, index, self._data or config.data_of(index))
+        stake = 0 if node and node.place is StakeState.STAKED else ledger.federation.terms.stake
+        ledger.federation.send(self._key, "join", value=stake)
+        ledger.refresh()
+        log.info("joined, with a stake of %s ether, under %s", config.terms.money.stake, ledger.officials)
+
+    def _take_turn(self, index: int, round: RoundState) -> None:
+        number, federation = round.number, self._ledger.federation
+        kept = self._outbox.kept(self._key, index, number)
+        if not kept and (index in round.commitments or self._client.has_answer(number)):
+            log.warning("round %d: already answered, from another folder; not answering twice", number)
+            return
+        try:
+            turn = self._participant.submission(
+                self._key, index, self._data or self._task.config.data_of(index), number
+            )
+        except Corrupted:
+            raise
+        except Malformed as error:
+            log.warning("round %d: refusing to train: %s", number, error)
+            return
+        if turn.abstain_reason:
+            trace = turn.abstain_reason.__cause__ if isinstance(turn.abstain_reason, TaskFault) else None
+            log.warning("round %d: abstaining: %s", number, turn.abstain_reason, exc_info=trace)
+        try:
+            if not self._relay and index not in round.commitments:
+                federation.send(self._key, "commit", number, turn.submission.root)
+            receipt = self._client.upload(number, turn.submission.encode())
+        except (Reverted, NotWanted) as error:
+            log.warning("round %d: the answer was not taken, which costs no stake: %s", number, error)
+            return
+        if federation.domain.receipt(number, index, turn.submission.root).signer(receipt) != round.aggregator:
+            raise NotServed(f"the receipt for round {number} is not signed by the aggregator")
+        Receipts(self._folder, federation.domain).keep(number, turn.submission.root, receipt)
+        log.info(
+            "round %d: %s", number, "answered" if turn.submission.update or turn.submission.hidden else "abstained"
+        )

@@ -1,0 +1,43 @@
+"""A worker process: it hosts any number of nodes, one turn at a time, until its parent goes."""
+
+import os
+from multiprocessing.connection import Connection as Pipe
+
+from fedledger.config.schema import Config
+from fedledger.contracts.connection import Connection
+from fedledger.contracts.federation import Federation
+from fedledger.contracts.ledger import Ledger
+from fedledger.contracts.verified_store import VerifiedStore
+from fedledger.errors import Failure
+from fedledger.node.outbox import Outbox
+from fedledger.node.participant import Participant
+from fedledger.simulation.abstention_log import Reply
+from fedledger.simulation.backends.process_pool import TrainTask, WorkerInit
+from fedledger.simulation.keyring import Keyring, account
+from fedledger.storage.run_directory import RunDirectory
+from fedledger.training.task import Task
+
+
+def _work(pipe: Pipe, config: Config) -> None:
+    task = Task(config)
+    worker_init = WorkerInit.decode(pipe.recv_bytes())
+    folder = RunDirectory(worker_init.folder)
+    ledger = Ledger(Federation(Connection.to(worker_init.url), folder.deployment().address))
+    verified_store, keys = VerifiedStore(ledger, folder.store), Keyring.of(folder).nodes
+    participant = Participant(task, verified_store, Outbox.of(folder.private, verified_store))
+    pipe.send_bytes(Reply().encode())
+    while True:
+        order = TrainTask.decode(pipe.recv_bytes())
+        if order.round > len(ledger.rounds):
+            ledger.refresh()
+        turn = participant.submission(account(keys[order.node]), order.node, config.data_of(order.node), order.round)
+        pipe.send_bytes(Reply.of(turn.abstain_reason).encode())
+        pipe.send_bytes(turn.submission.encode())
+
+
+def main(pipe: Pipe, config: str, seat: str) -> None:
+    os.environ["FEDLEDGER_WORKER"] = seat
+    try:
+        _work(pipe, Config.load(config))
+    except (Failure, OSError) as error:
+        pipe.send_bytes(Reply.of(error, fatal=True).encode())

@@ -1,0 +1,73 @@
+"""Every party's key in a run on one machine. They guard only the embedded chain's play money."""
+
+import secrets
+from functools import cache
+from typing import Literal, Self
+
+from eth_account import Account
+from eth_account.signers.local import LocalAccount
+
+from fedledger.contracts.ledger import Ledger
+from fedledger.errors import BadInput
+from fedledger.protocol.document import Document, Hash, to_hex
+from fedledger.storage.run_directory import RunDirectory
+
+_FILE = "keys.json"
+
+
+@cache
+def account(key: str) -> LocalAccount:
+    opened: LocalAccount = Account.from_key(key)
+    return opened
+
+
+class Keyring(Document):
+    format: Literal[1] = 1
+    owner: Hash
+    aggregator: Hash
+    auditor: Hash
+    nodes: list[Hash]
+
+    @classmethod
+    def of(cls, folder: RunDirectory) -> Self:
+        path = folder.private / _FILE
+        if not path.is_file():
+            raise BadInput(f"{folder.private} holds no {_FILE}; only a folder that `fedledger run` wrote has one")
+        return cls.decode(path.read_bytes())
+
+    def with_new_aggregator(self, folder: RunDirectory) -> Self:
+        keys = self.model_copy(update={"aggregator": to_hex(secrets.token_bytes(32))})
+        folder.write(folder.private / _FILE, keys.encode())
+        return keys
+
+    @classmethod
+    def create(cls, folder: RunDirectory, nodes: int) -> None:
+        if not (folder.private / _FILE).is_file():
+            owner, aggregator, auditor, *rest = (to_hex(secrets.token_bytes(32)) for _ in range(3 + nodes))
+            folder.write(
+                folder.private / _FILE, cls(owner=owner, aggregator=aggregator, auditor=auditor, nodes=rest).encode()
+            )
+
+
+def node_key(folder: RunDirectory | None, ledger: Ledger, index: int | None) -> LocalAccount:
+    """With gas money: a run's nodes have none until they must send a transaction themselves."""
+    key = own_key(folder, index)
+    ledger.federation.connection.fund(role_key(folder, "owner"), key.address)
+    return key
+
+
+def own_key(folder: RunDirectory | None, index: int | None) -> LocalAccount:
+    keys = _held(folder).nodes
+    if index is None or index >= len(keys):
+        raise BadInput(f"say which node with --node, from 0 to {len(keys) - 1}")
+    return account(keys[index])
+
+
+def role_key(folder: RunDirectory | None, role: Literal["owner", "aggregator", "auditor"]) -> LocalAccount:
+    return account(getattr(_held(folder), role))
+
+
+def _held(folder: RunDirectory | None) -> Keyring:
+    if folder is None:
+        raise BadInput("a chain's URL needs your keystore too; give --key")
+    return Keyring.of(folder)

@@ -1,0 +1,253 @@
+"""Runs a federation from its config to its audit, or resumes it."""
+
+import logging
+import os
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple, Protocol
+
+from fedledger.aggregator.defence import Defence
+from fedledger.aggregator.tensorboard import Scalars
+from fedledger.auditor.disputes import object_to
+from fedledger.auditor.locator import FederationLocator
+from fedledger.auditor.overview import Overview
+from fedledger.auditor.queries import Queries, screen_rows
+from fedledger.auditor.settlement import settle
+from fedledger.auditor.verdict import Verdict, VerificationFailed
+from fedledger.auditor.verifier import examine
+from fedledger.config.schema import Config, Terms
+from fedledger.contracts.abi_types import Status
+from fedledger.contracts.connection import Connection
+from fedledger.contracts.embedded.chain import EmbeddedChain
+from fedledger.contracts.embedded.rpc import Rpc
+from fedledger.contracts.federation import Federation
+from fedledger.contracts.indexer import RoundState
+from fedledger.contracts.ledger import Ledger
+from fedledger.contracts.membership import accept_officials
+from fedledger.crypto.eip712 import address_for
+from fedledger.crypto.seeds import Secrets
+from fedledger.errors import BadInput, Stalled
+from fedledger.node.outbox import Outbox
+from fedledger.protocol.document import from_hex
+from fedledger.protocol.versions import require_current
+from fedledger.reporting.absence import Reason, grouped
+from fedledger.reporting.log_file import AGGREGATOR_LOG, logged_to
+from fedledger.reporting.progress import Progress, silent
+from fedledger.reporting.rows import Row
+from fedledger.simulation.backends.fork_server import ForkServer
+from fedledger.simulation.backends.process_pool import ProcessPoolBackend
+from fedledger.simulation.backends.ray_cluster import Cluster
+from fedledger.simulation.background_auditor import BackgroundAuditor
+from fedledger.simulation.in_process_channel import InProcessChannel
+from fedledger.simulation.keyring import Keyring, account, node_key
+from fedledger.simulation.report_keeper import ReportKeeper
+from fedledger.storage.run_directory import Deployment, RunDirectory
+from fedledger.transport.http_server import Listener, serve
+from fedledger.user_code.own_projects import remember_project
+
+if TYPE_CHECKING:
+    from fedledger.aggregator.round_loop import Aggregator
+
+log = logging.getLogger(__name__)
+
+
+class NodeBackend(Protocol):
+    """Whatever gives the nodes their turns."""
+
+    def start(self, aggregator: "Aggregator", folder: RunDirectory, url: str) -> None: ...
+
+    def gather(self, round: RoundState) -> None: ...
+
+    def stop(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class Run:
+    """`rounds` and `nodes` are the rows of `audit rounds` and `audit nodes`. `caveats` holds each screen that
+    could not judge the last round in full, with the reason. `overview` says who shaped the model and who did not, and
+    `stakes` where each penalised node's stake is."""
+
+    folder: Path
+    terms: Terms
+    rounds: list[Row]
+    nodes: list[Row]
+    caveats: dict[str, str]
+    verdict: Verdict
+    overview: Overview
+    stakes: dict[int, str]
+
+
+class OutputOptions(NamedTuple):
+    """Where a run's results go, besides its folder. An experiment wants no report."""
+
+    store: str | None = None
+    scalars: Scalars | None = None
+    report: bool = False
+
+
+def run_federation(
+    config: Path | str,
+    out: Path | str,
+    *,
+    workers: int | None = None,
+    ray: str | None = None,
+    gpu_share: float = 0,
+    store: str | None = None,
+    tensorboard: Path | str | None = None,
+    progress: Progress = silent,
+) -> Run:
+    """Trains, penalises and audits in `out`. The same call resumes a run that was stopped.
+
+    The keywords are the options of `fedledger run`.
+    Raises `BadInput` before anything is written, and `VerificationFailed` if the audit fails.
+    """
+    loaded, folder = Config.load(config), RunDirectory(out)
+    if workers is not None and workers < 1:
+        raise BadInput(f"workers: {workers} is not allowed; use 1 or more")
+    Defence.of(loaded.terms, loaded.path.parent)
+    folder.check_store(store)
+    outputs = OutputOptions(store, Scalars(Path(tensorboard)) if tensorboard else None, report=True)
+    if ray:
+        from fedledger.simulation.backends.ray_backend import RayBackend
+
+        with (cluster := Cluster(ray, gpu_share)).joined() as module:
+            return run_on(RayBackend(loaded, cluster, module), loaded, folder, progress, outputs=outputs)
+    with ForkServer() as fork_server:
+        pool = ProcessPoolBackend(fork_server, loaded, min(workers or cores(), loaded.terms.round_size))
+        return run_on(pool, loaded, folder, progress, outputs=outputs, fork_server=fork_server)
+
+
+def run_on(
+    host: NodeBackend,
+    config: Config,
+    folder: RunDirectory,
+    progress: Progress,
+    corrupt: "Callable[[Aggregator], None] | None" = None,
+    outputs: OutputOptions = OutputOptions(),  # noqa: B008
+    fork_server: ForkServer | None = None,
+) -> Run:
+    """`corrupt` is for experiments: it gets the aggregator before the first round, to make a cheat of it.
+
+    With a `fork_server` the audit runs beside the rounds, and not after them.
+    """
+    with ExitStack() as held:
+        held.callback(host.stop)
+        page = held.enter_context(ReportKeeper(folder, wanted=outputs.report))
+        aggregator, url = _prepare(config, folder, outputs, held)
+        page.withdraw("the run was started again, and has not reached its audit")
+        if corrupt:
+            corrupt(aggregator)
+        aggregator.post_bond()
+        host.start(aggregator, folder, url)
+        background_auditor = fork_server and BackgroundAuditor(fork_server, folder.path, config.path)
+        if background_auditor:
+            held.callback(background_auditor.stop)
+
+        def gather(round: RoundState) -> None:
+            host.gather(round)
+            if background_auditor and round.parent:
+                background_auditor.advance()
+
+        stalled = None
+        try:
+            with aggregator.announcing_failure():
+                aggregator.run(gather, progress, InProcessChannel(folder, aggregator.verified_store).ask)
+        except Stalled as error:
+            stalled = error
+        host.stop()
+        verdict = (background_auditor and background_auditor.verdict()) or examine(
+            FederationLocator.named(folder.path), config.path, None, progress
+        )
+        progress("Auditing", verdict.rounds, len(aggregator.ledger.line))
+        if stalled and not verdict.fault:
+            page.write(verdict, Queries(FederationLocator.named(folder.path), aggregator.ledger))
+            raise stalled
+        return _conclude(aggregator, verdict, page)
+
+
+def _prepare(config: Config, folder: RunDirectory, outputs: OutputOptions, held: ExitStack) -> tuple["Aggregator", str]:
+    """Founds the federation if it is new. Gives its aggregator, and the chain's URL."""
+    # Imported here, so that the workers load torch meanwhile.
+    from fedledger.aggregator.deployment import FederationDeployer
+    from fedledger.aggregator.round_loop import Aggregator
+    from fedledger.training.task import Task
+
+    terms, task = config.terms, Task(config)
+    deployer = None if folder.deployed else FederationDeployer(task, auditors_close_windows=True)
+    held.enter_context(folder.claim())
+    held.enter_context(logged_to(folder.private / AGGREGATOR_LOG))
+    if deployer:
+        folder.keep_store_url(outputs.store)
+        Keyring.create(folder, terms.nodes)
+    keys = Keyring.of(folder)
+    owner, aggregator_key, auditor = account(keys.owner), account(keys.aggregator), account(keys.auditor)
+    if deployer:
+        EmbeddedChain.create(folder.chain, [key.address for key in (owner, aggregator_key, auditor)])
+    connection = Connection(rpc := Rpc(held.enter_context(EmbeddedChain.open(folder.chain))))
+    url = held.enter_context(serve(rpc.app(), Listener()))
+    if deployer:
+        secrets = Secrets.generate(repeatable=None if terms.privacy else terms.seed)
+        deployer.deploy(connection, folder, owner, aggregator_key.address, [auditor.address], secrets)
+    federation = Federation(connection, folder.deployment().address)
+    require_current(federation.protocol, "going on with it")
+    log.info("chain at %s, contract %s", url, federation.address)
+    aggregator = Aggregator(task, ledger := Ledger(federation), folder, aggregator_key)
+    aggregator.scalars, aggregator.in_experiment = outputs.scalars, not outputs.report
+    remember_project(folder, config.path)
+    federation.admit(owner, [address_for(from_hex(key)) for key in keys.nodes[len(ledger.nodes) :]], staked=True)
+    for node in ledger.nodes:
+        # One user is every party here, so the nodes consent to any new officials at once.
+        if node.status is Status.ACTIVE and node.accepted_at(ledger.block) < ledger.appointment:
+            accept_officials(ledger, node_key(folder, ledger, node.index))
+    if ledger.bonded and ledger.aggregator_accepted < ledger.appointment:
+        accept_officials(ledger, aggregator_key)
+    return aggregator, url
+
+
+def _conclude(aggregator: "Aggregator", verdict: Verdict, page: ReportKeeper) -> Run:
+    """The auditor's disputes and votes, and the report."""
+    folder, ledger, verified_store = aggregator.folder, aggregator.ledger, aggregator.verified_store
+    federation, target, auditor = (
+        ledger.federation,
+        FederationLocator.named(folder.path),
+        account(Keyring.of(folder).auditor),
+    )
+    fault = verdict.fault
+    if fault and fault.overturns and federation.read("challengeable", fault.round):
+        log.warning("%s", object_to(verified_store, auditor, fault))
+        folder.write(folder.model, verified_store.model_file(ledger.tip))
+    settle(ledger, auditor, verdict)
+    folder.remember(Deployment(address=federation.address, head=(head := federation.connection.head())))
+    queries = Queries(target, ledger)
+    page.write(verdict, queries)
+    if verdict.fault:
+        raise VerificationFailed(verdict)
+    rounds = queries.rounds()
+    if not any(row["included"] for row in rounds):
+        raise Stalled("no round had a quorum and a usable update, so the model is untrained")
+    caveats = {name: row["caveat"] for name, row in screen_rows(verified_store, ledger.tip).items() if row["caveat"]}
+    verdict = verdict.model_copy(update={"head": head})
+    overview = _with_local_causes(Overview.of(queries), aggregator)
+    stakes = {site.index: queries.explainer.money(ledger.nodes[site.index]) for site in overview.penalised}
+    return Run(folder.path, verified_store.agreement.terms, rounds, queries.nodes(), caveats, verdict, overview, stakes)
+
+
+def _with_local_causes(overview: Overview, aggregator: "Aggregator") -> Overview:
+    """Under privacy or hiding a cause stays in its node's own folder. Here that folder is the user's too."""
+    ledger = aggregator.ledger
+    if not aggregator.verified_store.agreement.terms.forbids_side_information:
+        return overview
+    outbox, sites = Outbox.of(aggregator.folder.private, aggregator.verified_store), []
+    standing = {round.number for round in ledger.line}
+    for site in overview.sites:
+        own = {round: Reason.of_cause(it) for round, it in outbox.abstentions(site.index).items() if round in standing}
+        absences = grouped(aggregator.reasons.of_node(ledger.nodes[site.index]) | own)
+        sites.append(replace(site, included=[it for it in site.included if it not in own], absences=absences))
+    return replace(overview, sites=sites)
+
+
+def cores() -> int:
+    """The processor cores that this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -1,0 +1,85 @@
+"""The leakage lab on the digits. Each attack must work undefended before a defence means anything."""
+
+import json
+
+import pytest
+
+from fedledger.config.schema import Config
+from fedledger.lab import run_leakage
+from fedledger.lab.leakage.simulator import VICTIM, LeakageSimulator
+from fedledger.training.task import Task
+
+from support.projects import DIGITS, VALIDATION, command, project
+
+SMOOTH = """
+images = images.view(-1, 1, 8, 8)
+def model(): return nn.Sequential(nn.Flatten(), nn.Linear(64, 32), nn.Tanh(), nn.Linear(32, 10))
+"""
+# Half of the labels are random, so the model can only learn them by heart.
+OVERFITS = """
+labels = torch.where(torch.rand(1797) < 0.5, torch.randint(10, (1797,)), labels)
+def model(): return nn.Sequential(nn.Linear(64, 256), nn.ReLU(), nn.Linear(256, 10))
+def dataset(node): return share(node.index, 7 if node.index == 0 else 60)
+"""
+LOCAL = '{ privacy = { mode = "local", epsilon = 1.0 } }'
+
+
+def results(folder, settings, *task):
+    rows = run_leakage(project(folder, f"nodes = 2\n{settings}", DIGITS, *task), folder / "out", workers=1)
+    return {(row["attack"].split()[0], row["defence"].split()[0]): row for row in rows}
+
+
+def test_single_images_are_rebuilt_unless_there_is_noise(tmp_path):
+    attacks = ", ".join(
+        f'{{ use = "{name}", images = 2, steps = {steps} }}'
+        for name, steps in (("dlg", 8), ("idlg", 8), ("inverting-gradients", 200))
+    )
+    defences = f'[{{ use = "clip", norm = 0.001 }}, {LOCAL}, {{ privacy = {{ mode = "central", epsilon = 1.0 }} }}]'
+    rows = results(tmp_path, f"rounds = 1\nattacks = [{attacks}]\ndefences = {defences}", SMOOTH)
+    for (_, defence), row in rows.items():
+        assert row["psnr"] > 25 if defence in ("none", "clip") else row["psnr"] < row["guess_psnr"]
+    assert (tmp_path / "out/sheet.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_membership_shows_on_an_overfitted_model_and_not_under_local_privacy(tmp_path):
+    shadowed = [f'{{ use = "{name}", shadows = 4 }}' for name in ("shadow-models", "lira")]
+    attacks = ", ".join([*shadowed, '"loss-threshold", "white-box", "active-white-box"'])
+    training = "[training]\nepochs = 8\nbatch_size = 50\nlearning_rate = 0.2\nmomentum = 0.9"
+    rows = results(tmp_path, f"rounds = 6\nattacks = [{attacks}]\ndefences = []\n{training}", OVERFITS)
+    assert [name for (name, _), row in rows.items() if row["auc_low"] <= 0.5] == []
+    rows = results(tmp_path, f'rounds = 6\nattacks = ["loss-threshold"]\ndefences = [{LOCAL}]\n{training}', OVERFITS)
+    assert rows["loss-threshold", "local"]["auc"] < 0.7 < rows["loss-threshold", "none"]["auc"]
+
+
+def test_a_property_and_the_look_of_a_class_leak(tmp_path):
+    attacks = '[{ use = "property", batches = 40 }, "gan"]'
+    rows = results(tmp_path, f"rounds = 8\nattacks = {attacks}\ndefences = []\n[training]\nlearning_rate = 0.2", SMOOTH)
+    assert rows["property", "none"]["auc_low"] > 0.5
+    assert rows["gan", "none"]["likeness"] > 0.4
+
+
+def test_under_fed_smp_a_member_sees_only_the_mask(tmp_path):
+    privacy = '[privacy]\nmode = "central"\nepsilon = 8.0\nkept_share = 0.1'
+    bench = LeakageSimulator(
+        Task(Config.load(project(tmp_path, f"nodes = 2\nrounds = 1\n{privacy}", DIGITS, VALIDATION)))
+    )
+    seen = bench.observed(bench.update(VICTIM, 1, bench.protect(bench.victim), bench.start), bench.start)
+    assert (seen != 0).mean() == pytest.approx(0.1, abs=0.002)
+
+
+def test_a_plain_config_serves_and_the_command_resumes(tmp_path):
+    task = "def dataset(node): return share(node.index, 30)"
+    config = project(tmp_path, 'nodes = 2\nrounds = 1\nattacks = ["loss-threshold"]', DIGITS, task)
+    assert "compress" in command("lab", "leakage", config, "--workers", 1).stdout
+    first = (table := tmp_path / "federation-leakage/table.json").read_text()
+    command("lab", "leakage", config)
+    assert (table.read_text(), len(json.loads(first))) == (first, 4)
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"), [('attacks = ["dgl"]', "did you mean dlg"), ('defences = ["blur"]', "no method 'blur'")]
+)
+def test_a_bad_plan_writes_nothing(tmp_path, settings, words):
+    config = project(tmp_path, f"nodes = 2\nrounds = 1\n{settings}")
+    assert words in command("lab", "leakage", config, "--out", tmp_path / "out", status=2).stderr
+    assert not (tmp_path / "out").exists()

@@ -1,0 +1,57 @@
+"""The auditor that `run` keeps beside its rounds."""
+
+import psutil
+import pytest
+
+from fedledger.auditor import VerificationFailed, verify
+from fedledger.config.schema import Config
+from fedledger.lab.attacks.aggregators import OffByOne, corruption
+from fedledger.lab.attacks.attack import AttackerSet
+from fedledger.lab.attacks.benign import Ordinary
+from fedledger.lab.grid.in_process_backend import InProcessBackend
+from fedledger.reporting.progress import silent
+from fedledger.simulation import run as running
+from fedledger.simulation.backends.fork_server import ForkServer
+from fedledger.storage.run_directory import RunDirectory
+from fedledger.training.task import Task
+
+from support.projects import DIGITS, VALIDATION, project
+
+pytestmark = pytest.mark.xdist_group("follower")
+
+
+@pytest.fixture(scope="module")
+def fork_server():
+    with ForkServer() as started:
+        yield started
+
+
+@pytest.fixture
+def run(tmp_path, fork_server):
+    def with_follower(progress=silent, corrupt=None):
+        config = Config.load(project(tmp_path, "nodes = 4\nrounds = 6", DIGITS, VALIDATION))
+        host = InProcessBackend(Ordinary(), AttackerSet(Task(config), 0))
+        return running.run_on(host, config, RunDirectory(tmp_path / "run"), progress, corrupt, fork_server=fork_server)
+
+    return with_follower
+
+
+def test_it_passes_every_check_that_verify_does(run, monkeypatch):
+    monkeypatch.setattr(running, "examine", None)
+    finished = run()
+    assert (finished.verdict.rounds, {*finished.verdict.passed}) == (6, {*verify(finished.folder).passed})
+
+
+@pytest.mark.parametrize("round", [1, 6])
+def test_it_catches_a_wrong_round(run, round):
+    with pytest.raises(VerificationFailed, match=f"round {round}, check aggregate"):
+        run(corrupt=corruption(OffByOne, round))
+
+
+def test_the_run_is_audited_although_it_is_killed(run, fork_server):
+    def kill(label, done, total):
+        if (label, done) == ("Training", 3):
+            (background_auditor,) = psutil.Process(fork_server._process.pid).children()
+            background_auditor.kill()
+
+    assert run(kill).verdict.verified
