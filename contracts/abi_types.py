@@ -22,6 +22,8 @@ Named = TypeVar("Named", bound=StrEnum)
 
 
 class Status(StrEnum):
+    """A node's standing, in the contract's order."""
+
     UNKNOWN = "unknown"
     ADMITTED = "admitted"
     ACTIVE = "active"
@@ -31,6 +33,8 @@ class Status(StrEnum):
 
 
 class StakeState(StrEnum):
+    """Where a stake or a bond is, in the order of the contract's `Place`."""
+
     OUTSIDE = "outside"
     STAKED = "staked"
     ESCROW = "escrow"
@@ -38,6 +42,8 @@ class StakeState(StrEnum):
 
 
 class CaseStatus(StrEnum):
+    """How far a slashing case has come, in the order of the contract's `Stage`."""
+
     NONE = "none"
     OPEN = "open"
     CONFIRMED = "confirmed"
@@ -50,24 +56,31 @@ class CaseStatus(StrEnum):
 
 
 class Ballot(StrEnum):
+    """An auditor's vote on a case: let the node back, keep it out, or also slash its stake."""
+
     REJECT = "reject"
     CONFIRM = "confirm"
     FORFEIT = "forfeit"
 
 
 def ordinal(member: StrEnum) -> int:
+    """The contract's number for a member of one of these enums."""
     return list(type(member)).index(member)
 
 
 def named(kind: type[Named], number: int) -> Named:
+    """The member of an enum that the contract gives this number."""
     return list(kind)[number]
 
 
 def wei(ether: float) -> int:
+    """Converts ether to wei, exactly as the amount is written."""
     return int(Decimal(str(ether)) * 10**18)
 
 
 class Hashes(Document):
+    """The hashes of what was agreed, as the contract takes them."""
+
     agreement: Hash
     config: Hash
     code: Hash
@@ -76,6 +89,8 @@ class Hashes(Document):
 
 
 class ChainTerms(NamedTuple):
+    """The terms that the contract enforces: its `Terms` struct."""
+
     wait_seconds: int
     round_seconds: int
     challenge_seconds: int
@@ -93,6 +108,7 @@ class ChainTerms(NamedTuple):
 
     @classmethod
     def of(cls, agreement: Agreement) -> Self:
+        """The terms that follow from an agreement."""
         budget = agreement.budget
         return cls(
             turns=budget.turns if budget else 2**16 - 1,
@@ -121,6 +137,8 @@ class ChainTerms(NamedTuple):
 
 
 class Member(NamedTuple):
+    """A node as the contract's `members` gives it."""
+
     address: str
     status: int
     reputation: int
@@ -130,6 +148,8 @@ class Member(NamedTuple):
 
 
 class Outcome(Document):
+    """A round's result on chain. `epsilon` counts millionths."""
+
     round: int
     kernel: Kernel
     parameter: int
@@ -141,35 +161,39 @@ class Outcome(Document):
 
 
 def as_struct(document: Hashes | Policy | Outcome | Entry) -> tuple[Any, ...]:
+    """A document's fields as the tuple that eth-abi encodes."""
     return tuple(from_hex(value) if isinstance(value, str) else int(value) for _, value in document)
 
 
 def from_struct(kind: type[Document], fields: dict[str, Any]) -> Any:
+    """Builds a document from a decoded struct, whose fields are in the same order."""
     values = (to_hex(value) if isinstance(value, bytes) else value for value in fields.values())
     return kind(**dict(zip(kind.model_fields, values, strict=True)))
 
 
 def evidence_struct(evidence: Evidence) -> tuple[Any, ...]:
+    """A piece of evidence as the tuple that eth-abi encodes."""
     return ordinal(evidence.test), evidence.node, evidence.other, evidence.score, from_hex(evidence.sketches)
 
 
 def evidence_from(fields: dict[str, Any]) -> Evidence:
+    """Builds a piece of evidence from a decoded struct."""
     evidence: Evidence = from_struct(Evidence, fields | {"test": named(EvidenceKind, fields["test"])})
     return evidence
 
 
 def packed(entries: list[Entry]) -> bytes:
-    """Entries as `finalisePacked` takes them."""
+    """Encodes entries as `finalisePacked` takes them."""
     return b"".join(struct.pack(">IBHI32s", *as_struct(entry)) for entry in entries)
 
 
 def compact(signature: bytes) -> tuple[bytes, bytes]:
-    """In ERC-2098's form."""
+    """Converts a 65-byte signature to ERC-2098's compact form."""
     return signature[:32], (int.from_bytes(signature[32:64]) | (signature[64] - 27) << 255).to_bytes(32)
 
 
 class RoundData(NamedTuple):
-    """All that a round's digest binds."""
+    """All that a round's digest binds, which a fraud proof must supply."""
 
     previous_model: str
     outcome: Outcome
@@ -177,14 +201,14 @@ class RoundData(NamedTuple):
 
     @property
     def struct(self) -> tuple[Any, ...]:
+        """The tuple that eth-abi encodes."""
         return from_hex(self.previous_model), as_struct(self.outcome), list(map(as_struct, self.entries))
 
     @property
     def digest(self) -> bytes:
-        outcome, entry = (
-            "(uint16,uint8,uint16,uint32,bytes32,bytes32,bytes32,bytes32)",
-            "(uint32,uint8,uint16,uint32,bytes32)",
-        )
+        """The hash that the contract stores for the round."""
+        outcome = "(uint16,uint8,uint16,uint32,bytes32,bytes32,bytes32,bytes32)"
+        entry = "(uint32,uint8,uint16,uint32,bytes32)"
         return keccak(encode(["bytes32", outcome, f"{entry}[]"], self.struct))
 
 
@@ -196,7 +220,8 @@ class SealedEvidence:
         self.abstentions = abstentions
         self._round = round
         contents = [encode(["(uint8,uint32,uint32,int32,bytes)"], [evidence_struct(item)]) for item in items]
-        contents += [encode(["uint32", "uint16", "uint16"], [it.node, it.abstained, it.turns]) for it in abstentions]
+        for count in abstentions:
+            contents.append(encode(["uint32", "uint16", "uint16"], [count.node, count.abstained, count.turns]))
         # The last leaf is salt alone, so that the root does not show whether there is any evidence.
         contents.append(b"")
         self._salts = [derive(from_hex(salt), index) for index in range(len(contents))]
@@ -204,14 +229,15 @@ class SealedEvidence:
 
     @property
     def root(self) -> str:
+        """The Merkle root that goes on chain."""
         return to_hex(merkle.root(self._leaves))
 
     def opening(self, index: int) -> tuple[Any, ...]:
-        """One of `items`, as `reveal` takes it."""
+        """One of `items` with its Merkle proof, as `reveal` takes it."""
         item = evidence_struct(self.items[index])
         return self._round, index, self._salts[index], item, merkle.proof(self._leaves, index)
 
     def abstentions_opening(self, index: int) -> tuple[Any, ...]:
-        """One of `abstentions`, as `withholdPay` takes it."""
+        """One of `abstentions` with its Merkle proof, as `withholdPay` takes it."""
         count, leaf = self.abstentions[index], len(self.items) + index
         return leaf, self._salts[leaf], count.node, count.abstained, count.turns, merkle.proof(self._leaves, leaf)

@@ -33,7 +33,8 @@ def compile_contracts(names: tuple[str, ...], folder: Path) -> dict[str, dict[st
     sources: dict[str, dict[str, str]] = {}
     waiting = [f"{name}.sol" for name in names]
     while waiting:
-        if (unit := waiting.pop()) not in sources:
+        unit = waiting.pop()
+        if unit not in sources:
             text = ((HERE / "node_modules" if unit.startswith("@") else folder) / unit).read_text("utf-8")
             sources[unit] = {"content": text}
             for path in re.findall(r'^import [^"]*"([^"]+)";', text, re.MULTILINE):
@@ -75,6 +76,7 @@ def _storage(contract: dict[str, Any]) -> list[tuple[str, str, int]]:
 
 
 def main(check: bool) -> None:
+    """Writes every artifact or, with `check`, exits with an error if one differs from its source."""
     for sources, names, artifacts in BUILDS:
         for name, artifact in artifacts_of(compile_contracts(names, sources)).items():
             path, text = artifacts / f"{name}.json", json.dumps(artifact, indent=1) + "\n"

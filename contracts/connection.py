@@ -69,7 +69,7 @@ class Connection:
         return cls(HttpTransport(url), confirmations)
 
     def request_once(self, method: str, *params: object) -> Any:
-        """Makes one request and sorts its reply. Every request to the node passes through here."""
+        """Makes one request, and returns its result or raises. Every request to the node passes through here."""
         return result_of(method, self._provider.make_request(RPCEndpoint(method), list(params)))
 
     def request(self, method: str, *params: object) -> Any:
@@ -83,6 +83,7 @@ class Connection:
 
     @cached_property
     def chain_id(self) -> int:
+        """The EIP-155 chain id."""
         return int(self.request("eth_chainId"), 16)
 
     @cached_property
@@ -126,6 +127,7 @@ class Connection:
         return block
 
     def block_hash(self, number: int) -> str:
+        """The hash of the block with this number."""
         return str(self.block(number)["hash"])
 
     def head(self) -> str:
@@ -133,6 +135,7 @@ class Connection:
         return self.block_hash(self.confirmed())
 
     def balance(self, address: str) -> int:
+        """An account's balance, in wei."""
         return int(self.request("eth_getBalance", address, "latest"), 16)
 
     def code(self, address: str) -> bytes:

@@ -1,5 +1,6 @@
 """Reads a federation's events from the chain, in order."""
 
+import re
 from collections.abc import Callable, Iterator
 from functools import cache, partial
 from typing import Any, NamedTuple
@@ -15,6 +16,8 @@ Reader = Callable[[bytes, bytes], dict[str, Any]]
 
 
 class Event(NamedTuple):
+    """One decoded event, with its place on the chain."""
+
     name: str
     fields: dict[str, Any]
     block: int
@@ -23,12 +26,22 @@ class Event(NamedTuple):
 
 
 def read_events(federation: Federation, first: int, last: int) -> Iterator[Event]:
+    """Yields a federation's events in these blocks, both included."""
     for log in federation.connection.logs(federation.address, first, last):
-        if log["topics"] and (declared := _declared().get(log["topics"][0])):
-            name, read = declared
+        if log["topics"] and log["topics"][0] in _declared():
+            name, read = _declared()[log["topics"][0]]
             topics = b"".join(map(from_hex, log["topics"][1:]))
             fields = read(topics, from_hex(log["data"]))
             yield Event(name, fields, int(log["blockNumber"], 16), log["transactionHash"], log["blockHash"])
+
+
+@cache
+def entry_dtype() -> np.dtype[np.void]:
+    """The layout of an ABI-encoded `Entry`, which takes a word for each field. Its numbers have at most 32 bits."""
+    fields = abi("event")["RoundFinalised"]["inputs"][-1]["components"]
+    formats = [np.dtype("V32" if field["type"] == "bytes32" else ">u4") for field in fields]
+    offsets = [32 * (place + 1) - format.itemsize for place, format in enumerate(formats)]
+    return np.dtype({"names": [field["name"] for field in fields], "formats": formats, "offsets": offsets})
 
 
 @cache
@@ -40,9 +53,10 @@ def _declared() -> dict[str, tuple[str, Reader]]:
 
 
 def _reader(inputs: list[Any]) -> Reader:
-    """Strings are read as bytes: the chain does not check that they are UTF-8, and a bad one must stop no reader."""
+    """Builds an event's decoder. Strings are read as bytes, since one that is not UTF-8 must stop no reader."""
     types = [collapse_if_tuple(field).replace("string", "bytes") for field in inputs]
-    if all(readers := [_WORDS.get(kind.rstrip("0123456789") if kind.startswith("uint") else kind) for kind in types]):
+    readers = [_WORDS.get("uint" if re.fullmatch(r"uint\d+", kind) else kind) for kind in types]
+    if all(readers):
         return partial(_by_word, [(field["name"], read) for field, read in zip(inputs, readers, strict=True)])
     indexed = sum(field["indexed"] for field in inputs)
     # Indexed fields come first and are static, so topics and data decode as two plain tuples.
@@ -61,10 +75,11 @@ def _by_name(inputs: list[Any], decoded: tuple[Any, ...]) -> dict[str, Any]:
 
 
 # The events that grow with nodes and rounds are read word by word, since eth-abi takes 30 microseconds for an entry.
+# tests/contracts/test_events.py holds the offsets to the ABI.
 
 
 def _numbers(words: bytes) -> list[int]:
-    """Of up to 64 bits each."""
+    """Decodes each word as a number of up to 64 bits."""
     numbers: list[int] = np.frombuffer(words, ">u8")[3::4].tolist()
     return numbers
 

@@ -50,12 +50,13 @@ def artifact(contract: str = "Federation") -> dict[str, Any]:
 
 @cache
 def abi(kind: str) -> dict[str, Any]:
-    """By name, over the federation and its referee, which share none."""
+    """The ABI's functions, events or errors by name, over the federation and its referee."""
     items = (item for contract in ("Referee", "Federation") for item in artifact(contract)["abi"])
     return {item.get("name", kind): item for item in items if item["type"] == kind}
 
 
 def calldata(function: str, arguments: Sequence[Any]) -> bytes:
+    """ABI-encodes a call to a function of the federation or its referee."""
     # eth-abi directly: web3's contract objects take longer to encode a round than the chain to run it.
     described = abi("function")[function]
     return function_abi_to_4byte_selector(described) + encode(get_abi_input_types(described), arguments)
@@ -103,29 +104,37 @@ class Federation:
 
     @cached_property
     def domain(self) -> Domain:
+        """The EIP-712 domain of messages to this federation."""
         return Domain(self.connection.chain_id, self.address)
 
     @cached_property
     def terms(self) -> ChainTerms:
+        """The terms that the contract enforces."""
         return ChainTerms(*self.read("terms"))
 
     @cached_property
     def owner(self) -> str:
+        """The owner's address."""
         return to_checksum_address(self.read("owner"))
 
     def policy(self) -> Policy:
+        """The limits for strikes that the contract enforces."""
         return Policy(**dict(zip(Policy.model_fields, self.read("policy"), strict=True)))
 
     def members(self, first: int, count: int) -> list[Member]:
+        """Reads `count` nodes from the contract's storage, from index `first` on."""
         pages = (self.read("members", first + done, min(_PAGE, count - done)) for done in range(0, count, _PAGE))
         return [Member(*member) for page in pages for member in page]
 
     def admit(self, owner: LocalAccount, addresses: Sequence[ChecksumAddress], staked: bool = False) -> None:
+        """Admits accounts as nodes. With `staked`, the owner also pays their stakes."""
+        stake = self.terms.stake if staked else 0
         for first in range(0, len(addresses), _PAGE):
             page = addresses[first : first + _PAGE]
-            self.send(owner, "admit", page, staked, value=staked * len(page) * self.terms.stake)
+            self.send(owner, "admit", page, staked, value=len(page) * stake)
 
     def open_round(self, key: LocalAccount, round: int, basis: int, seeds: Sequence[str], selected: list[int]) -> None:
+        """Opens a round, with the hashes of its seeds and the nodes drawn at block `basis`."""
         self.send(key, "openRound", round, basis, [from_hex(seed) for seed in seeds], selected)
 
     def finalise(
@@ -151,15 +160,17 @@ class Federation:
         self.send(key, "finalisePacked", as_struct(outcome), abi_types.packed(entries), pieces)
 
     def judge(self, function: str, record: tuple[str, str, bytes], *proof: Any) -> bool:
-        """Asks the referee about a proof. This sends nothing, but the node that answers sees the proof."""
+        """Asks the referee whether a fraud proof holds. It sends nothing, but the chain's node sees the proof."""
         return bool(self.read(function, record, *proof, at=self.read("referee")))
 
     def challenge(self, key: LocalAccount, round: int, function: str, *proof: Any) -> TxReceipt:
+        """Submits a fraud proof with the deposit. `function` names the referee's function that verifies it."""
         # The contract puts its own record of the round in the place of this blank one.
         data = calldata(function, [(self.address, self.address, bytes(32)), *proof])
         return self.send(key, "challenge", round, data[:4], data[4 + 3 * 32 :], value=self.terms.deposit)
 
     def vote(self, key: LocalAccount, node: int, round: int, ballot: Ballot) -> None:
+        """Casts an auditor's ballot on a node's case."""
         self.send(key, "vote", node, round, abi_types.ordinal(ballot))
 
     def read(self, function: str, *arguments: Any, at: str | None = None, block: int | str = "pending") -> Any:

@@ -1,4 +1,4 @@
-"""What a federation's events add up to."""
+"""The event indexer: the state of a federation, its nodes and its rounds, as its events give it."""
 
 from bisect import bisect_right
 from dataclasses import dataclass, field
@@ -19,15 +19,10 @@ from fedledger.contracts.abi_types import (
     from_struct,
     named,
 )
-from fedledger.contracts.events import Event
+from fedledger.contracts.events import Event, entry_dtype
 from fedledger.protocol.document import NO_HASH, to_hex
 from fedledger.protocol.layout import Array
 from fedledger.protocol.round_record import Entry, Evidence, Kernel, Offence, UpdateStatus
-
-# An entry's five words.
-_ENTRY = np.dtype(
-    {"names": list(Entry.model_fields), "formats": [*[">u4"] * 4, "V32"], "offsets": [28, 60, 92, 124, 128]}
-)
 
 
 class Strike(NamedTuple):
@@ -74,9 +69,11 @@ class NodeState:
 
     @property
     def status(self) -> Status:
+        """The node's status now."""
         return self.statuses[-1][1]
 
     def status_at(self, block: int) -> Status:
+        """The node's status at the end of a block."""
         return next((status for since, status in reversed(self.statuses) if since <= block), Status.UNKNOWN)
 
     def accepted_at(self, block: int) -> int:
@@ -130,22 +127,25 @@ class RoundState:
 
     @property
     def commitments(self) -> dict[int, bytes]:
+        """Each node's Merkle root: those of the entries or, until it is finalised, those on chain."""
         return self._roots if self.outcome else self.committed
 
     @property
     def entries(self) -> list[Entry]:
+        """What a finalised round did with each commitment, in order of node index."""
         return [
             Entry(node=node, part=part, weight=weight, clip=clip, root=to_hex(root))
             for node, part, weight, clip, root in self._table.tolist()
         ]
 
     def nodes(self, *parts: UpdateStatus) -> list[int]:
+        """The nodes whose commitments played one of these parts."""
         nodes, played = (self._table[name].tolist() for name in ("node", "part"))
         return [node for node, part in zip(nodes, played, strict=True) if part in parts]
 
     @property
     def _table(self) -> Array:
-        return np.frombuffer(self.encoded_entries, _ENTRY)
+        return np.frombuffer(self.encoded_entries, entry_dtype())
 
     @cached_property
     def _roots(self) -> dict[int, bytes]:
@@ -154,6 +154,8 @@ class RoundState:
 
 @dataclass(frozen=True)
 class Repair:
+    """An auditor's record of a model that it made from a round's, without some nodes' influence."""
+
     auditor: str
     round: int
     without: list[int]
@@ -193,6 +195,7 @@ class FederationState:
     hashes: Hashes
 
     def clear(self) -> None:
+        """Forgets every event."""
         self.deployment = ""
         self.changes = 0
         self.aggregator = ""
@@ -241,9 +244,11 @@ class FederationState:
 
     @property
     def open_round(self) -> RoundState | None:
+        """The round that is open now, if any."""
         return next((round for round in self.rounds[-1:] if round.outcome is None and not round.void), None)
 
     def apply(self, event: Event) -> None:
+        """Moves the state on by one event."""
         fields = event.fields
         match event.name:
             case "Agreed":

@@ -1,4 +1,4 @@
-"""A federation's history, folded from its events. Every party reads the chain through this."""
+"""The ledger: a federation's history, indexed from its events. Every party reads the chain through this."""
 
 import logging
 import threading
@@ -107,24 +107,29 @@ class Ledger(FederationState):
 
     @property
     def bonded(self) -> bool:
+        """Whether today's aggregator has its bond posted."""
         return self.bonds.get(self.aggregator) is StakeState.STAKED
 
     def holds(self, block_hash: str) -> bool:
+        """Whether the block with this hash is on the canonical chain."""
         connection, wanted = self.federation.connection, to_hex(from_hex(block_hash))
         block = connection.request("eth_getBlockByHash", wanted, False)
         # A node also serves blocks that a reorganisation left behind, so the hash is looked up again by number.
         return bool(block) and connection.block_hash(int(block["number"], 16)) == wanted
 
     def finalised(self, number: int) -> RoundState:
+        """The round with this number. Raises `BadInput` unless it was finalised."""
         if not 1 <= number <= len(self.rounds) or self.rounds[number - 1].outcome is None:
             raise BadInput(f"there is no finalised round {number}; the latest model is that of round {self.tip}")
         return self.rounds[number - 1]
 
     def data(self, round: RoundState) -> RoundData:
+        """What a finalised round's digest binds."""
         assert round.outcome
         return RoundData(self.model_hash(round.parent), round.outcome, round.entries)
 
     def require_aggregator(self, address: str) -> None:
+        """Refuses an account that is not today's aggregator."""
         if address != self.aggregator:
             raise BadInput(f"{address} is not this federation's aggregator; use the key of {self.aggregator}")
 
@@ -134,16 +139,16 @@ class Ledger(FederationState):
             raise BadInput(f"{address} is no auditor of this federation; use an auditor's keystore")
 
     def may_read_models(self, node: NodeState) -> bool:
-        """While it is active, or if it stayed active until the run ended."""
+        """Whether a node may read models: while it is active, or if it stayed active until the run ended."""
         return node.status_at(self.finished or self.block) is Status.ACTIVE and node.status is not Status.BANNED
 
     def model_hash(self, round: int) -> str:
-        """Round 0 is the starting model."""
+        """The hash of the model that a round made. Round 0 is the starting model."""
         outcome = self.rounds[round - 1].outcome if round else None
         return outcome.model_hash if outcome else self.hashes.first_model
 
     def agreement(self, source: Source) -> Agreement:
-        """The agreement from a store, once it is known to be the one that the contract enforces."""
+        """Reads the agreement from a store, and checks that it is the one that the contract enforces."""
         agreement = Agreement.decode(read_hashed(source, AGREEMENT, self.hashes.agreement))
         enforced = self.federation.terms
         if self.extended_to is not None:
@@ -161,7 +166,7 @@ class Ledger(FederationState):
         return agreement
 
     def require(self, config: Config) -> None:
-        """What a node can check before it stakes: that the contract enforces its own copy of the config."""
+        """Refuses a contract that enforces other terms than a party's own config. A node asks before it stakes."""
         if (config.terms.hash, code_hash(config.code_files)) != (self.hashes.config, self.hashes.code):
             raise BadInput(f"{config.path} or its task is not what this federation agreed on; ask the owner for both")
         enforced = self.federation.terms._asdict()
@@ -183,4 +188,5 @@ class Ledger(FederationState):
         return max(bisect_left(node.turns, round) + (node.index in joining) for node in self.nodes)
 
     def most_selections(self, round: int) -> int:
+        """How often the most-selected node has been selected, up to and including a round."""
         return max(bisect_right(node.selections, round) for node in self.nodes)

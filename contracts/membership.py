@@ -1,4 +1,4 @@
-"""Coming and going: roles, consent, cases and appeals. Each step can be asked for twice."""
+"""Membership: admitting parties, their consent to the officials, cases and appeals. Each step is safe to repeat."""
 
 from eth_account.signers.local import LocalAccount
 from eth_typing import ChecksumAddress
@@ -13,12 +13,18 @@ from fedledger.protocol.versions import require_current
 UNSETTLED = (CaseStatus.OPEN, CaseStatus.CONFIRMED, CaseStatus.UPHELD)
 
 
-def admit_node(ledger: Ledger, owner: LocalAccount, address: ChecksumAddress) -> int:
+def admit_node(ledger: Ledger, owner: LocalAccount, address: ChecksumAddress, index: int | None = None) -> int:
+    """Admits or readmits an account as a node, funds it on the embedded chain, and returns its index.
+
+    `index` asks for that seat, which is the site's position in `[[sites]]`.
+    """
     federation, node = ledger.federation, ledger.node_at.get(address)
     _require_owner(ledger, owner)
     if node is None:
         if len(ledger.nodes) == federation.terms.nodes:
             raise BadInput(f"all {len(ledger.nodes)} agreed nodes are admitted, so there is no place for {address}")
+        if index not in (None, len(ledger.nodes)):
+            raise Unreachable(f"node {len(ledger.nodes)} must be admitted before node {index}")
         federation.admit(owner, [address])
     elif (node.status, node.place) == (Status.LEFT, StakeState.OUTSIDE) or (
         node.status is Status.SUSPENDED and node.penalties[-1].stage is CaseStatus.UPHELD
@@ -30,25 +36,25 @@ def admit_node(ledger: Ledger, owner: LocalAccount, address: ChecksumAddress) ->
         )
     ledger.refresh()
     node = ledger.node_at[address]
-    federation.connection.fund(
-        owner, address, federation.terms.deposit + (node.place is not StakeState.STAKED) * federation.terms.stake
-    )
+    stake = 0 if node.place is StakeState.STAKED else federation.terms.stake
+    federation.connection.fund(owner, address, federation.terms.deposit + stake)
     return node.index
 
 
 def seat_auditor(ledger: Ledger, owner: LocalAccount, address: ChecksumAddress, replacing: str | None) -> None:
+    """Seats an auditor, in a new seat or in that of `replacing`."""
     _require_owner(ledger, owner)
     if address not in ledger.auditors:
         if replacing and replacing not in ledger.auditors:
             raise BadInput(f"{replacing} is no auditor; the auditors are {', '.join(ledger.auditors)}")
-        ledger.federation.send(
-            owner, "seatAuditor", ledger.auditors.index(replacing) if replacing else len(ledger.auditors), address
-        )
+        seat = ledger.auditors.index(replacing) if replacing else len(ledger.auditors)
+        ledger.federation.send(owner, "seatAuditor", seat, address)
         ledger.refresh()
     fund_official(ledger.federation, owner, address)
 
 
 def replace_aggregator(ledger: Ledger, owner: LocalAccount, address: ChecksumAddress) -> None:
+    """Makes an account the aggregator."""
     _require_owner(ledger, owner)
     if address != ledger.aggregator:
         ledger.federation.send(owner, "replaceAggregator", address)
@@ -57,6 +63,7 @@ def replace_aggregator(ledger: Ledger, owner: LocalAccount, address: ChecksumAdd
 
 
 def extend(ledger: Ledger, owner: LocalAccount, more: int, rewards: int) -> None:
+    """Opens a finished run for `more` rounds, with `rewards` in wei as their pool."""
     _require_owner(ledger, owner)
     if ledger.federation.terms.epsilon:
         raise BadInput("this run's noise was set for its agreed rounds, so more would break its epsilon")
@@ -71,11 +78,12 @@ def extend(ledger: Ledger, owner: LocalAccount, more: int, rewards: int) -> None
 
 
 def fund_official(federation: Federation, owner: LocalAccount, address: ChecksumAddress) -> None:
+    """On the embedded chain, gives an official enough for a bond, a deposit and gas."""
     federation.connection.fund(owner, address, federation.terms.bond + federation.terms.deposit)
 
 
 def accept_officials(ledger: Ledger, key: LocalAccount) -> None:
-    """A node's or the aggregator's consent to the aggregator and auditors that `ledger` shows, and to no later ones."""
+    """Gives a node's or the aggregator's consent to the officials that `ledger` shows, and to no later ones."""
     ledger.federation.send(key, "acceptAuditors", ledger.appointment)
     ledger.refresh()
 
@@ -103,6 +111,7 @@ def conclude(ledger: Ledger, key: LocalAccount, node: int) -> None:
 
 
 def appeal(ledger: Ledger, key: LocalAccount, grounds: str) -> None:
+    """Appeals the case against the node that holds this key."""
     node = ledger.node_at.get(key.address)
     if node is None or node.place is not StakeState.ESCROW or node.penalties[-1].appeal is not None:
         raise Failure("only a node whose stake is in escrow can appeal, and only once; see `fedledger audit nodes`")

@@ -38,11 +38,14 @@ _NEVER_MINED = (
 
 
 class NotSent(Unreachable):
-    """No version of the transaction can be mined, so it is safe to start afresh."""
+    """A transaction of which no version can be mined, so it is safe to start afresh."""
 
 
 class PendingTransaction:
-    """Every version of it has one nonce, so at most one is mined, however often it is sent or reorganised away."""
+    """Sends one transaction, with higher fees if it is not mined, and waits for its confirmation.
+
+    Every version of it has one nonce, so at most one is mined, however often it is sent or reorganised away.
+    """
 
     def __init__(self, connection: "Connection", key: LocalAccount, call: dict[str, str], gas: int | None) -> None:
         self._connection = connection
@@ -106,7 +109,7 @@ class PendingTransaction:
         return {"maxPriorityFeePerGas": tip, "maxFeePerGas": 2 * base + tip}
 
     def _raise_fees(self) -> None:
-        """Nodes take a replacement only if each fee is a tenth higher. Free gas stays free."""
+        """Raises each fee by a quarter, since nodes want a tenth more for a replacement. Free gas stays free."""
         offered = self._fees
         if self._may_raise:
             offered = {name: fee * 5 // 4 + 1 for name, fee in offered.items()}
@@ -115,7 +118,7 @@ class PendingTransaction:
 
     @property
     def _may_raise(self) -> bool:
-        """The limit keeps a node that calls every fee too low from running the fees up."""
+        """Whether the fees may rise again. A node that calls every fee too low must not run them up."""
         return self._raises < RESENDS and any(self._fees.values())
 
     def _broadcast(self) -> bool:

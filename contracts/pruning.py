@@ -21,31 +21,39 @@ _SUBJECT = "pruned"
 
 @dataclass(frozen=True)
 class Pruned:
-    """`state` is what screens and optimiser carried out of round `through`, since no replay can rebuild it."""
+    """The marker of a store that is pruned through some round.
+
+    `state` is what screens and optimiser carried out of round `through`, since no replay can rebuild it.
+    """
 
     through: int
     state: Weights
 
     @classmethod
     def of(cls, ledger: Ledger, source: Source) -> Self:
+        """Reads and checks a store's marker. Without one, nothing is pruned."""
         try:
             data = source.read(store.PRUNED)
         except NotStored:
             return cls(0, {})
         through, state = open_signed_state(ledger, data, _SUBJECT, store.PRUNED)
-        if through not in (it.number for it in ledger.line) or ledger.federation.read("challengeable", through):
+        standing = {round.number for round in ledger.line}
+        if through not in standing or ledger.federation.read("challengeable", through):
             raise Corrupted(f"the store is pruned through round {through}, whose challenge window has not closed")
         return cls(through, state)
 
     def removes(self, ledger: Ledger, round: int, node: int) -> bool:
-        """Each node's last few turns stay, because screens look back at them."""
+        """Whether pruning deletes this update. Each node's last few turns stay, since screens look back at them."""
         turns = ledger.nodes[node].standing_turns
         end = bisect_right(turns, self.through)
         return round <= self.through and round not in turns[max(0, end - REMEMBERED_TURNS) : end]
 
 
 def prune(ledger: Ledger, folder: RunDirectory, key: LocalAccount) -> tuple[int, int]:
-    """Gives the last round pruned, and how many files went. The marker is written first, so this may be cut short."""
+    """Deletes the updates of rounds beyond challenge, and returns the last such round and the files deleted.
+
+    The marker is written first, so this may be cut short.
+    """
     ledger.require_aggregator(key.address)
     closed = bisect_left(
         ledger.line, True, key=lambda round: bool(ledger.federation.read("challengeable", round.number))

@@ -12,21 +12,19 @@ HANDED_OVER = "state"
 
 
 def sign_state(ledger: Ledger, key: LocalAccount, subject: str, round: int, state: Weights) -> bytes:
+    """Encodes and signs the state after a round. `subject` says what it is signed for."""
     encoded = encode_weights(state)
     return _packed(round, encoded, ledger.federation.domain.statement(round, subject, encoded).sign(key))
 
 
 def open_signed_state(ledger: Ledger, data: bytes, subject: str, name: str) -> tuple[int, Weights]:
-    """The round and the state in the file `name`, if an aggregator signed them."""
+    """Returns the round and the state in the file `name`. Raises `Corrupted` unless an aggregator signed them."""
     try:
         parts = unpack(data)
     except Malformed as error:
         raise Corrupted(f"{name}: {error}") from None
-    round, state, signature = (
-        int.from_bytes(parts.get("round", b"")[:2]),
-        parts.get("state", b""),
-        parts.get("signature", b""),
-    )
+    round = int.from_bytes(parts.get("round", b"")[:2])
+    state, signature = parts.get("state", b""), parts.get("signature", b"")
     signer = ledger.federation.domain.statement(round, subject, state).signer(signature)
     if signer not in ledger.bonds or data != _packed(round, state, signature):
         raise Corrupted(f"{name} is not signed by an aggregator")

@@ -11,7 +11,7 @@ from fedledger.transport.addresses import http_client
 
 
 class HttpTransport(JSONBaseProvider):
-    """Makes each request once. A hosted node's URL holds an API key, so errors name only its host."""
+    """A web3 provider that makes each request once. Errors name only the host, since a URL may hold an API key."""
 
     def __init__(self, url: str) -> None:
         super().__init__()
@@ -20,6 +20,7 @@ class HttpTransport(JSONBaseProvider):
         self._host = httpx.URL(url).netloc.decode()
 
     def make_request(self, method: RPCEndpoint, params: Any) -> RPCResponse:
+        """Posts one request, and returns the decoded reply."""
         body = self.encode_rpc_request(method, params)
         try:
             response = self._http.post(self._url, content=body, headers={"Content-Type": "application/json"})

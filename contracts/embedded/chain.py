@@ -84,7 +84,7 @@ class _Backend(PyEVMBackend):  # type: ignore[misc]
 
 
 class EmbeddedChain:
-    """Callers hold `lock`."""
+    """A durable single-node chain on py-evm. Callers hold `lock`."""
 
     def __init__(self, journal: Journal, snapshot: Snapshot, writable: bool, before: int | None = None) -> None:
         genesis = journal.genesis()
@@ -99,8 +99,9 @@ class EmbeddedChain:
 
     @staticmethod
     def create(folder: Path, funded: Iterable[str]) -> None:
-        """Does nothing where there is a chain already."""
-        if not (journal := _journal(folder)).exists:
+        """Starts a chain in a folder, with these accounts funded. It does nothing where there is one already."""
+        journal = _journal(folder)
+        if not journal.exists:
             balances = {address.lower(): GENESIS_BALANCE for address in funded}
             if not balances:
                 raise BadInput(f"{folder} holds no chain yet; name the account to fund with --owner")
@@ -110,6 +111,7 @@ class EmbeddedChain:
     @classmethod
     @contextmanager
     def open(cls, folder: Path) -> Iterator[Self]:
+        """Opens a folder's chain for mining, and keeps every other writer out."""
         with exclusive(folder), _snapshot_errors(folder):
             journal, snapshot = _journal(folder), Snapshot(folder / "snapshot.sqlite")
             try:
@@ -152,11 +154,12 @@ class EmbeddedChain:
 
     @property
     def head(self) -> BlockHeaderAPI:
+        """The latest block's header."""
         header: BlockHeaderAPI = self.backend.chain.get_canonical_head()
         return header
 
     def pending(self, now: int | None = None) -> BlockHeaderAPI:
-        """The clock counts running time: it stands still while the chain is stopped."""
+        """The next block's header. The clock counts running time: it stands still while the chain is stopped."""
         now = int(time.monotonic() + self._clock_offset) if now is None else now
         header: BlockHeaderAPI = self.backend.chain.create_header_from_parent(self.head, gas_limit=GAS_LIMIT)
         return header.copy(timestamp=now)

@@ -13,6 +13,8 @@ from fedledger.storage.atomic import write_durably
 
 
 class Genesis(Document):
+    """The journal's first line: the chain's id, its starting time and its funded accounts."""
+
     format: Literal[1] = 1
     chain_id: int = Field(gt=0, lt=2**53)
     time: int = Field(gt=0)
@@ -29,6 +31,7 @@ class Block(Document):
     extra_data: Hash | None = None
 
     def encode(self) -> bytes:
+        """The line as the journal holds it, without its line feed."""
         return self.model_dump_json(exclude_none=True).encode()
 
 
@@ -36,12 +39,16 @@ Line = TypeVar("Line", Genesis, Block)
 
 
 class BrokenJournal(Failure):
+    """A journal that is damaged or was edited, from `block` on."""
+
     def __init__(self, block: int, cause: str) -> None:
         super().__init__(f"the chain's journal is damaged or edited at block {block}: {cause}")
         self.block = block
 
 
 class Journal:
+    """Reads and appends to the journal's file."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
         # The last block read, and where its line starts.
@@ -49,25 +56,29 @@ class Journal:
 
     @property
     def exists(self) -> bool:
+        """Whether a chain has been started here."""
         return self._path.is_file()
 
     @property
     def torn(self) -> bool:
+        """Whether a crash cut the last line short."""
         with self._path.open("rb") as file:
             file.seek(-1, os.SEEK_END)
             return file.read() != b"\n"
 
     def start(self, genesis: Genesis) -> None:
+        """Writes a new journal."""
         write_durably(self._path, genesis.encode() + b"\n")
 
     def genesis(self) -> Genesis:
+        """Reads the first line."""
         if not self.exists:
             raise BrokenJournal(0, f"{self._path} is missing")
         with self._path.open("rb") as file:
             return _parse(Genesis, file.readline(), 0)
 
     def blocks(self, first: int, stop: int | None) -> Iterator[tuple[int, Block]]:
-        """Passes over a last line that has no end: a crash cut it short before anyone heard of the block."""
+        """Yields each block and its number, from `first` to before `stop`. A torn last line is passed over."""
         number, place = self._mark if self._mark[0] <= first else (0, 0)
         with self._path.open("rb", 2**20) as file:
             file.seek(place)
@@ -78,10 +89,12 @@ class Journal:
                 number, place = number + 1, place + len(line)
 
     def drop_torn_line(self) -> None:
+        """Removes a last line that has no end. Nobody has heard of its block."""
         with self._path.open("r+b") as file:
             file.truncate(sum(len(line) for line in file if line.endswith(b"\n")))
 
     def append(self, block: Block) -> None:
+        """Adds a block, and returns once it is on disk."""
         try:
             with self._path.open("ab") as file:
                 file.write(block.encode() + b"\n")

@@ -27,7 +27,7 @@ MAX_BATCH = 1000
 
 
 class Rpc(BaseProvider):
-    """Also a web3 provider, for callers in the chain's own process."""
+    """Answers JSON-RPC requests from the embedded chain. It is also a web3 provider, for callers in its process."""
 
     def __init__(self, chain: EmbeddedChain) -> None:
         super().__init__()
@@ -64,14 +64,17 @@ class Rpc(BaseProvider):
         }
 
     def make_request(self, method: RPCEndpoint, params: Any) -> RPCResponse:
+        """Answers one request from this process."""
         params = json.loads(json.dumps(params, default=to_json))
-        response: RPCResponse = self.submission({"id": 0, "method": method, "params": params})
+        response: RPCResponse = self.respond({"id": 0, "method": method, "params": params})
         return response
 
-    def submission(self, request: Any) -> Any:
+    def respond(self, request: Any) -> Any:
+        """Answers one decoded JSON-RPC request, with a result or an error."""
         if not isinstance(request, dict) or not isinstance(request.get("method"), str):
             return _error(None, -32600, "invalid request")
-        if (method := self._methods.get(request["method"])) is None:
+        method = self._methods.get(request["method"])
+        if method is None:
             return _error(request.get("id"), -32601, "this chain serves only reads and signed transactions")
         try:
             with self._chain.lock:
@@ -84,22 +87,24 @@ class Rpc(BaseProvider):
             return _error(request.get("id"), -32602, f"invalid parameters: {error}")
 
     def app(self) -> Starlette:
+        """The HTTP application, with its health and metrics routes."""
+
         async def endpoint(request: Request) -> JSONResponse:
             try:
                 body = json.loads(await read_body(request, MAX_REQUEST_BYTES))
             except (ValueError, RecursionError):
                 return JSONResponse(_error(None, -32700, "parse error"))
             if isinstance(body, list) and 0 < len(body) <= MAX_BATCH:
-                return JSONResponse(await run_in_threadpool(lambda: [self.submission(item) for item in body]))
+                return JSONResponse(await run_in_threadpool(lambda: [self.respond(item) for item in body]))
             return JSONResponse(await run_in_threadpool(self.submission, body))
 
         gauges = {
-            "block": ("The last block mined", lambda: int(self.submission({"method": "eth_blockNumber"})["result"], 16))
+            "block": ("The last block mined", lambda: int(self.respond({"method": "eth_blockNumber"})["result"], 16))
         }
         return Starlette(routes=[Route("/", endpoint, methods=["POST"]), *monitoring(gauges)])
 
     def _header(self, tag: str) -> BlockHeaderAPI:
-        """Takes a tag, a number or a hash."""
+        """The header that a tag, a number or a hash names."""
         chain = self._chain.backend.chain
         if tag in ("latest", "safe", "finalized"):
             return self._chain.head
@@ -150,7 +155,7 @@ class Rpc(BaseProvider):
         return computation, gas
 
     def _estimate(self, call: dict[str, str], tag: str = "pending") -> str:
-        """One run and a margin for the gas that calls hold back; eth-tester's binary search takes twenty."""
+        """Estimates gas by one run, with a margin for what calls hold back. eth-tester's search takes twenty runs."""
         gas = self._simulate(call, "pending" if tag == "latest" else tag)[1]
         calldata_floor = 21_000 + 20 * len(call.get("input") or call.get("data") or "")
         return hex(max(gas + gas // 16 + 10_000, calldata_floor))

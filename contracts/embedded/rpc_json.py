@@ -10,6 +10,7 @@ _RENAMED = {"coinbase": "miner", "sha3_uncles": "sha3Uncles"}
 
 
 def block_json(block: BlockAPI, full: bool, pending: bool = False) -> dict[str, Any]:
+    """A block, with its transactions whole or as hashes."""
     fields = serializers.serialize_block(block, False, pending)
     fields |= {"logs_bloom": block.header.bloom.to_bytes(256), "extra_data": block.header.extra_data}
     transactions = [transaction_json(block, index) for index in range(len(block.transactions))] if full else None
@@ -17,6 +18,7 @@ def block_json(block: BlockAPI, full: bool, pending: bool = False) -> dict[str, 
 
 
 def transaction_json(block: BlockAPI, index: int) -> dict[str, Any]:
+    """One transaction of a block."""
     fields = serializers.serialize_transaction(block, block.transactions[index], index, False)
     fields["input"] = fields.pop("data")
     if "access_list" in fields:
@@ -28,6 +30,7 @@ def transaction_json(block: BlockAPI, index: int) -> dict[str, Any]:
 
 
 def receipt_json(block: BlockAPI, receipts: tuple[ReceiptAPI, ...], index: int) -> dict[str, Any]:
+    """The receipt of one transaction of a block."""
     transaction = block.transactions[index]
     fields = serializers.serialize_transaction_receipt(block, receipts, transaction, index, False, None)
     del fields["state_root"]
@@ -38,6 +41,7 @@ def receipt_json(block: BlockAPI, receipts: tuple[ReceiptAPI, ...], index: int) 
 
 
 def to_json(value: Any) -> Any:
+    """Converts numbers and bytes to hexadecimal, and keys to camel case, at any depth."""
     match value:
         case bool() | None:
             return value

@@ -28,6 +28,8 @@ _CONTENTS = {
 
 
 class Snapshot(BaseDB):
+    """py-evm's key-value database, with tables of receipts and logs beside it."""
+
     def __init__(self, path: Path | None = None) -> None:
         """Without a path it lives in memory."""
         self._sql = sqlite3.connect(path or ":memory:", check_same_thread=False)
@@ -46,6 +48,7 @@ class Snapshot(BaseDB):
 
     @property
     def empty(self) -> bool:
+        """Whether it holds no state yet."""
         return self._sql.execute("SELECT 1 FROM state LIMIT 1").fetchone() is None
 
     def __getitem__(self, key: bytes) -> bytes:
@@ -62,6 +65,7 @@ class Snapshot(BaseDB):
         self._writing().execute("DELETE FROM state WHERE key = ?", (key,))
 
     def index(self, receipt: dict[str, Any]) -> None:
+        """Stores a receipt and its logs."""
         self._writing().execute("INSERT INTO receipts VALUES (?, ?)", (receipt["transactionHash"], json.dumps(receipt)))
         block = int(receipt["blockNumber"], 16)
         self._sql.executemany(
@@ -70,11 +74,12 @@ class Snapshot(BaseDB):
         )
 
     def receipt(self, transaction: str) -> Any:
+        """A transaction's receipt, or None."""
         row = self._sql.execute("SELECT receipt FROM receipts WHERE hash = ?", (transaction.lower(),)).fetchone()
         return row and json.loads(row[0])
 
     def logs(self, first: int, last: int, wanted: Sequence[list[str] | str | None]) -> list[Any]:
-        """`wanted` holds the address and then each topic: one value, any of a list, or None for any."""
+        """The logs in these blocks. `wanted` holds the address and then each topic: a value, a list, or None for any."""
         query, values = "SELECT log FROM logs WHERE block BETWEEN ? AND ?", list[object]((first, last))
         for column, choices in zip(("address", "t0", "t1", "t2", "t3"), wanted, strict=False):
             if choices:
@@ -92,14 +97,17 @@ class Snapshot(BaseDB):
         return None
 
     def commit(self) -> None:
+        """Keeps what has been written."""
         # A view's transaction is what keeps it still.
         if self._memory is None:
             self._sql.commit()
 
     def rollback(self) -> None:
+        """Drops what has been written since the last commit."""
         self._sql.rollback()
 
     def close(self) -> None:
+        """Closes the database."""
         self._sql.close()
 
     def _writing(self) -> sqlite3.Connection:

@@ -27,6 +27,9 @@ contract Federation is LargeRounds {
     error NoCode(address module);
     error NoSuchFunction();
 
+    /// @notice Founds a federation, with the caller as its owner and the value sent as its reward pool.
+    /// @dev Requires at least one auditor, one role for each account, and code at every module's address. Emits
+    /// `AggregatorNamed`, `AuditorNamed` and `Agreed`.
     constructor(
         Hashes memory hashes,
         Terms memory agreed,
@@ -57,14 +60,17 @@ contract Federation is LargeRounds {
         return Address.functionDelegateCall(_moduleFor(msg.sig), call);
     }
 
+    /// @notice The account that deployed the federation, admits nodes and names the officials.
     function owner() external view returns (address) {
         return _owner;
     }
 
+    /// @notice The account that opens and finalises rounds.
     function aggregator() external view returns (address) {
         return _aggregator;
     }
 
+    /// @notice The contract that verifies fraud proofs.
     function referee() external view returns (address) {
         return _referee;
     }
@@ -74,10 +80,12 @@ contract Federation is LargeRounds {
         return Modules(_referee, _membership, _payouts, _penalties, _disputes);
     }
 
+    /// @notice The terms that the contract enforces.
     function terms() external view returns (Terms memory) {
         return _terms;
     }
 
+    /// @notice The limits from which a measurement is a strike, and the strikes that make a penalty.
     function policy() external view returns (Policy memory) {
         return _policy;
     }
@@ -87,6 +95,8 @@ contract Federation is LargeRounds {
         return _changes;
     }
 
+    /// @notice Returns `count` nodes, from index `first` on.
+    /// @dev Reverts if they reach past the last node.
     function members(uint256 first, uint256 count) external view returns (Member[] memory page) {
         page = new Member[](count);
         uint256 period = _periods.length - 1;
@@ -97,11 +107,12 @@ contract Federation is LargeRounds {
         }
     }
 
-    /// @notice Binds a round's previous model, outcome and entries, for a contract to open.
+    /// @notice The hash of a round's previous model, outcome and entries, against which a fraud proof is checked.
     function digests(uint16 round) external view returns (bytes32) {
         return _rounds[round].digest;
     }
 
+    /// @notice Whether a round stands and its challenge window is still open.
     function challengeable(uint16 round) external view returns (bool) {
         return _challengeable(round);
     }
@@ -111,6 +122,7 @@ contract Federation is LargeRounds {
         return _challengeDeadline(round);
     }
 
+    /// @notice Returns the module that implements a function.
     function _moduleFor(bytes4 called) private view returns (address) {
         if (
             called == Membership.admit.selector || called == Membership.join.selector
@@ -140,6 +152,7 @@ contract Federation is LargeRounds {
         revert NoSuchFunction();
     }
 
+    /// @notice Returns an address, once it is known to hold code.
     /// @dev Code that is there before this transaction can never be replaced, so checking it later is enough.
     function _deployed(address module) private view returns (address) {
         require(module.code.length > 0, NoCode(module));

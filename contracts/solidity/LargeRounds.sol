@@ -12,7 +12,8 @@ abstract contract LargeRounds is Rounds {
     /// @dev Node 4, part 1, weight 2, clip 4 and root 32, each big-endian.
     uint256 private constant PACKED_ENTRY_BYTES = 43;
 
-    /// @notice Posts commitments that nodes have signed, as if they had sent them.
+    /// @notice Records commitments that nodes have signed, as if they had sent them.
+    /// @dev Requires the open round, and each node's own signature. Emits `Committed` for each.
     function relay(uint16 round, uint32[] calldata nodes, bytes32[] calldata roots, Signature[] calldata signatures)
         external
         onlyAggregator
@@ -27,7 +28,8 @@ abstract contract LargeRounds is Rounds {
         }
     }
 
-    /// @notice `finalise`, for packed entries whose commitments are all on chain.
+    /// @notice Finalises a round from packed entries, whose commitments are all on chain.
+    /// @dev Requires and emits what `finalise` does.
     function finalisePacked(Outcome calldata outcome, bytes calldata packed, Evidence[] calldata evidence)
         external
         onlyAggregator

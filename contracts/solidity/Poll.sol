@@ -21,6 +21,8 @@ contract Poll {
 
     error NotThatAccountsVote(address account);
 
+    /// @notice Publishes the votes, and counts those that call the model poisoned.
+    /// @dev Requires each account's own signature. Emits `ModelJudged` for each.
     constructor(address federation, uint32 round, Vote[] memory votes) {
         (bytes32 domain, uint256 count) = (Messages.domain(federation), 0);
         for (uint256 i; i < votes.length; ++i) {

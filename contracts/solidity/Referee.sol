@@ -4,11 +4,11 @@ pragma solidity ^0.8.28;
 import {Kernels} from "./libraries/Kernels.sol";
 import {Messages} from "./libraries/Messages.sol";
 import {Steps} from "./libraries/Steps.sol";
-import {Trees} from "./libraries/Trees.sol";
+import {MerkleProofs} from "./libraries/MerkleProofs.sol";
 import "./Types.sol";
 
-/// @notice Judges fraud proofs. It holds nothing and changes nothing; the federation acts on its word.
-/// A proof that is malformed reverts. One that is sound but shows the round right is false.
+/// @notice The fraud proof verifier. It recomputes one coordinate of a round, and holds and changes nothing. A
+/// malformed proof reverts; a sound one that shows the round to be right returns false.
 contract Referee {
     /// @notice What a fraud proof is judged against. The caller supplies it, never the challenger.
     struct Record {
@@ -26,7 +26,9 @@ contract Referee {
     error ChunksDiffer();
     error NotTheAggregatorsReceipt();
 
-    /// @notice Recomputes one coordinate of the aggregate from the same chunk of each update that has weight.
+    /// @notice Whether one coordinate of the aggregate is wrong, recomputed from the same chunk of each update that has
+    /// weight.
+    /// @dev Requires the round's own data, a kernel that can be recomputed, and a Merkle proof for each chunk.
     function wrongAggregate(Record calldata record, RoundData calldata data, Challenge calldata challenge)
         external
         view
@@ -46,7 +48,8 @@ contract Referee {
         return value != expected || exponent != expectedExponent;
     }
 
-    /// @notice Recomputes one coordinate of the next model from the previous one and the aggregate.
+    /// @notice Whether one coordinate of the next model is wrong, recomputed from the previous one and the aggregate.
+    /// @dev Requires the round's own data, a kernel whose chunks may be opened, and a Merkle proof for each chunk.
     function wrongStep(Record calldata record, RoundData calldata data, Challenge calldata challenge)
         external
         view
@@ -56,14 +59,15 @@ contract Referee {
         (bytes calldata before, Opening calldata next) = (challenge.model.payload, challenge.others[0]);
         _requireOpen(data.outcome.modelHash, next, challenge);
         uint256 width = uint8(before[2]);
-        uint256 old = Trees.word(before[KIND_BYTES:], challenge.offset, width);
+        uint256 old = MerkleProofs.word(before[KIND_BYTES:], challenge.offset, width);
         uint256 expected = before[1] == "f" ? Steps.float(old, width, value, exponent) : Steps.integer(old, width, value, exponent);
         if (before[1] == "b") expected &= 1;
         if (before[0] == "v" && before[1] == "f") expected = Steps.notNegative(expected, width);
-        return expected != Trees.word(next.payload[KIND_BYTES:], challenge.offset, width);
+        return expected != MerkleProofs.word(next.payload[KIND_BYTES:], challenge.offset, width);
     }
 
-    /// @notice Whether the aggregator signed for an update that its round leaves out or calls missing.
+    /// @notice Whether the aggregator signed a receipt for an update that its round leaves out or calls missing.
+    /// @dev Requires the round's own data, and that aggregator's signature.
     function receiptIgnored(
         Record calldata record,
         RoundData calldata data,
@@ -87,8 +91,8 @@ contract Referee {
         view
         returns (int16 value, int8 exponent)
     {
-        Trees.requireChunk(federation, round, node, root, opening);
-        return (int16(uint16(Trees.word(opening.payload[1:], offset, 2))), int8(uint8(opening.payload[0])));
+        MerkleProofs.requireChunk(federation, round, node, root, opening);
+        return (int16(uint16(MerkleProofs.word(opening.payload[1:], offset, 2))), int8(uint8(opening.payload[0])));
     }
 
     function _aggregate(Record calldata record, RoundData calldata data, Challenge calldata challenge)
@@ -101,7 +105,7 @@ contract Referee {
         _requireOpen(data.previousModel, challenge.model, challenge);
         _requireOpen(data.outcome.aggregateRoot, challenge.aggregate, challenge);
         bytes calldata payload = challenge.aggregate.payload;
-        return (int32(uint32(Trees.word(payload[1:], challenge.offset, 4))), int8(uint8(payload[0])));
+        return (int32(uint32(MerkleProofs.word(payload[1:], challenge.offset, 4))), int8(uint8(payload[0])));
     }
 
     /// @dev Buffers are never clipped.
@@ -127,7 +131,7 @@ contract Referee {
 
     function _requireOpen(bytes32 root, Opening calldata opening, Challenge calldata challenge) private view {
         require(opening.index == challenge.model.index, ChunksDiffer());
-        Trees.requireLeaf(root, opening.index, opening.payload, opening.proof);
+        MerkleProofs.requireLeaf(root, opening.index, opening.payload, opening.proof);
     }
 
     function _requireRound(Record calldata record, RoundData calldata data) private pure {

@@ -6,7 +6,7 @@ import {Messages} from "./libraries/Messages.sol";
 import {State} from "./state/State.sol";
 import "./Types.sol";
 
-/// @notice The provenance of each round. It holds hashes, never weights.
+/// @notice Opens and finalises rounds, and records the provenance of each. It holds hashes, never weights.
 abstract contract Rounds is State {
     uint256 private constant MAX_PAIRS = 16;
 
@@ -27,8 +27,9 @@ abstract contract Rounds is State {
     error EvidenceMustBeSealed();
     error NotInThisRound(uint32 node);
 
-    /// @notice Opens the next round. The aggregator and most active nodes must have accepted today's officials, most
-    /// auditors must not have signed off, and the scores of any void rounds must have been restored.
+    /// @notice Opens the next round, and starts its deadline.
+    /// @dev Requires that no round is open, the bond is posted, the aggregator and most active nodes have accepted the
+    /// officials, most auditors are watching, and the scores of void rounds have been restored. Emits `RoundOpened`.
     /// @param basis The block whose active nodes `selected` was drawn from.
     /// @param seeds Hashes of the round's sampling, screen and noise seeds.
     function openRound(uint16 round, uint64 basis, bytes32[3] calldata seeds, uint32[] calldata selected)
@@ -48,7 +49,9 @@ abstract contract Rounds is State {
         emit RoundOpened(round, modelHash(), deadline, basis, seeds, selected);
     }
 
-    /// @notice A node's own commitment to its update.
+    /// @notice Records the calling node's commitment to its update, a salted Merkle root.
+    /// @dev Requires an active node, the open round before its deadline, and no earlier commitment to it. Emits
+    /// `Committed`.
     function commit(uint16 round, bytes32 root) external counted {
         _requirePhase(Phase.Open, round);
         uint32 node = _callingNode();
@@ -56,8 +59,11 @@ abstract contract Rounds is State {
         _commit(round, node, root);
     }
 
-    /// @notice Relays the commitments that nodes signed and records the result, in one transaction. Before the
-    /// deadline, every selected node's answer must be there. A skipped round does not count towards the agreed rounds.
+    /// @notice Relays the commitments that nodes signed, records the round's result, and counts its evidence as
+    /// strikes. A skipped round does not count towards the agreed rounds.
+    /// @dev Requires the open round, the bond, the agreed kernel, an epsilon that neither falls nor passes the budget
+    /// and, before the deadline, every selected node's answer. Emits `ScoresSaved` and `RoundFinalised`;
+    /// `EvidenceWeighed`, `Struck` and `Penalised` as the evidence gives; and `Finished` after the last round.
     /// @param entries In order of node index. None that is already on chain may be dropped.
     /// @param signatures One for each entry that is relayed, in the same order.
     function finalise(
@@ -86,12 +92,14 @@ abstract contract Rounds is State {
     }
 
     /// @notice Ends the run early, as when no quorum of nodes has privacy budget left.
+    /// @dev Requires that no round is open. Emits `Finished`.
     function finish() external onlyAggregator counted {
         _requirePhase(Phase.Between, _progress.round);
         _finish();
     }
 
     /// @notice Tells the members why the aggregator has stopped. The next round that it opens resumes the run.
+    /// @dev Emits `Halted`.
     function halt(string calldata reason) external onlyAggregator counted {
         emit Halted(reason);
     }
@@ -110,6 +118,7 @@ abstract contract Rounds is State {
         emit Committed(round, node, root);
     }
 
+    /// @notice Checks each entry against its commitment, and updates the node's reputation, turns and points.
     /// @dev Reputation moves an eighth of the way to full or to none. An included update earns it as points.
     /// @return answered The entries that are not missing.
     function _enter(uint16 round, uint8 period, Entry[] calldata entries, Signature[] calldata signatures)
@@ -154,6 +163,7 @@ abstract contract Rounds is State {
         _saveScores(round, scores);
     }
 
+    /// @notice Stores a finalised round, and emits `RoundFinalised`.
     /// @dev Digest and event are what `abi.encode` would give, with the entries after ten words or nine.
     function _record(Outcome calldata outcome, uint8 period, uint256 count, bytes memory words) private {
         (uint16 round, uint40 time) = (outcome.round, uint40(block.timestamp));
@@ -175,6 +185,7 @@ abstract contract Rounds is State {
         }
     }
 
+    /// @notice Publishes a round's evidence, and counts what is past the limits as strikes.
     function _weighAll(uint16 round, Evidence[] calldata evidence) private {
         uint256 pairs = 0;
         for (uint256 i; i < evidence.length; ++i) {

@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: Apache-2.0
 pragma solidity ^0.8.28;
 
+/// @notice A node's standing.
 enum Status {
     Unknown,
     Admitted,
@@ -18,6 +19,7 @@ enum Place {
     Pool
 }
 
+/// @notice What a node is penalised for.
 enum Offence {
     FreeRiding,
     Sybil,
@@ -42,6 +44,7 @@ enum Part {
     Included
 }
 
+/// @notice The arithmetic that combines a round's updates.
 enum Kernel {
     Skipped,
     WeightedSum,
@@ -53,6 +56,7 @@ enum Kernel {
     Smoothed
 }
 
+/// @notice The hashes of what was agreed.
 struct Hashes {
     bytes32 agreement;
     bytes32 config;
@@ -61,6 +65,7 @@ struct Hashes {
     bytes32 firstModel;
 }
 
+/// @notice The terms that the contract enforces.
 /// @dev `epsilon` counts millionths, and is zero without privacy. `turns` is the most rounds one node may join.
 /// With `auditorsCloseWindows`, a round can no longer be challenged once every auditor has approved it.
 struct Terms {
@@ -80,6 +85,7 @@ struct Terms {
     uint96 deposit;
 }
 
+/// @notice When a measurement is a strike, and how many strikes make a penalty.
 /// @dev Limits count thousandths.
 struct Policy {
     int32 effortBelow;
@@ -123,6 +129,7 @@ struct Modules {
     address disputes;
 }
 
+/// @notice An ECDSA signature.
 /// @dev In ERC-2098's compact form.
 struct Signature {
     bytes32 r;
@@ -138,6 +145,7 @@ struct Entry {
     bytes32 root;
 }
 
+/// @notice A round's result.
 /// @dev `parameter` is the count trimmed on each side, or the sign vote's step as a negative power of two.
 struct Outcome {
     uint16 round;
@@ -150,6 +158,7 @@ struct Outcome {
     bytes32 evidenceRoot;
 }
 
+/// @notice One measurement against a node or a pair.
 /// @dev `other` and `sketches` are for pairs alone; `score` then measures the difference between the two.
 struct Evidence {
     Test test;
@@ -178,6 +187,7 @@ struct SealedAbstentions {
     bytes32[] proof;
 }
 
+/// @notice One chunk of a Merkle tree, with its proof.
 /// @dev Only an update's chunks are salted.
 struct Opening {
     uint32 index;

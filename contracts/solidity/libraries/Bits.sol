@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: Apache-2.0
 pragma solidity ^0.8.28;
 
+/// @notice Counts bits, in ballots and in the sketches that compare two updates.
 library Bits {
     uint256 private constant SKETCH_BYTES = 128;
 
@@ -16,6 +17,7 @@ library Bits {
         return uint16(1000 - differing * 1000 / (8 * SKETCH_BYTES));
     }
 
+    /// @notice The number of bits that are set.
     /// @dev Sums neighbouring fields of doubling width; one product then adds the sixteen-bit fields.
     function count(uint256 word) internal pure returns (uint256) {
         unchecked {

@@ -4,7 +4,7 @@ pragma solidity ^0.8.28;
 import {Arrays} from "@openzeppelin/contracts/utils/Arrays.sol";
 import {SignedMath} from "@openzeppelin/contracts/utils/math/SignedMath.sol";
 
-/// @notice One coordinate of an aggregate, as `fedledger.exact` computes it: `value * 2 ** exponent`.
+/// @notice One coordinate of an aggregate, as `fedledger.kernels` computes it: `value * 2 ** exponent`.
 library Kernels {
     /// @dev One clipped coordinate: `product * 2 ** (exponent - 15)`.
     struct Term {
@@ -19,6 +19,7 @@ library Kernels {
     /// @dev Lifts signed values above zero, since OpenZeppelin sorts only unsigned ones.
     int256 private constant LIFT = 2 ** 32;
 
+    /// @notice FedAvg's weighted mean.
     function weightedMean(Term[] memory terms) internal pure returns (int256 value, int256 exponent) {
         (int256 top, int256 weights) = (MIN_EXPONENT, int256(0));
         for (uint256 i; i < terms.length; ++i) {
@@ -31,6 +32,7 @@ library Kernels {
         return (value / weights, top - GUARD_BITS);
     }
 
+    /// @notice The mean without the `trim` largest and smallest terms. The median is its extreme case.
     function trimmedMean(Term[] memory terms, uint256 trim) internal pure returns (int256 value, int256 exponent) {
         uint256 count = terms.length;
         uint256[] memory sorted = new uint256[](count);
@@ -50,6 +52,7 @@ library Kernels {
         return (value * 2 ** 15 / int256(count - 2 * trim), common - GUARD_BITS);
     }
 
+    /// @notice The sign of the weighted majority of signs.
     function signVote(Term[] memory terms, uint256 stepBits) internal pure returns (int256 value, int256 exponent) {
         for (uint256 i; i < terms.length; ++i) {
             value += _sign(terms[i].product) * terms[i].weight;

@@ -4,17 +4,19 @@ pragma solidity ^0.8.28;
 import {Math} from "@openzeppelin/contracts/utils/math/Math.sol";
 import {SignedMath} from "@openzeppelin/contracts/utils/math/SignedMath.sol";
 
-/// @notice One coordinate of the step from a model to the next, as `fedledger.exact.step` takes it. Values go in and
+/// @notice One coordinate of the step from a model to the next, as `fedledger.kernels.model_step` takes it. Values go in and
 /// out as their stored bits.
 library Steps {
     error NotFinite();
 
+    /// @notice Adds a change to an integer, modulo its width.
     function integer(uint256 old, uint256 width, int256 value, int256 exponent) internal pure returns (uint256) {
         uint256 size = SignedMath.abs(value);
         size = Math.min(exponent < 0 ? size >> uint256(-exponent) : size << uint256(exponent), 2 ** 62);
         return (value < 0 ? old + 2 ** 64 - size : old + size) % (1 << 8 * width);
     }
 
+    /// @notice Adds a change to a float.
     /// @dev IEEE 754 in 4 or 8 bytes: the change is rounded to the format, then added with one more rounding.
     function float(uint256 old, uint256 width, int256 value, int256 exponent) internal pure returns (uint256) {
         if (value == 0) return old;
@@ -39,6 +41,7 @@ library Steps {
         return (value < 0 ? signBit : 0) | ((uint256(exponent - least) << fraction) + SignedMath.abs(value));
     }
 
+    /// @notice Raises a negative float to zero.
     /// @dev Minus zero and NaN are not below zero, so they stay.
     function notNegative(uint256 bits, uint256 width) internal pure returns (uint256) {
         (uint256 signBit, uint256 infinity) = width == 4 ? (uint256(1 << 31), uint256(0xff << 23)) : (1 << 63, 0x7ff << 52);

@@ -6,7 +6,8 @@ import {Referee} from "../Referee.sol";
 import {State} from "../state/State.sol";
 import {Place} from "../Types.sol";
 
-/// @notice The module through which rounds are approved or overturned, and through which an aggregator loses its bond.
+/// @notice The module for fraud proofs and auditors' votes on rounds. It overturns a faulty round, and slashes its
+/// aggregator's bond.
 contract Disputes is State {
     event Approved(address indexed auditor, uint16 round);
     event WatchingChanged(address indexed auditor, bool watching);
@@ -21,7 +22,9 @@ contract Disputes is State {
     error NotChallengeable();
     error NotAProof();
 
-    /// @notice An auditor's word that it has replayed this round, and each earlier one that it can still object to.
+    /// @notice Records that the calling auditor has replayed this round, and each earlier one that it can still object
+    /// to.
+    /// @dev Requires an auditor and a standing round. Emits `Approved`.
     function approve(uint16 round) external counted {
         uint64 bit = _callingAuditor();
         require(_stands(round), NoSuchRound());
@@ -29,8 +32,9 @@ contract Disputes is State {
         emit Approved(msg.sender, round);
     }
 
-    /// @notice Says that an auditor stops watching a finished run, or watches again. A run that is opened again waits
-    /// for most of its auditors, so that no round passes unseen.
+    /// @notice Records that the calling auditor stops watching a finished run, or watches again. A run that is opened
+    /// again waits for most of its auditors, so that no round passes unseen.
+    /// @dev Requires an auditor and, to stop, a finished run. Emits `WatchingChanged`.
     function setWatching(bool watching) external counted {
         uint64 bit = _callingAuditor();
         if (!watching) _requirePhase(Phase.Finished, _progress.round);
@@ -38,8 +42,11 @@ contract Disputes is State {
         emit WatchingChanged(msg.sender, watching);
     }
 
-    /// @notice A true proof overturns the round and earns half the bond; a false one costs the deposit. The other
-    /// half goes to the nodes, so that an aggregator loses by challenging itself from another account.
+    /// @notice Submits a fraud proof. A true one overturns the round and earns half the bond; a false one costs the
+    /// deposit. The other half goes to the nodes, so that an aggregator loses by challenging itself from another
+    /// account.
+    /// @dev Requires the deposit, and a round that can be challenged. Emits `BondMoved` and `Overturned`, or
+    /// `ChallengeFailed`.
     /// @param judge One of the referee's three judging functions.
     /// @param proof That function's encoded arguments, less their first, whose place the record takes.
     function challenge(uint16 round, bytes4 judge, bytes calldata proof) external payable counted {
@@ -64,9 +71,11 @@ contract Disputes is State {
         }
     }
 
-    /// @notice An auditor's ballot that a round has a fault which no contract can recompute. Most of the auditors of
-    /// the round's time, whom the aggregator had accepted, overturn it and give the bond to the nodes. They may still
-    /// take the bond once the round is void.
+    /// @notice Votes to overturn a round for a fault that no contract can recompute. Most of the auditors of the
+    /// round's time, whom the aggregator had accepted, overturn it and slash the bond, which goes to the nodes. They
+    /// may still slash it once the round is void.
+    /// @dev Requires an auditor, and a finalised round within its challenge window. Emits `Impeached` and, with a
+    /// majority, `BondMoved` and `Overturned`.
     function impeach(uint16 round) external counted {
         _objections[round].faulty |= _callingAuditor();
         address accused = _rounds[round].aggregator;
@@ -78,8 +87,10 @@ contract Disputes is State {
         _overturnIfMostObject(round);
     }
 
-    /// @notice An auditor's ballot that a round must not stand, though the aggregator may not be to blame, as when its
-    /// files do not arrive. It counts towards overturning the round, but not towards taking the bond.
+    /// @notice Votes to overturn a round without blaming the aggregator, as when its files do not arrive. The vote does
+    /// not count towards slashing the bond.
+    /// @dev Requires an auditor, and a round that can be challenged. Emits `ReportedUnavailable` and, with a majority,
+    /// `Overturned`.
     function reportUnavailable(uint16 round) external counted {
         _objections[round].unavailable |= _callingAuditor();
         require(_challengeable(round), NotChallengeable());
@@ -87,12 +98,14 @@ contract Disputes is State {
         _overturnIfMostObject(round);
     }
 
-    /// @notice An auditor's record of a model that it made from a round's, without some nodes' influence.
+    /// @notice Records the hash of a model that an auditor made from a round's, by unlearning some nodes.
+    /// @dev Requires a seated auditor. Emits `Repaired`.
     function recordRepair(bytes32 repaired, uint16 round, uint32[] calldata without) external counted {
         require(_isSeated(msg.sender), OnlyAuditor());
         emit Repaired(msg.sender, repaired, round, without);
     }
 
+    /// @notice Slashes an aggregator's bond, if it has one posted.
     function _takeBond(address from) private returns (uint256 amount) {
         if (!_bonds[from].posted) return 0;
         _bonds[from].posted = false;
@@ -107,6 +120,7 @@ contract Disputes is State {
         }
     }
 
+    /// @notice Voids a round and all later ones.
     /// @dev Spent privacy is never refunded. `restoreScores` then takes back the void rounds' points.
     function _overturn(uint16 round, address challenger) private {
         _depth = _rounds[round].depth - 1;

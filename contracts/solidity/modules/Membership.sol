@@ -17,7 +17,9 @@ contract Membership is State {
     error OfficialsHaveChanged();
     error NoActiveNode();
 
-    /// @notice Admits accounts as nodes. Sent with a stake for each account, it stakes for them too.
+    /// @notice Admits accounts as nodes. With `staked`, it also stakes for them and makes them active.
+    /// @dev Requires a free seat and no other role for each account and, with `staked`, a stake for each. Emits
+    /// `NodeAdmitted` and, with `staked`, `StakeMoved` and `StatusChanged`.
     function admit(address[] calldata accounts, bool staked) external payable onlyOwner counted {
         _requireValue(staked ? uint256(_terms.stake) * accounts.length : 0);
         for (uint256 i; i < accounts.length; ++i) {
@@ -26,7 +28,9 @@ contract Membership is State {
         }
     }
 
-    /// @notice An admitted node's consent to the agreement and the officials. Under open registration, it admits too.
+    /// @notice Stakes for the calling node and makes it active, as its consent to the agreement and the officials.
+    /// Under open registration it admits the caller too.
+    /// @dev Requires an admitted node, and its stake unless that is still held. Emits `StakeMoved` and `StatusChanged`.
     function join() external payable counted {
         require(_nodeNumber[msg.sender] != 0 || _terms.openRegistration, RegistrationClosed());
         uint32 node = _nodeNumber[msg.sender] == 0 ? _admit(msg.sender) : _callingNode();
@@ -35,7 +39,8 @@ contract Membership is State {
         _activate(node);
     }
 
-    /// @notice A node's or the aggregator's consent to today's officials, who then judge its stake or bond.
+    /// @notice Records a node's or the aggregator's consent to today's officials, who then judge its stake or bond.
+    /// @dev Requires that `appointment` is the latest. Emits `OfficialsAccepted`.
     /// @param appointment The latest one that the caller has seen, so that the owner cannot slip in another.
     function acceptAuditors(uint16 appointment) external counted {
         require(appointment == _appointments, OfficialsHaveChanged());
@@ -51,6 +56,7 @@ contract Membership is State {
 
     /// @notice Leaves the federation. The stake still answers for a round that is open, since a commitment that the
     /// node has signed for it may yet be relayed.
+    /// @dev Requires a node that has not left or been banned, and whose stake is not in escrow. Emits `StatusChanged`.
     function resign() external counted {
         uint32 node = _callingNode();
         Status status = _members[node].status;
@@ -66,6 +72,7 @@ contract Membership is State {
     }
 
     /// @notice Lets back a node whose case was upheld, or that has withdrawn. It must still `join` again.
+    /// @dev Emits `StatusChanged` and, for an upheld case, `CaseMoved`.
     function readmit(uint32 node) external onlyOwner counted {
         Status status = _members[node].status;
         if (_cases[node].stage == Stage.Upheld && status == Status.Suspended) {
@@ -79,13 +86,16 @@ contract Membership is State {
         _setStatus(node, Status.Admitted);
     }
 
-    /// @notice Replaces the auditor in a seat, or fills the next new one.
+    /// @notice Replaces the auditor in a seat, or fills the next new one, and starts a reward period.
+    /// @dev Requires an account with no other role. Emits `AuditorNamed`.
     function seatAuditor(uint256 seat, address account) external onlyOwner counted {
         _splitPeriod();
         _seatAuditor(seat, account);
     }
 
-    /// @notice Names another aggregator. An open round is abandoned. The old one's bond answers for its rounds as before.
+    /// @notice Names another aggregator, and starts a reward period. An open round is abandoned. The old one's bond
+    /// answers for its rounds as before.
+    /// @dev Requires an account with no other role. Emits `AggregatorNamed`.
     function replaceAggregator(address account) external onlyOwner counted {
         _bonds[_aggregator].retiredAt = uint48(block.timestamp);
         if (_progress.phase == Phase.Open) _progress.phase = Phase.Between;
@@ -94,11 +104,13 @@ contract Membership is State {
     }
 
     /// @notice Publishes the URL at which members reach the aggregator.
+    /// @dev Emits `AggregatorAnnounced`.
     function announce(string calldata url) external onlyAggregator counted {
         emit AggregatorAnnounced(url);
     }
 
-    /// @notice Posts the aggregator's bond, under today's auditors.
+    /// @notice Posts the aggregator's bond, as its consent to today's auditors.
+    /// @dev Requires the agreed amount, and no bond already posted. Emits `BondMoved`.
     function postBond() external payable onlyAggregator counted {
         require(!_bonds[msg.sender].posted, AlreadyBonded());
         _requireValue(_terms.bond);

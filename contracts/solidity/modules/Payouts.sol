@@ -4,7 +4,7 @@ pragma solidity ^0.8.28;
 import {Address} from "@openzeppelin/contracts/utils/Address.sol";
 import {Math} from "@openzeppelin/contracts/utils/math/Math.sol";
 import {Entries} from "../libraries/Entries.sol";
-import {Trees} from "../libraries/Trees.sol";
+import {MerkleProofs} from "../libraries/MerkleProofs.sol";
 import {State} from "../state/State.sol";
 import {Place, SealedAbstentions, Status} from "../Types.sol";
 
@@ -19,7 +19,10 @@ contract Payouts is State {
     error NotTheSavedScores();
     error NothingToWithhold();
 
-    /// @notice Pays a node its stake, once it has left and its rounds are beyond doubt, and any reward that is due.
+    /// @notice Pays the calling node its stake, once it has left and its rounds are beyond doubt, and any reward that
+    /// is due.
+    /// @dev Requires that something is due, and that the node is not banned nor its stake in escrow. Emits `Withdrawn`
+    /// and, with the stake, `StakeMoved`.
     function withdraw() external counted {
         uint32 node = _callingNode();
         require(_members[node].status != Status.Banned && _holdings[node].place != Place.Escrow, NothingDueYet());
@@ -38,7 +41,9 @@ contract Payouts is State {
         Address.sendValue(payable(msg.sender), stake + reward);
     }
 
-    /// @notice Frees the caller's bond once it is out of office or the run is over, and its rounds are beyond challenge.
+    /// @notice Credits the caller with its bond.
+    /// @dev Requires that the caller is out of office or the run is over, and that its rounds are beyond challenge.
+    /// Emits `BondMoved`.
     function reclaimBond() external counted {
         Bond storage bond = _bonds[msg.sender];
         require(bond.posted, NotBonded());
@@ -54,8 +59,9 @@ contract Payouts is State {
         emit BondMoved(msg.sender, Place.Outside);
     }
 
-    /// @notice Credits the owner with the funding of each period that has ended with no points earned. If that
-    /// is the current one, the run is finished.
+    /// @notice Credits the owner with the funding of each period that has ended with no points earned. If that is the
+    /// current one, the run is finished.
+    /// @dev Requires that there is some. May emit `Finished`.
     function reclaimFunding() external onlyOwner counted {
         uint256 before = _credit[_owner];
         for (uint256 index; index < _periods.length; ++index) {
@@ -65,6 +71,7 @@ contract Payouts is State {
     }
 
     /// @notice Pays out the caller's credit.
+    /// @dev Requires that it has some.
     function collect() external counted {
         uint256 amount = _credit[msg.sender];
         require(amount > 0, NothingDueYet());
@@ -72,8 +79,8 @@ contract Payouts is State {
         Address.sendValue(payable(msg.sender), amount);
     }
 
-    /// @notice Takes back the points and reputation of a void round, the latest first. Anyone may call it, with the
-    /// fields of that round's `ScoresSaved` event.
+    /// @notice Takes back the points and reputation of a void round, the latest first. Anyone may call it.
+    /// @dev Requires the fields of that round's `ScoresSaved` event. Emits `ScoresRestored`.
     function restoreScores(bytes32 previous, uint16 previousRound, bytes calldata scores) external counted {
         require(
             _voidScoresRemain() && keccak256(abi.encode(previous, previousRound, scores)) == _savedScores,
@@ -89,8 +96,10 @@ contract Payouts is State {
         (_savedScores, _lastScoredRound) = (previous, previousRound);
     }
 
-    /// @notice Under central privacy, takes away the points that nodes were given for turns in which they abstained.
-    /// It opens the last round's counts, which lie outside epsilon: once, after the run, and only if penalties are on.
+    /// @notice Under central privacy, takes away the points that nodes were given for turns in which they abstained. It
+    /// opens the last round's counts, which lie outside epsilon.
+    /// @dev Requires an official, a finished run with penalties on whose rewards are not paid out yet, and a Merkle
+    /// proof for each count. Each node's is opened once. Emits `PayWithheld` and `ScoresSaved`.
     function withholdPay(SealedAbstentions[] calldata items) external counted {
         require(msg.sender == _aggregator || _isSeated(msg.sender), OnlyAuditor());
         _requirePhase(Phase.Finished, _progress.round);
@@ -102,7 +111,7 @@ contract Payouts is State {
         for (uint256 i; i < items.length; ++i) {
             SealedAbstentions calldata item = items[i];
             bytes memory content = abi.encode(item.salt, item.node, item.abstained, item.turns);
-            Trees.requireLeaf(_evidenceRoots[round], item.index, content, item.proof);
+            MerkleProofs.requireLeaf(_evidenceRoots[round], item.index, content, item.proof);
             require(_payWithheldAt[item.node] != round, NothingToWithhold());
             require(_members[item.node].status != Status.Banned, NothingToWithhold());
             require(_holdings[item.node].accepted >= _rounds[round].appointment, NothingToWithhold());
@@ -133,6 +142,7 @@ contract Payouts is State {
         return _credit[account];
     }
 
+    /// @notice Whether a node has left, and the auditors have approved its rounds or the waiting time has passed.
     function _stakeIsFree(uint32 node) private view returns (bool) {
         Holding storage holding = _holdings[node];
         if (_members[node].status != Status.Left || holding.place != Place.Staked) return false;

@@ -2,11 +2,12 @@
 pragma solidity ^0.8.28;
 
 import {Messages} from "../libraries/Messages.sol";
-import {Trees} from "../libraries/Trees.sol";
+import {MerkleProofs} from "../libraries/MerkleProofs.sol";
 import {State} from "../state/State.sol";
 import {Evidence, Offence, Place, SealedEvidence, Signature, Status} from "../Types.sol";
 
-/// @notice The module that opens cases between rounds, and decides all cases. No measurement forfeits a stake by itself.
+/// @notice The module that decides on slashing a node's stake. It opens cases between rounds, and takes the votes and
+/// appeals of all cases. No measurement forfeits a stake by itself.
 contract Penalties is State {
     enum Ballot {
         Reject,
@@ -22,15 +23,17 @@ contract Penalties is State {
     error NotAgainstThisNode();
     error TooLate();
 
-    /// @notice Opens evidence from private rounds against one node. It lies outside epsilon, so it may be opened only
-    /// to penalise that node. Evidence on a pair does not count against the other.
+    /// @notice Opens sealed evidence from private rounds against one node. It lies outside epsilon, so it may be opened
+    /// only to penalise that node. Evidence on a pair does not count against the other.
+    /// @dev Requires a Merkle proof for each piece, and that a penalty follows. Emits `EvidenceWeighed`, `Struck` and
+    /// `Penalised`.
     function reveal(uint32 node, SealedEvidence[] calldata items) external onlyAggregator counted {
         require(_holdings[node].place == Place.Staked, NoPenaltyFollows());
         for (uint256 i; i < items.length; ++i) {
             SealedEvidence calldata item = items[i];
             Evidence calldata evidence = item.evidence;
             bytes memory content = abi.encodePacked(item.salt, abi.encode(evidence));
-            Trees.requireLeaf(_evidenceRoots[item.round], item.index, content, item.proof);
+            MerkleProofs.requireLeaf(_evidenceRoots[item.round], item.index, content, item.proof);
             require(evidence.node == node || (_onPair(evidence.test) && evidence.other == node), NotAgainstThisNode());
             (bool past, uint16 likeness) = _weigh(item.round, evidence);
             if (past) _strike(node, item.round, evidence.test, likeness);
@@ -38,7 +41,8 @@ contract Penalties is State {
         require(_holdings[node].place == Place.Escrow, NoPenaltyFollows());
     }
 
-    /// @notice Two different commitments that one node signed for one round: a fault that needs no screen.
+    /// @notice Penalises a node for equivocation: two different commitments that it signed for one round.
+    /// @dev Requires both signatures, and a standing round that the node still answers for. Emits `Penalised`.
     function reportConflict(uint16 round, uint32 node, bytes32[2] calldata roots, Signature[2] calldata signatures)
         external
         onlyAggregator
@@ -53,7 +57,9 @@ contract Penalties is State {
         _penalise(node, round, Offence.Protocol);
     }
 
-    /// @notice An auditor's finding, after the fact, that a node taught a backdoor. A majority opens a case.
+    /// @notice Records an auditor's finding, after the fact, that a node taught a backdoor. A majority opens a case.
+    /// @dev Requires an auditor, and a standing round that the node still answers for. Emits `Charged` and, with a
+    /// majority, `Penalised`.
     function charge(uint32 node, uint16 round, bytes32 traceHash) external counted {
         _charges[node][round] |= _callingAuditor();
         require(_answerable(node, round), NoPenaltyFollows());
@@ -61,8 +67,10 @@ contract Penalties is State {
         if (_majority(_charges[node][round], _holdings[node].accepted)) _penalise(node, round, Offence.Backdoor);
     }
 
-    /// @notice An auditor's ballot on a case, which it may change until the case's deadline. Only the auditors that
-    /// the node has accepted count. `Confirm` keeps the node out, and only `Forfeit` takes its stake.
+    /// @notice Casts or changes an auditor's ballot on a case. Only the auditors that the node has accepted count.
+    /// `Confirm` keeps the node out, and only `Forfeit` slashes its stake.
+    /// @dev Requires an auditor, and a stake in escrow for that round, before the case's deadline. Emits `Voted` and
+    /// `CaseMoved`.
     function vote(uint32 node, uint16 round, Ballot ballot) external counted {
         uint64 bit = _callingAuditor();
         Case storage case_ = _cases[node];
@@ -84,7 +92,9 @@ contract Penalties is State {
         }
     }
 
-    /// @notice Wipes the ballots, so that the auditors must vote again. Once for each case, and before its deadline.
+    /// @notice Appeals the calling node's case. That wipes the ballots, so the auditors must vote again.
+    /// @dev Requires a stake in escrow, before the case's deadline, and no earlier appeal in it. Emits `Appealed` and
+    /// `CaseMoved`.
     function appeal(string calldata grounds) external counted {
         uint32 node = _callingNode();
         Case storage case_ = _cases[node];
@@ -96,7 +106,10 @@ contract Penalties is State {
         _setStage(node, Stage.Open);
     }
 
-    /// @notice Ends a case whose round is void, or whose deadline has passed. Anyone may call it.
+    /// @notice Ends a case: it slashes the stake if the auditors voted to, and otherwise releases it from escrow.
+    /// Anyone may call it.
+    /// @dev Requires that the case's round is void or its deadline has passed. Emits `StakeMoved`, and `CaseMoved` and
+    /// `StatusChanged` where those change.
     function conclude(uint32 node) external counted {
         Case storage case_ = _cases[node];
         Stage stage = case_.stage;
@@ -120,6 +133,7 @@ contract Penalties is State {
         return _sybilScores[node];
     }
 
+    /// @notice Slashes a node's stake into the reward pool, and bans the node.
     function _forfeit(uint32 node) private {
         _setStage(node, Stage.Forfeited);
         _dropPoints(node);
@@ -128,6 +142,7 @@ contract Penalties is State {
         _setStatus(node, Status.Banned);
     }
 
+    /// @notice Ends a case in the node's favour.
     function _dismiss(uint32 node, Stage stage) private {
         _setStage(node, stage);
         if (_holdings[node].place == Place.Escrow) _moveStake(node, Place.Staked);

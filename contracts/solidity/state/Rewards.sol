@@ -11,6 +11,7 @@ import {Stakes} from "./Stakes.sol";
 /// @dev A period closes when it is first paid out, which fixes its points. Forfeits can reach it later, and are then
 /// shared in the same way, so that nobody's reward waits for another's case.
 abstract contract Rewards is Stakes {
+    /// @notice One reward period.
     /// @dev `total` is the owner's `funding` and all forfeits, paid out or not. `pointsWaiting` are those of the nodes
     /// that have not collected since `version` last rose. If nobody has points, the funding goes back to the owner
     /// and each of the first `equalAmong` nodes to stake, unless it is banned, has one point.
@@ -27,6 +28,7 @@ abstract contract Rewards is Stakes {
         uint256 unpaid;
     }
 
+    /// @notice One node's points in a period, and what it has been paid for them.
     /// @dev `points` is unused while the node's own storage slot holds this period's.
     struct Share {
         uint32 points;
@@ -48,6 +50,7 @@ abstract contract Rewards is Stakes {
     error TooManyPeriods();
     error VoidScoresRemain();
 
+    /// @notice Starts a reward period with this funding.
     function _startPeriod(uint256 funding) internal {
         uint256 count = _periods.length;
         require(count < MAX_PERIODS, TooManyPeriods());
@@ -91,6 +94,7 @@ abstract contract Rewards is Stakes {
         _lastScoredRound = round;
     }
 
+    /// @notice Whether some void round's points have not been taken back yet.
     function _voidScoresRemain() internal view returns (bool) {
         return _lastScoredRound > _tip();
     }
@@ -161,6 +165,7 @@ abstract contract Rewards is Stakes {
         share.version = period.version;
     }
 
+    /// @notice Lets every node collect again from a closed period whose money or points have changed.
     function _shareAgain(Period storage period) private {
         if (period.points == 0) {
             period.total = period.unpaid;

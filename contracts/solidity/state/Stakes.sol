@@ -2,11 +2,12 @@
 pragma solidity ^0.8.28;
 
 import {Place, Status} from "../Types.sol";
-import {Timeline} from "./Timeline.sol";
+import {RoundHistory} from "./RoundHistory.sol";
 
 /// @notice The nodes' stakes and the aggregators' bonds. Every stake is the agreed amount, and moves only through
 /// `_moveStake`.
-abstract contract Stakes is Timeline {
+abstract contract Stakes is RoundHistory {
+    /// @notice One node's stake and consent.
     /// @dev `accepted` is the latest appointment that the node has accepted. `order` numbers the nodes from 1 as they
     /// first stake. `leftInRound` is the round that was open when it resigned, in which it may yet be found at fault.
     struct Holding {
@@ -17,6 +18,7 @@ abstract contract Stakes is Timeline {
         uint48 leftAt;
     }
 
+    /// @notice One aggregator's bond and consent.
     /// @dev `accepted` is as for a node. `postedAfter` is the last round that had been opened before it was posted.
     struct Bond {
         bool posted;
@@ -38,6 +40,7 @@ abstract contract Stakes is Timeline {
 
     error NotBonded();
 
+    /// @notice Changes a node's status, and keeps the counts of active nodes.
     function _setStatus(uint32 node, Status status) internal {
         uint32 consenting = _holdings[node].accepted == _appointments ? 1 : 0;
         if (_members[node].status == Status.Active) {
@@ -52,6 +55,7 @@ abstract contract Stakes is Timeline {
         emit StatusChanged(node, status);
     }
 
+    /// @notice Records where a node's stake is.
     function _moveStake(uint32 node, Place to) internal {
         Holding storage holding = _holdings[node];
         if (holding.order == 0) holding.order = ++_nodesEverStaked;

@@ -3,11 +3,12 @@ pragma solidity ^0.8.28;
 
 import {Bits} from "../libraries/Bits.sol";
 import {Evidence, Offence, Policy, Test} from "../Types.sol";
-import {Cases} from "./Cases.sol";
+import {Slashing} from "./Slashing.sol";
 
 /// @notice Gathers evidence over rounds. A measurement past the agreed limit is a strike, four turns in a row
 /// without one take a strike away, and enough strikes are a penalty.
-abstract contract Strikes is Cases {
+abstract contract Strikes is Slashing {
+    /// @notice A node's strikes for one offence, and the round and turn of the last.
     struct Tally {
         uint8 strikes;
         uint16 round;

@@ -4,9 +4,10 @@ pragma solidity ^0.8.28;
 import {Offence, Place, Status} from "../Types.sol";
 import {Rewards} from "./Rewards.sol";
 
-/// @notice Cases against nodes. A penalty suspends a node and puts its stake in escrow. The stake goes back unless
-/// most of the auditors that the node has accepted vote deliberately to forfeit it.
-abstract contract Cases is Rewards {
+/// @notice Slashing cases against nodes. A penalty suspends a node and puts its stake in escrow. The stake goes back
+/// unless most of the auditors that the node has accepted vote deliberately to forfeit it.
+abstract contract Slashing is Rewards {
+    /// @notice How far a case has come.
     /// @dev An upheld case keeps the node out but leaves it its stake. A confirmed one takes the stake, once the
     /// time to appeal has passed.
     enum Stage {
@@ -21,6 +22,7 @@ abstract contract Cases is Rewards {
         Readmitted
     }
 
+    /// @notice One node's latest case.
     /// @dev `since` is when the case was opened or appealed. Each ballot field has one bit for each auditor.
     struct Case {
         Stage stage;
@@ -43,6 +45,7 @@ abstract contract Cases is Rewards {
     error NoSuchCase();
     error NoPenaltyFollows();
 
+    /// @notice Opens a case: suspends a node, and moves its stake to escrow.
     function _penalise(uint32 node, uint16 round, Offence offence) internal {
         _cases[node] = Case(Stage.Open, _members[node].status, false, round, uint48(block.timestamp), 0, 0, 0, 0);
         emit Penalised(node, round, offence);
@@ -55,6 +58,7 @@ abstract contract Cases is Rewards {
         emit CaseMoved(node, stage);
     }
 
+    /// @notice Whether a node can be penalised for a round.
     /// @dev Evidence from a round that an earlier case covered cannot be used again.
     function _answerable(uint32 node, uint16 round) internal view returns (bool) {
         Case storage case_ = _cases[node];

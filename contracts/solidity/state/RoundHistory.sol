@@ -5,13 +5,14 @@ import {Roles} from "./Roles.sol";
 
 /// @notice Which rounds stand, and which can still be challenged. Overturning a round cuts the line of models back
 /// to before it, and so voids every later round at a fixed cost. Round numbers are never used again.
-abstract contract Timeline is Roles {
+abstract contract RoundHistory is Roles {
     enum Phase {
         Between,
         Open,
         Finished
     }
 
+    /// @notice The state of the run, and of its open round.
     /// @dev `appointment` is the latest one when the round was opened. `lastActive` is the time of the last round
     /// that was not skipped, overturn or extension, so that empty rounds put off no payment. No standing round after
     /// `lastTrained` has earned points.
@@ -28,6 +29,7 @@ abstract contract Timeline is Roles {
         uint16 lastFinalised;
     }
 
+    /// @notice A finalised round.
     /// @dev `depth` counts the standing rounds up to this one, and `trained` those of them that were not skipped.
     struct Round {
         bytes32 digest;
@@ -66,6 +68,7 @@ abstract contract Timeline is Roles {
         return _line[_depth];
     }
 
+    /// @notice Whether a round is finalised and not void.
     function _stands(uint16 round) internal view returns (bool) {
         uint16 depth = _rounds[round].depth;
         return depth != 0 && depth <= _depth && _line[depth] == round;
@@ -96,6 +99,7 @@ abstract contract Timeline is Roles {
         return _majority(_approvers(round, appointment), appointment);
     }
 
+    /// @notice Whether the agreed waiting time has passed since then.
     function _waited(uint256 since) internal view returns (bool) {
         return block.timestamp >= since + _terms.waitSeconds;
     }
@@ -104,6 +108,7 @@ abstract contract Timeline is Roles {
         require(_progress.phase == phase && _progress.round == round, WrongPhase(_progress.phase, _progress.round));
     }
 
+    /// @notice The appointment whose auditors judge a round.
     /// @dev A round that was never finalised has no auditors of its own, and takes today's.
     function _appointmentOf(uint16 round) private view returns (uint16) {
         uint16 appointment = _rounds[round].appointment;

@@ -5,14 +5,16 @@ import {MerkleProof} from "@openzeppelin/contracts/utils/cryptography/MerkleProo
 import {Opening} from "../Types.sol";
 
 /// @notice Checks leaves of the SHA-256 Merkle trees that commit to updates, models and evidence.
-library Trees {
+library MerkleProofs {
     error NotInTree();
 
+    /// @notice Reverts unless this content is the tree's leaf at `index`.
     function requireLeaf(bytes32 root, uint32 index, bytes memory content, bytes32[] calldata proof) internal view {
         bytes32 leaf = sha256(abi.encodePacked(uint8(0), index, content));
         require(MerkleProof.verifyCalldata(proof, root, leaf, _pair), NotInTree());
     }
 
+    /// @notice Reverts unless this chunk is in a node's committed update.
     /// @dev The binding makes a root worthless in any other federation, round or node's name.
     function requireChunk(address federation, uint32 round, uint32 node, bytes32 root, Opening calldata opening)
         internal
