@@ -29,18 +29,21 @@ class SiteSummary:
 
     @property
     def label(self) -> str:
-        """As in `node 2 (Zürich)`."""
+        """The node's index and name, as in `node 2 (Zürich)`."""
         return node_label(self.index, self.name)
 
     @property
     def troubles(self) -> list[Absence]:
         """The absences that a penalty does not already explain."""
-        return [it for it in self.absences if it.reason.turnout is not Turnout.SUSPENDED]
+        return [absence for absence in self.absences if absence.reason.turnout is not Turnout.SUSPENDED]
 
 
 @dataclass(frozen=True)
 class Overview:
-    """`metrics` compares the last model with the first in words, and `improved` is None if that cannot be judged."""
+    """Who shaped the model, and whether it learnt.
+
+    `metrics` compares the last model with the first in words, and `improved` is None if that cannot be judged.
+    """
 
     sites: list[SiteSummary]
     metrics: str
@@ -48,7 +51,7 @@ class Overview:
 
     @classmethod
     def of(cls, queries: Queries) -> Self:
-        """Reads it from the trail, and from the store as far as the caller may."""
+        """Reads the overview from the trail, and from the store as far as the caller may."""
         ledger, verified_store = queries.ledger, queries.verified_store
         included: list[list[int]] = [[] for _ in ledger.nodes]
         for round in ledger.line:
@@ -57,10 +60,8 @@ class Overview:
         sites = [_site(queries, node, own) for node, own in zip(ledger.nodes, included, strict=True)]
         if not (verified_store and ledger.line):
             return cls(sites, "", None)
-        start, end = (
-            verified_store.record(ledger.line[0].number).starting_metrics,
-            verified_store.record(ledger.tip).metrics,
-        )
+        start = verified_store.record(ledger.line[0].number).starting_metrics
+        end = verified_store.record(ledger.tip).metrics
         return cls(sites, one_line(in_words(start, end)), improved(start, end))
 
     @property
@@ -75,7 +76,7 @@ class Overview:
 
     @property
     def troubled(self) -> list[SiteSummary]:
-        """The nodes without a penalty that missed a turn or never had one, from the one that shaped least."""
+        """The nodes without a penalty that missed a round or shaped none, from the one that shaped least."""
         found = [site for site in self.sites if not site.penalised and (site.troubles or not site.included)]
         return sorted(found, key=lambda site: (not site.troubles, len(site.included)))
 

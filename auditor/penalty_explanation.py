@@ -74,7 +74,7 @@ class Case:
 
     def lines(self) -> list[str]:
         """All of it, a sentence or a few to a line."""
-        remedies = [f"{it.words} `{it.command}`" if it.command else it.words for it in self.remedies]
+        remedies = [f"{words} `{command}`" if command else words for words, command in self.remedies]
         return [self.headline, self.meaning, *self.findings, self.stage, *filter(None, [self.money]), *remedies]
 
 

@@ -25,7 +25,10 @@ log = logging.getLogger(__name__)
 
 
 class Queries:
-    """Metrics and site names come from the store, and are left out where the caller cannot read it."""
+    """The queries of `fedledger audit`.
+
+    Metrics and site names come from the store, and are left out where the caller cannot read it.
+    """
 
     def __init__(self, target: FederationLocator, ledger: Ledger | None = None) -> None:
         self.target = target
@@ -52,7 +55,8 @@ class Queries:
             "commitments": {node: to_hex(root) for node, root in sorted(round.commitments.items())},
             "weights": {entry.node: entry.weight for entry in round.entries},
             "evidence": [
-                {"test": str(it.test), "nodes": list(it.accused), "score": it.score / ONE} for it in round.evidence
+                {"test": str(piece.test), "nodes": list(piece.accused), "score": piece.score / ONE}
+                for piece in round.evidence
             ],
             "transactions": list(round.transactions),
             "overturned_in": round.overturned_in,
@@ -92,12 +96,17 @@ class Queries:
             },
             "strikes": [{"round": round, "offence": str(offence)} for round, offence, _ in node.strikes],
             "evidence": [
-                {"round": round.number, "test": str(it.test), "nodes": list(it.accused), "score": it.score / ONE}
+                {
+                    "round": round.number,
+                    "test": str(piece.test),
+                    "nodes": list(piece.accused),
+                    "score": piece.score / ONE,
+                }
                 for round in rounds
-                for it in round.evidence
-                if node.index in it.accused
+                for piece in round.evidence
+                if node.index in piece.accused
             ],
-            "appeals": [it.appeal for it in node.penalties if it.appeal is not None],
+            "appeals": [penalty.appeal for penalty in node.penalties if penalty.appeal is not None],
             "explanation": [line for case in self.explainer.cases(node) for line in case.lines()],
             "withdrawn": node.withdrawn_stake + node.withdrawn_reward,
             "absences": [str(absence) for absence in self.absences(node)],
@@ -127,11 +136,12 @@ class Queries:
         return Reasons(self.ledger, self.verified_store, partial(self.target.reads_round, self.ledger))
 
     def trigger(self, node: int) -> bytes:
-        """A node may fetch the trigger that was found against it, and no other."""
+        """The backdoor trigger found against a node, as a safetensors file. A node may fetch only its own."""
         target, ledger = self.target, self.ledger
         if target.reads_updates(ledger):
             return target.required_archive(ledger).trigger(node)
-        if (client := target.client(ledger)) and target.key and target.key.address == ledger.nodes[node].address:
+        client = target.client(ledger)
+        if client and target.key and target.key.address == ledger.nodes[node].address:
             return client.own_trigger()
         raise BadInput("only an auditor or the node itself may read its trigger; give that keystore with --key")
 
@@ -153,7 +163,8 @@ class Queries:
             for round in (*ledger.line, *ledger.rounds):
                 if round.outcome and round.outcome.model_hash == found:
                     return self._round(round)
-            if repair := ledger.repairs.get(found):
+            repair = ledger.repairs.get(found)
+            if repair:
                 return {
                     "round": repair.round,
                     "model_hash": found,
@@ -167,8 +178,9 @@ class Queries:
         """The store, if the caller may read it."""
         try:
             return self.target.verified_store(self.ledger)
-        except Denied:
+        except Denied as error:
             # A suspended node may not read the store, and must still be able to see why it was suspended.
+            log.debug("the store is not read: %s", error)
             return None
 
     @cached_property
@@ -203,7 +215,7 @@ class Queries:
         connection = self.ledger.federation.connection
         try:
             receipts = [
-                connection.receipt(it, None if connection.embedded else block) for it, block in transactions.items()
+                connection.receipt(sent, None if connection.embedded else block) for sent, block in transactions.items()
             ]
         except NotIndexed as error:
             log.debug("%s", error)
@@ -222,7 +234,7 @@ class Queries:
             "slashed": stake if node.place is StakeState.POOL else 0,
             "escrow": stake if node.place is StakeState.ESCROW else 0,
             "penalties": [
-                {"round": it.round, "offence": str(it.offence), "stage": str(it.stage)} for it in node.penalties
+                {"round": case.round, "offence": str(case.offence), "stage": str(case.stage)} for case in node.penalties
             ],
         }
 
@@ -240,12 +252,12 @@ def screen_rows(verified_store: VerifiedStore, round: int) -> dict[str, Row]:
             "scores": {node: score / ONE for node, score in measurement.scores.items()},
             "pairs": [
                 {
-                    "test": str(it.test),
-                    "nodes": list(it.nodes),
-                    "likeness": it.likeness / ONE,
-                    "difference": it.difference / ONE,
+                    "test": str(pair.test),
+                    "nodes": list(pair.nodes),
+                    "likeness": pair.likeness / ONE,
+                    "difference": pair.difference / ONE,
                 }
-                for it in measurement.pairs
+                for pair in measurement.pairs
             ],
         }
         for name, measurement in verified_store.private_record(round).measurements.items()

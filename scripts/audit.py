@@ -145,7 +145,8 @@ def node(
     """Show one node's rounds, and the evidence against it."""
     from fedledger.storage.atomic import write_durably
 
-    row = (queries := _queries(run, address, key, folder)).node(name)
+    queries = _queries(run, address, key, folder)
+    row = queries.node(name)
     require_new(trigger)
     if trigger:
         write_durably(trigger, queries.trigger(row["index"]))

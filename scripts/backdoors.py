@@ -77,7 +77,10 @@ def trace(
     named = target(run, address, key, folder)
     with progress_bar() as progress:
         found = tracing.trace(Audit(named, named.ledger(), named.config(config)), examples, method(by), progress)
-    rows = [{"node": node, "rounds": list(it), "highest": max(it.values()) / 1000} for node, it in found.named.items()]
+    rows = [
+        {"node": node, "rounds": list(scores), "highest": max(scores.values()) / 1000}
+        for node, scores in found.named.items()
+    ]
     show(found.model_dump() if as_json else rows, as_json, False, ("node", "rounds", "highest"))
     if charge:
         with named.writable() as ledger:

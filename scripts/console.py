@@ -23,10 +23,12 @@ from fedledger.reporting.rows import printable
 
 
 def say(text: str) -> None:
+    """Prints a line of results, with control characters escaped."""
     print(printable(text), flush=True)
 
 
 def complain(text: str, level: str = "error") -> None:
+    """Prints a log line on stderr, as a JSON object if FEDLEDGER_LOG is `json`."""
     if _structured():
         text = json.dumps(
             {"time": datetime.now(UTC).isoformat(timespec="milliseconds"), "level": level, "message": text}
@@ -62,8 +64,9 @@ class _Commands(TyperGroup):
         except BrokenPipeError:
             raise
         except OSError as error:
-            full = error.errno in (errno.ENOSPC, errno.EDQUOT)
-            complain(f"error: {error}" + "; make room, and the same command goes on from here" * full)
+            disk_is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+            remedy = "; make room, and the same command goes on from here" if disk_is_full else ""
+            complain(f"error: {error}{remedy}")
             raise typer.Exit(1) from None
         except KeyboardInterrupt:
             complain("stopped; the same command goes on from here")
@@ -71,6 +74,7 @@ class _Commands(TyperGroup):
 
 
 def commands(help: str | None = None) -> typer.Typer:
+    """Makes a group of commands that share the logging, the error messages and the exit statuses."""
     return typer.Typer(
         cls=_Commands,
         help=help,
@@ -83,6 +87,7 @@ def commands(help: str | None = None) -> typer.Typer:
 
 @contextmanager
 def progress_bar() -> Iterator[Progress]:
+    """Shows a progress bar on stderr for each label that is reported."""
     from rich import progress
     from rich.console import Console
 

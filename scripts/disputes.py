@@ -92,7 +92,8 @@ def dispute(
     from fedledger.contracts.verified_store import VerifiedStore
     from fedledger.storage.receipts import Receipts
 
-    signer = auditor_key(named := target(run, address, key, folder))
+    named = target(run, address, key, folder)
+    signer = auditor_key(named)
     with named.writable() as ledger:
         ledger.finalised(round)
         if key and signer.address in ledger.node_at:
@@ -100,8 +101,9 @@ def dispute(
             return say(str(disputes.dispute_with_receipt(ledger, signer, round, kept)))
         if withheld:
             return say(str(disputes.impeach(ledger, signer, round)))
+        verifier = Verifier(named, named.config(config))
         with progress_bar() as progress:
-            verdict = (verifier := Verifier(named, named.config(config))).follow(progress, through=round)
+            verdict = verifier.follow(progress, through=round)
         tell_verdict(verdict)
         if verdict.fault and verdict.fault.unavailable:
             raise Failure(

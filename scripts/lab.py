@@ -50,9 +50,8 @@ def leakage(
     out = out or plan.with_name(f"{plan.stem}-leakage")
     with progress_bar() as progress:
         rows = run_leakage(plan, out, workers=workers, progress=progress)
-    table(
-        rows, [it for it in ("attack", "defence", "accuracy", "psnr", "guess_psnr", "auc", "likeness") if it in rows[0]]
-    )
+    columns = ("attack", "defence", "accuracy", "psnr", "guess_psnr", "auc", "likeness")
+    table(rows, [name for name in columns if name in rows[0]])
     say(f"The whole table and any pictures are in {out}")
 
 

@@ -35,7 +35,8 @@ def demo(
     rows = [node | {"really": cheaters.get(node["index"], "honest")} for node in run.nodes]
     table(rows, ("index", "really", "status", "reputation", "stake", "escrow", "penalties"))
     summarise(run)
-    if {node["index"]: it["offence"] for node in run.nodes for it in node["penalties"]} != cheaters:
+    penalised = {node["index"]: penalty["offence"] for node in run.nodes for penalty in node["penalties"]}
+    if penalised != cheaters:
         raise Failure("the contracts did not penalise exactly the cheaters")
 
 

@@ -26,7 +26,8 @@ def fetch(
     from fedledger.storage.atomic import write_durably
 
     require_new(out)
-    ledger = (named := target(run, address, key, folder)).ledger()
+    named = target(run, address, key, folder)
+    ledger = named.ledger()
     round = ledger.tip if round is None else round
     if round and ledger.finalised(round).void:
         raise BadInput(f"round {round} was overturned; the latest model is that of round {ledger.tip}")

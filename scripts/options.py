@@ -48,7 +48,9 @@ DEFAULT_RPC = "http://127.0.0.1:8545"
 
 
 def password(new: bool = False) -> str:
-    if given := os.environ.get("FEDLEDGER_PASSWORD"):
+    """The keystore's password, from FEDLEDGER_PASSWORD or the terminal. A `new` one is asked for twice."""
+    given = os.environ.get("FEDLEDGER_PASSWORD")
+    if given:
         return given
     if not sys.stdin.isatty():
         raise BadInput("a keystore needs a password, and there is no terminal to ask on; set FEDLEDGER_PASSWORD")
@@ -56,45 +58,52 @@ def password(new: bool = False) -> str:
 
 
 def unlock(keystore: Path) -> "LocalAccount":
+    """Decrypts a keystore with the user's password."""
     from fedledger.crypto.keystore import open_keystore
 
     return open_keystore(keystore, password())
 
 
 def target(run: str, address: str | None, key: Path | None, folder: Path | None = None) -> "FederationLocator":
+    """Locates the federation that a command's RUN and options name."""
     from fedledger.auditor.locator import FederationLocator
 
-    return FederationLocator.named(
-        run, address, unlock(key) if key else None, folder, confirmations(), key and node_folder(key, None)
-    )
+    signer = unlock(key) if key else None
+    home = node_folder(key, None) if key else None
+    return FederationLocator.named(run, address, signer, folder, confirmations(), home)
 
 
 def auditor_key(named: "FederationLocator") -> "LocalAccount":
+    """The key given on the command line or, in a folder that `run` wrote, its auditor's."""
     from fedledger.simulation.keyring import role_key
 
     return named.key or role_key(named.folder, "auditor")
 
 
 def method(text: str) -> "Method":
-    """A name, or a table as in a config."""
+    """Parses a method from the command line: a name, or an inline table as in a config."""
     import tomllib
 
     from fedledger.config.loading import check_settings
     from fedledger.config.methods import Method
 
+    if not text.lstrip().startswith("{"):
+        return check_settings({"use": text.strip()}, Method, "the method")
     try:
-        table = tomllib.loads(f"it = {text}")["it"] if text.lstrip().startswith("{") else {"use": text.strip()}
+        table = tomllib.loads(f"method = {text}")["method"]
     except tomllib.TOMLDecodeError as error:
         raise BadInput(f'{text} is no table: {error}; write it as {{ use = "NAME", setting = 1 }}') from None
     return check_settings(table, Method, "the method")
 
 
 def require_new(path: Path | None) -> None:
+    """Refuses an output path that exists."""
     if path and path.exists():
         raise BadInput(f"{path} exists, and is never overwritten; name another file")
 
 
 def confirmations() -> int:
+    """The blocks that must follow one before it counts, from FEDLEDGER_CONFIRMATIONS."""
     given = os.environ.get("FEDLEDGER_CONFIRMATIONS", "").strip() or "0"
     if not given.isdecimal():
         raise BadInput(f"FEDLEDGER_CONFIRMATIONS is {given!r}; set it to a whole number of blocks")
@@ -102,13 +111,15 @@ def confirmations() -> int:
 
 
 def node_folder(keystore: Path, named: Path | None) -> Path:
+    """A node's own folder: the one named, or one beside its keystore."""
     return named or keystore.with_name(f"{keystore.name}.node")
 
 
 @contextmanager
 def on_device(name: str | None) -> Iterator[None]:
-    """Through the environment, so that workers use it too."""
-    before, os.environ["FEDLEDGER_DEVICE"] = os.environ.get("FEDLEDGER_DEVICE", ""), name or ""
+    """Selects the torch device within the block. It goes through the environment, so that workers use it too."""
+    before = os.environ.get("FEDLEDGER_DEVICE", "")
+    os.environ["FEDLEDGER_DEVICE"] = name or ""
     try:
         yield
     finally:

@@ -15,18 +15,18 @@ _ETHER = ("stake", "slashed", "escrow", "withdrawn")
 _LISTED = 8
 
 
-def show(submission: Row | list[Row], as_json: bool, as_csv: bool, columns: Sequence[str] = ()) -> None:
+def show(answer: Row | list[Row], as_json: bool, as_csv: bool, columns: Sequence[str] = ()) -> None:
     """Prints a query's answer. `columns` are those that a table of several rows has room for."""
     if as_json and as_csv:
         raise BadInput("--json and --csv exclude each other; give one")
     if as_json:
-        print(json.dumps(submission, indent=2))
+        print(json.dumps(answer, indent=2))
     elif as_csv:
-        print(csv_text(submission if isinstance(submission, list) else [submission], columns), end="")
-    elif isinstance(submission, list):
-        table(submission, columns)
+        print(csv_text(answer if isinstance(answer, list) else [answer], columns), end="")
+    elif isinstance(answer, list):
+        table(answer, columns)
     else:
-        _outline(submission, "")
+        _outline(answer, "")
 
 
 def tell_verdict(verdict: "Verdict") -> None:

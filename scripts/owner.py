@@ -27,6 +27,8 @@ app = commands()
 
 
 class Role(StrEnum):
+    """What `admit` makes of an account."""
+
     NODE = "node"
     AUDITOR = "auditor"
     AGGREGATOR = "aggregator"
@@ -52,12 +54,11 @@ def deploy(
     from fedledger.training.task import Task
 
     parties = [address_of(party) for party in (aggregator, *auditor)]
-    deployer, owner, connection = (
-        FederationDeployer(Task(Config.load(config))),
-        unlock(key),
-        Connection.to(rpc, confirmations()),
-    )
-    (folder := RunDirectory(out)).check_store(store)
+    deployer = FederationDeployer(Task(Config.load(config)))
+    owner = unlock(key)
+    connection = Connection.to(rpc, confirmations())
+    folder = RunDirectory(out)
+    folder.check_store(store)
     with folder.claim():
         folder.keep_store_url(store)
         federation = deployer.deploy(connection, folder, owner, parties[0], parties[1:])
@@ -83,7 +84,9 @@ def admit(
 
     if (replacing and role is not Role.AUDITOR) or (len(accounts) > 1 and (replacing or role is Role.AGGREGATOR)):
         raise BadInput("a replacement names one account, with --role aggregator or with --role auditor --replacing")
-    parties, owner, ledger = list(map(address_of, accounts)), unlock(key), target(rpc, address, None).ledger()
+    parties = [address_of(account) for account in accounts]
+    owner = unlock(key)
+    ledger = target(rpc, address, None).ledger()
     for party in parties:
         if role is Role.NODE:
             say(f"{party} is node {admit_node(ledger, owner, party)}")
@@ -107,7 +110,8 @@ def extend(
     from fedledger.contracts import abi_types, membership
     from fedledger.simulation.keyring import role_key
 
-    with (named := target(run, address, key)).writable() as ledger:
+    named = target(run, address, key)
+    with named.writable() as ledger:
         membership.extend(ledger, named.key or role_key(named.folder, "owner"), rounds, abi_types.wei(rewards))
     say(f"The run now has {ledger.extended_to} rounds; start the nodes, or `fedledger run`, again")
 

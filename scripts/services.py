@@ -95,25 +95,21 @@ def aggregator(
     with on_device(device):
         task, scalars = Task(Config.load(config)), Scalars(tensorboard) if tensorboard else None
     ledger = retry_until_reachable(target(rpc, None, None, folder).ledger)
-    with (
-        own.claim(),
-        logged_to(own.private / AGGREGATOR_LOG),
-        serving(
-            running := retry_until_reachable(lambda: Aggregator(task, ledger, own, signer)), signer, listener, url
-        ) as announced,
-    ):
+    with own.claim(), logged_to(own.private / AGGREGATOR_LOG):
+        running = retry_until_reachable(lambda: Aggregator(task, ledger, own, signer))
         running.scalars = scalars
-        say(f"aggregator at {announced}")
-        retry_until_reachable(running.post_bond)
-        if accept_auditors:
-            _accept(ledger, signer)
-        with progress_bar() as progress:
-            run_rounds(running, progress)
-        for line in running.absences.summary():
-            log.warning("%s", line)
-        say(f"finished after round {ledger.tip}; still serving members and auditors")
-        with suppress(KeyboardInterrupt):
-            await_overturn(running)
+        with serving(running, signer, listener, url) as announced:
+            say(f"aggregator at {announced}")
+            retry_until_reachable(running.post_bond)
+            if accept_auditors:
+                _accept(ledger, signer)
+            with progress_bar() as progress:
+                run_rounds(running, progress)
+            for line in running.absences.summary():
+                log.warning("%s", line)
+            say(f"finished after round {ledger.tip}; still serving members and auditors")
+            with suppress(KeyboardInterrupt):
+                await_overturn(running)
 
 
 @app.command()

@@ -32,12 +32,16 @@ PREDICATE_TYPE = "urn:fedledger:provenance:1"
 
 
 def require_empty(out: Path) -> None:
+    """Refuses an output folder that holds anything."""
     if occupied(out):
         raise BadInput(f"{out} already holds something; name a new or empty folder")
 
 
 def export(verified_store: VerifiedStore, key: LocalAccount, round: int, verdict: Verdict | None, out: Path) -> None:
-    """Of the whole federation if `key` is an auditor's, and of one site's part if it is a node's."""
+    """Writes a round's model with its ML-BOM and a signed certificate.
+
+    It covers the whole federation if `key` is an auditor's, and one site's part if it is a node's.
+    """
     ledger, privacy = verified_store.ledger, verified_store.agreement.terms.privacy
     secret = Ed25519PrivateKey.from_private_bytes(derive(bytes(key.key), "export"))
     public = secret.public_key().public_bytes_raw()
@@ -60,14 +64,16 @@ def export(verified_store: VerifiedStore, key: LocalAccount, round: int, verdict
         "predicateType": PREDICATE_TYPE,
         "predicate": provenance.model_dump(mode="json"),
     }
-    (envelope := Envelope(json.dumps(statement).encode(), PAYLOAD_TYPE, {})).sign(CryptoSigner(secret))
+    envelope = Envelope(json.dumps(statement).encode(), PAYLOAD_TYPE, {})
+    envelope.sign(CryptoSigner(secret))
     for name, data in (files | {ENVELOPE: json.dumps(envelope.to_dict()).encode()}).items():
         write_durably(out / name, data)
 
 
 def check(folder: Path) -> Provenance:
-    """The signature, the two files' hashes, and the weights' root. It needs neither key nor network."""
-    if missing := [name for name in (ENVELOPE, MODEL, BOM) if not (folder / name).is_file()]:
+    """Checks an export's signature, file hashes and model root. It needs neither key nor network."""
+    missing = [name for name in (ENVELOPE, MODEL, BOM) if not (folder / name).is_file()]
+    if missing:
         raise BadInput(f"{folder} has no {missing[0]}; name a folder that `fedledger audit export` wrote")
     try:
         envelope = Envelope.from_dict(json.loads((folder / ENVELOPE).read_bytes()))
@@ -76,25 +82,27 @@ def check(folder: Path) -> Provenance:
         public, chain = from_hex(provenance.signer.public_key), provenance.chain
         envelope.verify([SSlibKey.from_crypto(Ed25519PublicKey.from_public_bytes(public))], 1)
         voucher = _binding(Domain(chain.chain_id, chain.contract), public).signer(from_hex(provenance.signer.binding))
-        digests = {it["name"]: it["digest"]["sha256"] for it in statement["subject"]}
+        digests = {subject["name"]: subject["digest"]["sha256"] for subject in statement["subject"]}
     except (SigningError, ValueError, LookupError, TypeError, AttributeError) as error:
         raise Failure(f"{ENVELOPE} is not a signed export ({type(error).__name__})") from None
     if voucher != provenance.signer.address:
         raise Failure(f"{provenance.signer.address} did not sign this export")
-    for name in (name for name in (MODEL, BOM) if digests.get(name) != sha256((folder / name).read_bytes())[2:]):
-        raise Failure(f"{name} is not the file that was signed")
+    for name in (MODEL, BOM):
+        if digests.get(name) != sha256((folder / name).read_bytes())[2:]:
+            raise Failure(f"{name} is not the file that was signed")
     if model_hash(provenance.layout, read_weights(folder / MODEL)) != chain.model_root:
         raise Failure(f"{MODEL} is not the model of round {chain.round}")
     return provenance
 
 
 def check_on_chain(provenance: Provenance, ledger: Ledger) -> None:
+    """Raises unless the chain shows the signer, the round and the contributors that an export claims."""
     claimed, signer = provenance.chain, provenance.signer.address
     if not ledger.holds(provenance.head):
         raise Failure(f"this chain does not hold block {provenance.head}")
     if signer not in (*ledger.approvals, *ledger.node_at):
         raise Failure(f"{signer} is no auditor or node of this federation")
-    if claimed.round not in (it.number for it in ledger.line):
+    if claimed.round not in (round.number for round in ledger.line):
         raise Failure(f"round {claimed.round} does not stand on this chain; it may have been overturned since")
     if claimed != OnChain.of(ledger, claimed.round, _site(ledger, signer)):
         raise Failure("the chain gives other contributors, rounds or epsilon than the export")

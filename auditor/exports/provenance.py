@@ -11,12 +11,16 @@ from fedledger.protocol.round_record import UpdateStatus
 
 
 class Contributor(Document):
+    """A node, and the number of rounds that included its update."""
+
     node: int
     address: str
     rounds: int
 
 
 class Contribution(Document):
+    """One update of a site that was included, with the transaction that recorded it."""
+
     round: int
     commitment: Hash
     weight: int
@@ -24,7 +28,10 @@ class Contribution(Document):
 
 
 class OnChain(Document):
-    """`round` made the model. A site's own proof lists that site alone, with each of its `contributions`."""
+    """The facts about a model that the chain shows.
+
+    `round` made the model. A site's own proof lists that site alone, with each of its `contributions`.
+    """
 
     chain_id: int
     contract: str
@@ -38,11 +45,15 @@ class OnChain(Document):
 
     @classmethod
     def of(cls, ledger: Ledger, number: int, site: str | None) -> Self:
-        line, outcome = [it for it in ledger.line if it.number <= number], ledger.finalised(number).outcome
+        """Reads the facts about round `number`'s model. With a `site`'s address, it lists that site alone."""
+        line = [round for round in ledger.line if round.number <= number]
+        outcome = ledger.finalised(number).outcome
         assert outcome
         counts, own = [0] * len(ledger.nodes), []
         for round in line:
-            for entry in (it for it in round.entries if it.part is UpdateStatus.INCLUDED):
+            for entry in round.entries:
+                if entry.part is not UpdateStatus.INCLUDED:
+                    continue
                 counts[entry.node] += 1
                 if ledger.nodes[entry.node].address == site:
                     root, sent = to_hex(round.commitments[entry.node]), round.finalised_in
@@ -73,8 +84,11 @@ class Signer(Document):
 
 
 class Provenance(Document):
-    """`checks` are those that the signer's own audit passed, and `skipped` those that it could not run, with
-    the reasons. A site's proof has neither."""
+    """The predicate of an export's in-toto statement.
+
+    `checks` are those that the signer's own audit passed, and `skipped` those that it could not run, with the reasons.
+    A site's proof has neither.
+    """
 
     chain: OnChain
     head: Hash

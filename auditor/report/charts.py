@@ -63,9 +63,10 @@ def curves(lines: Mapping[str, tuple[Sequence[int], Sequence[float]]]) -> str:
 
 
 def round_submissions(parts: Array) -> str:
-    """The map. `parts` has a row for each node and a column for each round, and holds places in `MARKS`.
+    """The map of who took part in each round, as a picture.
 
-    Where several share a dot it shows the gravest, so that no penalty is too small to see.
+    `parts` has a row for each node and a column for each round, and holds places in `MARKS`. Where several share a dot
+    it shows the gravest, so that no penalty is too small to see.
     """
     figure = Figure((9, min(5, 2 + len(parts) / 80)), layout="constrained")
     panel, colours = figure.subplots(), ListedColormap([mark.colour for mark in MARKS.values()])
@@ -98,20 +99,22 @@ def likeness(pairs: Mapping[tuple[int, int], int]) -> str:
 def trigger(found: Weights) -> str:
     """A trigger as it would look on a grey input."""
     stamped = 0.5 * (1 - found["mask"]) + found["mask"] * found["pattern"]
-    imsave(file := io.BytesIO(), viewable(stamped).clip(0, 1), vmin=0, vmax=1, cmap="gray", format="png")
+    file = io.BytesIO()
+    imsave(file, viewable(stamped).clip(0, 1), vmin=0, vmax=1, cmap="gray", format="png")
     return _encoded(file, "png")
 
 
 def viewable(image: Array) -> Array:
-    """What is no colour image is shown as a grey grid, or as a strip."""
+    """Arranges an array as an image. What is no colour image becomes a grey grid, or a strip."""
     if image.ndim == 3 and len(image) == 3:
         return image.transpose(1, 2, 0)
     return np.atleast_2d(image).reshape(-1, image.shape[-1])
 
 
 def _url(figure: Figure, kind: str) -> str:
+    file = io.BytesIO()
     with rc_context({"svg.hashsalt": "fedledger"}):
-        figure.savefig(file := io.BytesIO(), format=kind, dpi=110)
+        figure.savefig(file, format=kind, dpi=110)
     return _encoded(file, kind)
 
 

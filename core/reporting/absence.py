@@ -1,4 +1,4 @@
-"""What became of a node's turn in a round, and why it did not count."""
+"""A node's part in a round, and the reason if its update did not count."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from enum import StrEnum
@@ -42,7 +42,7 @@ class Reason(Document):
 
     @property
     def label(self) -> str:
-        """As in `left out by the poisoning screen`."""
+        """The reason in a few words, as in `left out by the poisoning screen`."""
         named = self.turnout is Turnout.LEFT_OUT and self.source
         return f"{self.turnout} by {self.source}" if named else str(self.turnout)
 
@@ -51,7 +51,7 @@ class Reason(Document):
 
 
 class OwnReasons(Document):
-    """What the aggregator tells one node about its turns, by round."""
+    """What the aggregator tells one node about the rounds that it did not shape."""
 
     reasons: dict[int, Reason]
 
@@ -79,17 +79,18 @@ def grouped(reasons: Mapping[int, Reason]) -> list[Absence]:
 
 def spans(numbers: Iterable[int]) -> str:
     """Ascending numbers in words, as in `1 to 4, 7`. A long list is cut short."""
-    runs = [[it for _, it in run] for _, run in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])]
+    consecutive = groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])
+    runs = [[number for _, number in run] for _, run in consecutive]
     words = [f"{run[0]} to {run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in runs[:_MOST_SPANS]]
     rest = sum(map(len, runs[_MOST_SPANS:]))
     return (", ".join(words) or "none") + (f" and {rest} more" if rest else "")
 
 
 def rounds_in_words(numbers: Sequence[int]) -> str:
-    """As in `round 3` or `rounds 3 to 5`."""
+    """Round numbers in words, as in `round 3` or `rounds 3 to 5`."""
     return f"round{'' if len(numbers) == 1 else 's'} {spans(numbers)}"
 
 
 def node_label(index: int, name: str | None) -> str:
-    """As in `node 2 (Zürich)`."""
+    """A node's index and name, as in `node 2 (Zürich)`."""
     return f"node {index} ({one_line(name)})" if name else f"node {index}"

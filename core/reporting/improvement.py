@@ -34,7 +34,7 @@ def diverged(start: Figures, now: Figures) -> bool:
 
 
 def in_words(start: Figures, end: Figures) -> str:
-    """As in `loss 0.31 (from 2.3), accuracy 0.91 (from 0.1)`."""
+    """Metrics beside their starting values, as in `loss 0.31 (from 2.3), accuracy 0.91 (from 0.1)`."""
     return ", ".join(
         f"{name} {_figure(value)}" + (f" (from {_figure(start[name])})" if name in start else "")
         for name, value in end.items()

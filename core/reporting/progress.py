@@ -7,4 +7,4 @@ Progress = Callable[[str, int, int], None]
 
 
 def silent(label: str, done: int, total: int) -> None:
-    pass
+    """Reports progress to nobody."""

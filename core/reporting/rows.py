@@ -29,7 +29,7 @@ def ether(wei: int) -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    """As in `1 round` or `3 rounds`."""
+    """A number with its noun, as in `1 round` or `3 rounds`."""
     return f"{count} {noun}{'' if count == 1 else 's'}"
 
 
@@ -46,5 +46,6 @@ def _cell(value: Any) -> Any:
         return json.dumps(value)
     if isinstance(value, str):
         # A spreadsheet would run these as a formula.
-        return "'" * value.lstrip().startswith(("=", "+", "-", "@")) + one_line(value)
+        is_formula = value.lstrip().startswith(("=", "+", "-", "@"))
+        return f"'{one_line(value)}" if is_formula else one_line(value)
     return value

@@ -7,7 +7,9 @@ from pathlib import Path
 
 
 def write_durably(path: Path, data: bytes, staging: Path | None = None, spent: Path | None = None) -> None:
-    """`staging` is a folder on the same file system, for callers whose folder may hold no stray file.
+    """Replaces a file's contents atomically, and flushes them to disk. Only its owner can read the file.
+
+    `staging` is a folder on the same file system, for callers whose folder may hold no stray file.
 
     `spent` is a file beside `path` that is needed no more. Writing over it is far cheaper than making a new one.
     """

@@ -24,6 +24,8 @@ class Deployment(Document):
 
 
 class RunDirectory:
+    """The paths and small files of a run's folder. `docs/architecture.md` lists them."""
+
     def __init__(self, path: Path | str) -> None:
         self.path = Path(path).resolve()
         self.chain = self.path / "chain"
@@ -39,14 +41,17 @@ class RunDirectory:
 
     @property
     def deployed(self) -> bool:
+        """Whether the folder's contract is on chain."""
         return self._deployment.is_file()
 
     @property
     def store_url(self) -> str | None:
+        """The store's URL, if it is not in the folder."""
         return self._store_url.read_text("utf-8") if self._store_url.is_file() else None
 
     @cached_property
     def store(self) -> Store:
+        """The store of updates, models and round records."""
         return Store(self.store_url or self.path / "store", self.staging)
 
     def check_store(self, url: str | None) -> None:
@@ -59,6 +64,7 @@ class RunDirectory:
             raise BadInput(f"--store: name a URL at which nothing is stored yet, such as s3://BUCKET/PREFIX, not {url}")
 
     def keep_store_url(self, url: str | None) -> None:
+        """Records that the store lies at `url`, if one is given."""
         if url:
             self.write(self._store_url, url.encode())
 
@@ -76,23 +82,29 @@ class RunDirectory:
             yield
 
     def deployment(self) -> Deployment:
+        """Reads the contract's address and the last head seen."""
         if not self.deployed:
             raise BadInput(f"{self.path} holds no federation; name the folder that was given to --out")
         return Deployment.decode(self._deployment.read_bytes())
 
     def remember(self, deployment: Deployment) -> None:
+        """Records the contract's address and the last head seen."""
         self.write(self._deployment, deployment.encode())
 
     def secrets(self) -> Secrets | None:
+        """The aggregator's secret seeds, if it has drawn them."""
         return Secrets.decode(self._secrets.read_bytes()) if self._secrets.is_file() else None
 
     def keep_secrets(self, secrets: Secrets) -> None:
+        """Stores the aggregator's secret seeds."""
         self.write(self._secrets, secrets.encode())
 
     def config_path(self) -> Path | None:
+        """The config from which `run` made this folder. Anyone who sends the folder can forge it."""
         return self.path / self._config.read_text("utf-8") if self._config.is_file() else None
 
     def keep_config_path(self, path: Path) -> None:
+        """Records the config from which `run` made this folder."""
         # Relative where the config is inside the folder, so that the folder can move.
         kept = path.relative_to(self.path) if path.is_relative_to(self.path) else path
         self.write(self._config, str(kept).encode())
@@ -104,21 +116,25 @@ class RunDirectory:
             self.store.remove(name)
 
     def closed_round(self) -> int:
+        """The last round that takes no more updates, or 0."""
         return int(self._closed.read_bytes()) if self._closed.is_file() else 0
 
     def close_round(self, round: int) -> None:
+        """Records that a round takes no more updates."""
         self.write(self._closed, str(round).encode())
 
     def state(self, round: int) -> Path:
-        """What the screens and the server optimiser carry over from a round."""
+        """The file of what the screens and the server optimiser carry over from a round."""
         return self.private / "state" / f"{round}.safetensors"
 
     def write(self, path: Path, data: bytes) -> None:
+        """Writes a file atomically, and leaves no partial file outside `staging`."""
         write_durably(path, data, self.staging)
 
 
 @contextmanager
 def exclusive(folder: Path) -> Iterator[None]:
+    """Locks a folder against other fedledger processes, or raises if one holds it."""
     lock = FileLock(folder / "lock")
     try:
         lock.acquire(timeout=0)

@@ -23,15 +23,18 @@ FINDINGS = "findings.safetensors"
 
 
 def round_file(round: int, name: str) -> str:
-    """Round 0 holds the starting model."""
+    """The name of one of a round's files. Round 0 holds the starting model."""
     return f"rounds/{round:05}/{name}"
 
 
 def update_file(round: int, node: int) -> str:
+    """The name of one node's update for a round."""
     return round_file(round, f"updates/{node}.update")
 
 
 class NotStored(Failure):
+    """The store is there, and lacks this file."""
+
     def __init__(self, name: str) -> None:
         super().__init__(f"{name} is missing from the store")
 
@@ -39,12 +42,15 @@ class NotStored(Failure):
 class Source(Protocol):
     """A store as a reader sees it: directly, or through the aggregator's server."""
 
-    def read(self, name: str) -> bytes: ...
+    def read(self, name: str) -> bytes:
+        """A file's bytes. Raises `NotStored` if it is missing."""
 
-    def names(self) -> Iterator[str]: ...
+    def names(self) -> Iterator[str]:
+        """The name of every file."""
 
 
 def read_hashed(source: Source, name: str, expected: str) -> bytes:
+    """Reads a file, and raises `Corrupted` unless it has the expected SHA-256 hash."""
     data = source.read(name)
     if sha256(data) != expected:
         raise Corrupted(f"{name} is not the file whose hash was recorded")
@@ -64,25 +70,28 @@ class Store:
         # Until a file has been read or written, an empty store may be a new one.
         self._used = False
         try:
-            local = isinstance(place, Path)
-            self._files, self._root = (
-                (LocalFileSystem(), place) if local else url_to_fs(place, use_listings_cache=False)
-            )
+            if isinstance(place, Path):
+                self._files, self._root = LocalFileSystem(), place
+            else:
+                self._files, self._root = url_to_fs(place, use_listings_cache=False)
         except (ImportError, ValueError) as error:
             raise BadInput(
                 f"--store: {error}; for S3 run pip install '.[s3]' in the checkout, and name s3://BUCKET/PREFIX"
             ) from None
 
     def read(self, name: str) -> bytes:
+        """A file's bytes."""
         with self._finding(name) as path:
             return bytes(self._files.cat_file(path))
 
     def open(self, name: str) -> IO[bytes]:
+        """Opens a file for reading in pieces."""
         with self._finding(name) as path:
             file: IO[bytes] = self._files.open(path, "rb")
             return file
 
     def holds(self, name: str) -> bool:
+        """Whether a file is there."""
         try:
             with self._finding(name, may_be_new=True) as path:
                 return bool(self._files.info(path)["type"] == "file")
@@ -90,6 +99,7 @@ class Store:
             return False
 
     def names(self, under: str = "") -> Iterator[str]:
+        """The name of every file in the folder `under`, at any depth."""
         with self._reaching():
             found = self._files.find(f"{self._root}/{under}")
             if not found:
@@ -97,6 +107,7 @@ class Store:
         return (path.removeprefix(f"{self._root}/") for path in found)
 
     def write(self, name: str, data: bytes) -> None:
+        """Writes a file, which appears whole or not at all."""
         if isinstance(self._files, LocalFileSystem):
             # A write under a vanished mount would make it look like a store that has lost every other file.
             with self._reaching():
@@ -108,6 +119,7 @@ class Store:
         self._used = True
 
     def remove(self, name: str) -> None:
+        """Deletes a file, if it is there."""
         if self.holds(name):
             with self._finding(name) as path:
                 self._files.rm_file(path)

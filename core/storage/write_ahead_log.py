@@ -1,4 +1,4 @@
-"""What a party has said in each stage of a round. It is on disk first, so a restart never says anything else."""
+"""A write-ahead log of a party's secure aggregation messages, so that a restart never sends different ones."""
 
 import shutil
 from collections.abc import Callable
@@ -8,17 +8,18 @@ from fedledger.storage.atomic import write_durably
 
 
 class WriteAheadLog:
-    """Named notes, in a folder for each round. Only the latest round's are kept."""
+    """Named messages, in a folder for each round. Only the latest round's are kept."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 
     def read(self, round: int, name: str) -> bytes | None:
+        """A message that was written for a round, or None."""
         path = self._folder / str(round) / name
         return path.read_bytes() if path.is_file() else None
 
     def once(self, round: int, name: str, make: Callable[[], bytes]) -> bytes:
-        """Returns a note, which is made and written if it is new. That wipes earlier rounds, and their secrets."""
+        """Returns a message, which is made and written if it is new. That wipes earlier rounds and their secrets."""
         kept = self.read(round, name)
         if kept is not None:
             return kept
@@ -30,7 +31,7 @@ class WriteAheadLog:
         return made
 
     def has_left(self, round: int) -> bool:
-        """Whether a later round has wiped this one's notes."""
+        """Whether a later round has wiped this one's messages."""
         return any(later > round for later in self._rounds())
 
     def _rounds(self) -> list[int]:

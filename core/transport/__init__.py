@@ -1,1 +1,1 @@
-"""Keys, signed messages and HTTP."""
+"""HTTP between the parties: clients, servers, TLS, retries and monitoring."""

@@ -11,6 +11,7 @@ from fedledger.errors import BadInput
 
 
 def is_loopback(host: str) -> bool:
+    """Whether a host name or address is this machine's own."""
     try:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
@@ -18,6 +19,7 @@ def is_loopback(host: str) -> bool:
 
 
 def require_safe(url: str) -> str:
+    """Returns a URL, unless it is malformed or would send plain HTTP to another machine."""
     try:
         parts = urlsplit(url)
         host, _ = parts.hostname, parts.port
@@ -32,7 +34,8 @@ def require_safe(url: str) -> str:
 
 def private_authority() -> str | None:
     """The file of the consortium's own CA, which then takes the public ones' place."""
-    if path := os.environ.get("FEDLEDGER_CA"):
+    path = os.environ.get("FEDLEDGER_CA")
+    if path:
         try:
             ssl.create_default_context(cafile=path)
         except OSError as error:

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import logging
 import secrets
 import time
 from collections.abc import Callable, Iterator
@@ -15,13 +14,12 @@ from eth_account.signers.local import LocalAccount
 
 from fedledger.crypto.eip712 import Domain
 from fedledger.crypto.seeds import RoundSeeds
-from fedledger.errors import Denied, NotServed, NotWanted
+from fedledger.errors import Denied, Failure, NotServed, NotWanted
 from fedledger.protocol.document import from_hex, to_hex
 from fedledger.reporting.absence import OwnReasons, Reason
 from fedledger.storage.store import NotStored
 from fedledger.transport.addresses import http_client
-
-log = logging.getLogger(__name__)
+from fedledger.transport.retry import retry
 
 PIECE = 2**20
 READ_SECONDS = 120
@@ -55,18 +53,22 @@ class AggregatorClient:
         return _retrying(lambda: self._read_on(name))
 
     def names(self) -> Iterator[str]:
+        """The name of every file in the store. Only officials may ask."""
         names = self._json("/names")
         if not isinstance(names, list):
             raise NotServed(f"the reply from {self._http.base_url} is no list of files")
         return map(str, names)
 
     def seeds(self, round: int) -> RoundSeeds:
+        """A finalised round's secret seeds. Only officials may ask."""
         return RoundSeeds.decode(self._request("GET", f"/rounds/{round}/seeds").content)
 
     def signed_state(self, round: int) -> bytes:
+        """The state that screens and optimiser carried out of a round, signed by the aggregator."""
         return self._request("GET", f"/rounds/{round}/state").content
 
     def own_trigger(self) -> bytes:
+        """The backdoor trigger that was found against the calling node, as a safetensors file."""
         return self._request("GET", "/trigger").content
 
     def own_reasons(self, after: int = 0) -> dict[int, Reason]:
@@ -74,15 +76,17 @@ class AggregatorClient:
         return OwnReasons.decode(self._request("GET", f"/reasons/{after}").content).reasons
 
     def has_answer(self, round: int) -> bool:
+        """Whether the aggregator holds the calling node's submission for a round, or needs none."""
         return bool(self._json(f"/rounds/{round}/answer"))
 
     def question(self, round: int) -> tuple[str, bytes] | None:
-        """The stage of hiding that waits for this party's reply, and what it is given."""
+        """The stage of secure aggregation that waits for this party's reply, with its input, or None."""
         response = self._request("GET", f"/rounds/{round}/question")
         stage = response.headers.get("fedledger-stage")
         return (stage, response.content) if stage else None
 
     def reply(self, round: int, stage: str, reply: bytes) -> None:
+        """Sends this party's reply to a stage of secure aggregation."""
         self._request("PUT", f"/rounds/{round}/replies/{quote(stage, safe='')}", reply)
 
     def upload(self, round: int, submission: bytes) -> bytes:
@@ -150,10 +154,10 @@ class AggregatorClient:
                 if response.is_success:
                     yield response
                     return
-                said = next(response.iter_text(500), "")
+                cause = next(response.iter_text(500), "")
         except httpx.RequestError as error:
             raise NotServed(f"the aggregator at {self._http.base_url} does not answer: {error}") from None
-        refusal = f"the aggregator refused {method} {path}: {said}"
+        refusal = f"the aggregator refused {method} {path}: {cause}"
         if response.status_code == httpx.codes.NOT_FOUND:
             raise NotStored(path.removeprefix("/store/"))
         if response.status_code == httpx.codes.CONFLICT:
@@ -165,12 +169,8 @@ class AggregatorClient:
 
 
 def _retrying(attempt: Callable[[], Result]) -> Result:
-    for pause in RETRY_PAUSES:
-        try:
-            return attempt()
-        except NotWanted:
-            raise
-        except (NotServed, NotStored, Denied) as error:
-            log.debug("trying again in %s s: %s", pause, error)
-        time.sleep(pause)
-    return attempt()
+    return retry(attempt, RETRY_PAUSES, _may_be_a_proxys)
+
+
+def _may_be_a_proxys(failure: Failure) -> bool:
+    return isinstance(failure, NotServed | NotStored | Denied) and not isinstance(failure, NotWanted)

@@ -19,7 +19,7 @@ from fedledger.transport.addresses import is_loopback
 
 @dataclass(frozen=True)
 class Listener:
-    """Port 0 takes any free port."""
+    """Where a server listens, and with which TLS certificate. Port 0 takes any free port."""
 
     host: str = "127.0.0.1"
     port: int = 0
@@ -33,7 +33,7 @@ class Listener:
 
 @contextmanager
 def serve(app: Starlette, listener: Listener) -> Iterator[str]:
-    """Gives the URL that the app answers on."""
+    """Serves an app until the block ends, and gives the URL that it answers on."""
     config = uvicorn.Config(
         app,
         log_config=None,
@@ -69,6 +69,7 @@ def serve(app: Starlette, listener: Listener) -> Iterator[str]:
 
 
 async def read_body(request: Request, limit: int) -> bytes:
+    """Reads a request's body, unless it is longer than `limit` bytes."""
     require_length(request, limit)
     return await request.body()
 

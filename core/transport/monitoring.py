@@ -8,8 +8,9 @@ from starlette.routing import Route
 
 
 def monitoring(gauges: Mapping[str, tuple[str, Callable[[], float]]]) -> list[Route]:
-    """`gauges` gives each one's description, and how to read it."""
-    ProcessCollector(registry=(registry := CollectorRegistry()))
+    """The two routes. `gauges` gives each Prometheus gauge's description, and how to read it."""
+    registry = CollectorRegistry()
+    ProcessCollector(registry=registry)
     for name, (about, read) in gauges.items():
         Gauge(f"fedledger_{name}", about, registry=registry).set_function(read)
     return [

@@ -39,7 +39,7 @@ class ImportGuard:
         self._roots |= {root.resolve() for root in sources.roots}
 
     def hear(self, event: str, arguments: tuple[Any, ...]) -> None:
-        """The audit hook."""
+        """Python's audit hook: checks each module's file before it runs."""
         if event == "exec" and isinstance(arguments[0], CodeType) and arguments[0].co_filename.endswith(".py"):
             self._check(Path(arguments[0].co_filename))
 
@@ -54,7 +54,7 @@ class ImportGuard:
             return
         if file in self._texts:
             raise BadInput(f"task: {file} was edited after the task was loaded; restore it, or start a new federation")
-        name = next((name for name, it in reversed(list(sys.modules.items())) if _file_of(it) == file), "")
+        name = next((name for name, module in reversed(list(sys.modules.items())) if _file_of(module) == file), "")
         if name.partition(".")[0] == __package__:
             return
         # A library may write modules of its own into a cache, and import them from there.
@@ -68,11 +68,13 @@ class ImportGuard:
     def _callers(self) -> list[Path]:
         """The files of the frames that led to this import, the nearest first."""
         frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
-        outside = [it for it in frames if not str(it.f_globals.get("__name__")).startswith(_IMPORT_MACHINERY)]
+        outside = [frame for frame in frames if not str(frame.f_globals.get("__name__")).startswith(_IMPORT_MACHINERY)]
         return [_resolved(frame.f_code.co_filename) for frame in outside]
 
     def _unload(self) -> None:
-        packages = {name.partition(".")[0] for name, it in list(sys.modules.items()) if _file_of(it) in self._texts}
+        packages = {
+            name.partition(".")[0] for name, module in list(sys.modules.items()) if _file_of(module) in self._texts
+        }
         for name in list(sys.modules):
             if name.partition(".")[0] in packages and not name.startswith(("__main__", "fedledger")):
                 del sys.modules[name]

@@ -3,15 +3,17 @@
 import ast
 import importlib
 import importlib.util
+import logging
 import os
 import sys
 import sysconfig
-from contextlib import suppress
 from functools import cache
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 
 from fedledger.user_code.static_values import UNKNOWN, StaticValues, called_name
+
+log = logging.getLogger(__name__)
 
 # A task may change `sys.path`, and what is found must not depend on whether one has been loaded.
 _STARTING_PATH = [os.path.abspath(entry) for entry in sys.path]
@@ -66,8 +68,9 @@ class Sources:
                     for argument in arguments:
                         self._add_roots(argument, values)
                 case ast.Call(_, [first, *others], keywords) if called_name(node) in _BY_NAME:
-                    anchors = [values.of(it) for it in (*others, *(keyword.value for keyword in keywords))]
-                    self._import(values.of(first), next((it for it in anchors if UNKNOWN not in it), package))
+                    anchors = [values.of(anchor) for anchor in (*others, *(keyword.value for keyword in keywords))]
+                    known = [anchor for anchor in anchors if UNKNOWN not in anchor]
+                    self._import(values.of(first), known[0] if known else package)
                 case ast.Call() if called_name(node) in _BY_PATH:
                     self._follow_paths(node, values)
 
@@ -93,6 +96,7 @@ class Sources:
         try:
             name = importlib.util.resolve_name(name, package)
         except ImportError:
+            # A relative import outside a package, which Python refuses if it is ever run.
             return
         if name in self._imported:
             return
@@ -107,7 +111,7 @@ class Sources:
             spec = PathFinder.find_spec(part, folders) if depth else _top_level(part, folders)
             if spec is None:
                 return
-            folders = [it for it in spec.submodule_search_locations or () if not installed(Path(it))]
+            folders = [folder for folder in spec.submodule_search_locations or () if not installed(Path(folder))]
             file = Path(spec.origin) if spec.origin and spec.origin.endswith(".py") else None
             if file and installed(file):
                 return
@@ -145,8 +149,10 @@ def _top_level(name: str, folders: list[str]) -> ModuleSpec | None:
     # An editable install may bring a finder of its own. Other finders import things when they are asked.
     for finder in sys.meta_path:
         if "editable" in getattr(finder, "__module__", ""):
-            with suppress(ImportError):
+            try:
                 spec = finder.find_spec(name, None) or spec
+            except ImportError as error:
+                log.debug("an editable install cannot find %s: %s", name, error)
     return spec
 
 

@@ -35,7 +35,9 @@ def test_a_deployment_sums_hidden_updates_and_verifies(tmp_path, monkeypatch, hi
         command("admit", "--key", "owner", *"abc")
         start("aggregator", config, "--key", "aggregator", "--folder", "run", "--port", 0)
         watching = start("audit", "watch", url, "--key", "auditor", "--config", config)
-        assert [it.wait(200) for it in [*(start("node", config, "--key", name) for name in "abc"), watching]] == [0] * 4
+        nodes = [start("node", config, "--key", name) for name in "abc"]
+        for process in (*nodes, watching):
+            assert process.wait(200) == 0, process.args
 
         assert [row["included"] for row in query("rounds", url)] == [[0, 1, 2]] * 2
         assert query("verify", url, "--key", "auditor", "--config", config)["verified"]

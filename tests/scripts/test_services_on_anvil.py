@@ -44,7 +44,8 @@ def test_cheats_are_caught_live_and_the_run_verifies(tmp_path, monkeypatch):
     keystores(tmp_path, keys)
     monkeypatch.chdir(tmp_path)
     with anvil() as network, ExitStack() as running:
-        monkeypatch.setitem(ENVIRONMENT, "FEDLEDGER_RPC", url := network.url)
+        url = network.url
+        monkeypatch.setitem(ENVIRONMENT, "FEDLEDGER_RPC", url)
         deployed = command(
             "deploy", config, "--key", "owner", "--aggregator", "first", "--auditor", "auditor", "--out", "run"
         )
@@ -87,7 +88,8 @@ def test_cheats_are_caught_live_and_the_run_verifies(tmp_path, monkeypatch):
         nodes()
         command("audit", "watch", url, "--key", "auditor", "--config", config)
         verdict = query("verify", url, "--key", "auditor", "--config", config)
-        assert (verdict["verified"], verdict["rounds"]) == (True, 3)
+        assert verdict["verified"]
+        assert verdict["rounds"] == 3
         network.wait(WINDOW)
         assert "Collected 2.6 ether" in command("withdraw", url, "--key", "a").stdout
         command("withdraw", url, "--key", "b")

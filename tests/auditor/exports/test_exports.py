@@ -24,7 +24,8 @@ pytestmark = pytest.mark.xdist_group("demo")
 
 @pytest.fixture(scope="module")
 def exported(demo, tmp_path_factory):
-    command("audit", "export", demo[0], "--out", out := tmp_path_factory.mktemp("export"))
+    out = tmp_path_factory.mktemp("export")
+    command("audit", "export", demo[0], "--out", out)
     return out
 
 
@@ -47,14 +48,16 @@ def test_the_standards_own_libraries_accept_it(demo, exported):
 
 @pytest.mark.parametrize("name", ["model.safetensors", "model.cdx.json", "model.intoto.json"])
 def test_one_changed_byte_fails(exported, tmp_path, name):
-    data = bytearray((path := shutil.copytree(exported, tmp_path / "copy") / name).read_bytes())
+    path = shutil.copytree(exported, tmp_path / "copy") / name
+    data = bytearray(path.read_bytes())
     data[len(data) // 2] ^= 1
     path.write_bytes(data)
     assert name in command("audit", "check", path.parent, status=1).stderr
 
 
 def test_a_strangers_export_fails_against_the_chain(demo, tmp_path):
-    ledger = (target := FederationLocator.named(demo[0])).ledger()
+    target = FederationLocator.named(demo[0])
+    ledger = target.ledger()
     certificate.export(target.verified_store(ledger), STRANGER, ledger.tip, None, tmp_path)
     assert "no auditor or node" in command("audit", "check", tmp_path, "--chain", demo[0], status=1).stderr
 

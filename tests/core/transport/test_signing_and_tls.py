@@ -27,17 +27,18 @@ def test_a_commitment_is_standard_eip_712_in_one_form_only():
     types = {"Commitment": [{"name": "round", "type": "uint32"}, {"name": "root", "type": "bytes32"}]}
     standard = bytes(Account.sign_typed_data(NODES[0].key, domain, types, {"round": 3, "root": bytes(32)}).signature)
     mirrored = standard[:32] + (SECPK1_N - int.from_bytes(standard[32:64])).to_bytes(32) + bytes([55 - standard[64]])
-    signers = [
-        DOMAIN.commitment(3, bytes(32)).signer(it) for it in (standard, mirrored, standard[:64], bytes(64) + b"\x1b")
-    ]
-    assert signers == [NODES[0].address, None, None, None]
+    commitment = DOMAIN.commitment(3, bytes(32))
+    assert commitment.signer(standard) == NODES[0].address
+    for other_form in (mirrored, standard[:64], bytes(64) + b"\x1b"):
+        assert commitment.signer(other_form) is None
 
 
 def test_a_keystore_needs_its_password_and_is_never_overwritten(tmp_path):
-    address = create_keystore(path := tmp_path / "key.json", "right")
-    assert (
-        open_keystore(path, "right").address == address_of(str(path)) == address_of(f" {address.lower()}\n") == address
-    )
+    path = tmp_path / "key.json"
+    address = create_keystore(path, "right")
+    assert open_keystore(path, "right").address == address
+    assert address_of(str(path)) == address
+    assert address_of(f" {address.lower()}\n") == address
     for mistake, cause in [
         (lambda: open_keystore(path, "wrong"), "password"),
         (lambda: create_keystore(path, "right"), "never overwritten"),
