@@ -9,7 +9,8 @@ from typing import get_args
 import typer
 
 from fedledger import auditor, lab
-from fedledger.config.schema import Aggregation, ConfigFile, Money, Privacy, SiteConfig, Training
+from fedledger.config.methods import Method, Section
+from fedledger.config.schema import ConfigFile
 from fedledger.lab.attacks.attack import Attack
 from fedledger.lab.catalogue import catalogue
 from fedledger.lab.grid.plan import Grid
@@ -34,9 +35,12 @@ def commands(group, path):
 def keys(section, prefix="", shown=()):
     for name, field in section.model_fields.items():
         kinds = (field.annotation, *get_args(field.annotation))
-        if table := next((it for it in kinds if it in (Training, Aggregation, Privacy, Money, SiteConfig)), None):
-            yield from () if name in shown else keys(table, f"{name}.")
-        elif name not in shown:
+        tables = [kind for kind in kinds if inspect.isclass(kind) and issubclass(kind, Section) and kind is not Method]
+        if name in shown:
+            continue
+        if tables:
+            yield from keys(tables[0], f"{prefix}{name}.")
+        else:
             default = "required" if field.is_required() else value(field.default)
             yield f"| `{prefix}{name}` | {default} | {field.description} |"
 
@@ -53,10 +57,13 @@ def methods():
 
 
 def functions():
-    for function in (lab.run_federation, lab.run_grid, lab.run_leakage, lab.run_certified, auditor.verify):
+    exported = [(package, getattr(package, name)) for package in (lab, auditor) for name in package.__all__]
+    for package, function in exported:
+        if not inspect.isfunction(function):
+            continue
         signature = inspect.signature(function)
         plain = [it.replace(annotation=it.empty) for it in signature.parameters.values() if it.name != "progress"]
-        module = ".".join(function.__module__.split(".")[:2])
+        module = package.__name__
         yield f"`{module}.{function.__name__}{signature.replace(parameters=plain, return_annotation=signature.empty)}`"
         yield f"\n{' '.join(inspect.getdoc(function).split())}\n"
 
