@@ -27,11 +27,12 @@ class Message:
     digest: bytes
 
     def sign(self, key: LocalAccount) -> bytes:
+        """The ECDSA signature, as the 65 bytes r, s and v."""
         signature = _signing_key(key.key).sign_msg_hash(self.digest).to_bytes()
         return signature[:64] + bytes([27 + signature[64]])
 
     def signer(self, signature: bytes) -> str | None:
-        """None unless the signature is in the one form that the contract accepts."""
+        """The address that signed, or None unless the signature is in the one form that the contract accepts."""
         if len(signature) != SIGNATURE_SIZE or signature[-1] not in (27, 28):
             return None
         if int.from_bytes(signature[32:64]) > SECPK1_N // 2:
@@ -45,33 +46,40 @@ class Message:
 
 @dataclass(frozen=True)
 class Domain:
+    """A federation's EIP-712 domain, which makes each of its messages."""
+
     chain_id: int
     contract: str
 
     @property
     def packed(self) -> bytes:
+        """The chain id and the contract's address, as Solidity's `abi.encodePacked` joins them."""
         return self.chain_id.to_bytes(32) + from_hex(self.contract)
 
     @property
     def name(self) -> str:
-        """For the folder in which a party keeps this federation's files."""
+        """The name of the folder in which a party keeps this federation's files."""
         return f"{self.chain_id}-{self.contract}"
 
     def commitment(self, round: int, root: bytes) -> Message:
+        """A node's commitment to the Merkle root of its submission."""
         return self._message("Commitment(uint32 round,bytes32 root)", round, root)
 
     def receipt(self, round: int, node: int, root: bytes) -> Message:
+        """The aggregator's word that it has stored a node's submission."""
         return self._message("Receipt(uint32 round,uint32 node,bytes32 root)", round, node, root)
 
     def vote(self, round: int, poisoned: bool) -> Message:
+        """A node's BaFFLe vote on whether the model that a round starts from is poisoned."""
         return self._message("Vote(uint32 round,bool poisoned)", round, poisoned)
 
     def statement(self, round: int, subject: str, content: bytes) -> Message:
-        """What a party says in one stage of hiding a round's updates."""
+        """What a party says in one stage of a round's secure aggregation."""
         declaration = "Statement(uint32 round,bytes32 subject,bytes32 content)"
         return self._message(declaration, round, keccak(text=subject), keccak(content))
 
     def request(self, line: str, time: int, nonce: bytes) -> Message:
+        """An HTTP request, which its signature authenticates."""
         return self._message("Request(bytes32 line,uint64 time,bytes32 nonce)", keccak(text=line), time, nonce)
 
     @cached_property
@@ -87,6 +95,7 @@ class Domain:
 
 
 def address_for(private_key: bytes) -> ChecksumAddress:
+    """The Ethereum address of a private key."""
     return _address(PrivateKey(private_key, _BACKEND).public_key.to_bytes())
 
 

@@ -13,6 +13,7 @@ from fedledger.storage.atomic import write_durably
 
 
 def create_keystore(path: Path, password: str) -> ChecksumAddress:
+    """Writes a new key to an encrypted keystore, and returns its address."""
     if path.exists():
         raise BadInput(f"{path} exists, and a key is never overwritten; name another file")
     key = Account.create()
@@ -21,6 +22,7 @@ def create_keystore(path: Path, password: str) -> ChecksumAddress:
 
 
 def open_keystore(path: Path, password: str) -> LocalAccount:
+    """Decrypts a keystore's key."""
     keystore = _read(path)
     try:
         key: LocalAccount = Account.from_key(Account.decrypt(keystore, password))
@@ -30,7 +32,7 @@ def open_keystore(path: Path, password: str) -> LocalAccount:
 
 
 def address_of(text: str) -> ChecksumAddress:
-    """Takes an address, or the path of a keystore."""
+    """The address that a user has given, either as such or as the path of a keystore."""
     text = text.strip()
     if not text.startswith("0x"):
         return to_checksum_address(_read(Path(text))["address"])

@@ -20,19 +20,22 @@ class Opening(NamedTuple):
 
 
 def leaf(index: int, *parts: bytes | memoryview) -> bytes:
+    """The hash of the leaf at `index`, whose content is the parts joined."""
     return sha256(b"".join((b"\x00", index.to_bytes(4), *parts))).digest()
 
 
 def leaves(chunks: Iterable[bytes]) -> list[bytes]:
+    """The leaf hashes of a tree with these contents."""
     return [leaf(index, chunk) for index, chunk in enumerate(chunks)]
 
 
 def open_chunk(chunks: Sequence[bytes], index: int) -> Opening:
-    """Of a tree without salts."""
+    """Opens one chunk of a tree without salts."""
     return Opening(index, bytes(SALT_SIZE), chunks[index], proof(leaves(chunks), index))
 
 
 def root(leaves: Sequence[bytes]) -> bytes:
+    """The root over these leaf hashes. An empty tree's is all zeros."""
     level = leaves or [bytes(32)]
     while len(level) > 1:
         level = _parents(level)
@@ -40,6 +43,7 @@ def root(leaves: Sequence[bytes]) -> bytes:
 
 
 def proof(leaves: Sequence[bytes], index: int) -> list[bytes]:
+    """The siblings on the way from one leaf to the root."""
     path = []
     while len(leaves) > 1:
         if index ^ 1 < len(leaves):

@@ -9,6 +9,7 @@ from fedledger.protocol.document import Document, Hash, from_hex, sha256, to_hex
 
 
 def derive(seed: bytes, *labels: object) -> bytes:
+    """Derives an independent seed for the purpose that the labels name, by HMAC-SHA256."""
     return hmac.digest(seed, "/".join(map(str, labels)).encode(), "sha256")
 
 
@@ -48,7 +49,7 @@ class Secrets(RootSeeds):
 
     @classmethod
     def generate(cls, repeatable: int | None = None) -> Self:
-        """A repeatable run derives sampling and screens from its seed; noise is always random."""
+        """Draws new secrets. A repeatable run derives sampling and screens from its seed; noise is always random."""
 
         def secret(purpose: str) -> str:
             if repeatable is None or purpose == "noise":
@@ -66,6 +67,7 @@ class Secrets(RootSeeds):
         return self.model_copy(update={"tenures": self.tenures | {appointment: RootSeeds(**roots)}})
 
     def of_round(self, round: int, appointment: int) -> RoundSeeds:
+        """Derives a round's seeds from the roots of its appointment of officials."""
         roots = self.tenures.get(appointment, self)
         seeds = {
             purpose: to_hex(derive(from_hex(getattr(roots, purpose)), "round", round))
@@ -75,6 +77,6 @@ class Secrets(RootSeeds):
 
 
 def select(seed: bytes, times_selected: Mapping[int, int], count: int) -> list[int]:
-    """Takes nodes in shuffled passes: the least used first, and among those in the order that the seed fixes."""
+    """Selects a round's nodes: the least used first, and among those in the order that the seed fixes."""
     order = sorted(times_selected, key=lambda node: (times_selected[node], derive(seed, node)))
     return sorted(order[:count])

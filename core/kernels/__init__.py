@@ -1,4 +1,4 @@
-"""Integer arithmetic on updates. Results depend on neither order, thread count nor processor.
+"""The integer kernels that aggregate updates. Results depend on neither order, thread count nor processor.
 
 Every division and right shift truncates towards zero, as Solidity's signed division does.
 """

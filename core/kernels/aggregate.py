@@ -1,4 +1,4 @@
-"""From updates and a recipe to the aggregate."""
+"""Combines a round's updates into its aggregate: the FedAvg mean, a Byzantine-robust rule or a noisy sum."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -25,7 +25,10 @@ _NOISY_GUARD_BITS = 3
 
 @dataclass(frozen=True)
 class Aggregate:
-    """Coordinate `i` of chunk `c` is `values[i] * 2 ** exponents[c]`, with int32 values and int8 exponents."""
+    """The change that a round makes to the model.
+
+    Coordinate `i` of chunk `c` is `values[i] * 2 ** exponents[c]`, with int32 values and int8 exponents.
+    """
 
     layout: Layout
     values: Array
@@ -33,6 +36,7 @@ class Aggregate:
 
     @classmethod
     def decode(cls, layout: Layout, data: bytes) -> Self:
+        """Reads an aggregate's file, and refuses one that has not the model's shape."""
         arrays = decode_weights(data)
         found = {name: (array.dtype.name, array.shape) for name, array in arrays.items()}
         if found != {"values": ("int32", (layout.size,)), "exponents": ("int8", (layout.chunks,))}:
@@ -41,20 +45,23 @@ class Aggregate:
 
     @classmethod
     def nearest(cls, layout: Layout, floats: Array) -> Self:
-        """With 30 bits for each chunk's largest value."""
+        """Rounds a vector to an aggregate, with 30 bits for each chunk's largest value."""
         peaks = np.maximum.reduceat(np.abs(floats), layout.starts[:-1])
         exponents = np.clip(np.frexp(peaks)[1] - 30, MIN_EXPONENT, MAX_EXPONENT)
         values = np.rint(np.ldexp(floats, -layout.spread(exponents))).clip(-(2**30), 2**30)
         return cls(layout, values.astype(np.int32), exponents.astype(np.int8))
 
     def encode(self) -> bytes:
+        """The aggregate as a safetensors file."""
         return encode_weights({"values": self.values, "exponents": self.exponents})
 
     def floats(self) -> Array:
+        """The aggregate as a float64 vector, which holds it exactly."""
         floats: Array = np.ldexp(self.values, self.layout.spread(self.exponents))
         return floats
 
     def chunks(self) -> list[bytes]:
+        """The contents of the Merkle leaves: each chunk's exponent and values."""
         exponents = self.exponents.tobytes()
         return [
             exponents[index : index + 1] + self.values[start:stop].data
@@ -63,34 +70,39 @@ class Aggregate:
 
     @property
     def root(self) -> str:
+        """The Merkle root that goes on chain."""
         return to_hex(merkle.root(merkle.leaves(self.chunks())))
 
 
-def combine(updates: Updates, recipe: AggregationPlan, custom: Update | None = None) -> Aggregate:
-    """Parameters follow the recipe, or are `custom`. Buffers take the median of the updates that count."""
+def combine(updates: Updates, plan: AggregationPlan, custom: Update | None = None) -> Aggregate:
+    """Aggregates updates by a plan.
+
+    Parameters follow the plan's kernel, or are `custom`. Buffers take the median of the updates that count.
+    """
     layout = updates.layout
-    if recipe.kernel is Kernel.SKIPPED:
+    if plan.kernel is Kernel.SKIPPED:
         return _aggregate(layout, [(np.zeros(layout.size, np.int32), np.zeros(layout.chunks))])
-    parameters, counted = range(layout.parameter_chunks), recipe.counted
+    parameters, counted = range(layout.parameter_chunks), plan.counted
     if custom is not None:
         parts = [(custom.values[: layout.parameter_size], custom.exponents[: len(parameters)])]
-    elif recipe.kernel is Kernel.TRIMMED_SUM:
-        clips = [recipe.clips[row] for row in counted]
-        parts = [_trimmed_mean(updates.rows(counted), recipe.parameter, clips, parameters)]
-    elif recipe.kernel is Kernel.SIGN_VOTE:
-        parts = [(np.sign(sign_vote(updates, recipe.weights)), np.full(len(parameters), -recipe.parameter))]
+    elif plan.kernel is Kernel.TRIMMED_SUM:
+        clips = [plan.clips[row] for row in counted]
+        parts = [_trimmed_mean(updates.rows(counted), plan.parameter, clips, parameters)]
+    elif plan.kernel is Kernel.SIGN_VOTE:
+        parts = [(np.sign(sign_vote(updates, plan.weights)), np.full(len(parameters), -plan.parameter))]
     else:
-        sums, exponents = weighted_sum(updates, recipe.weights, recipe.clips, parameters)
-        parts = [(_divide(sums, sum(recipe.weights), 0), exponents)]
-    if buffers := range(layout.parameter_chunks, layout.chunks):
+        sums, exponents = weighted_sum(updates, plan.weights, plan.clips, parameters)
+        parts = [(_divide(sums, sum(plan.weights), 0), exponents)]
+    buffers = range(layout.parameter_chunks, layout.chunks)
+    if buffers:
         unclipped = [UNCLIPPED] * len(counted)
         parts.append(_trimmed_mean(updates.rows(counted), (len(counted) - 1) // 2, unclipped, buffers))
     return _aggregate(layout, parts)
 
 
-def weighted_mean(updates: Updates, recipe: AggregationPlan) -> Array:
-    """Of the parameters, as floats, whatever the recipe's kernel."""
-    plain = recipe.model_copy(update={"kernel": Kernel.WEIGHTED_SUM})
+def weighted_mean(updates: Updates, plan: AggregationPlan) -> Array:
+    """The weighted mean of the clipped updates' parameters, as floats, whatever the plan's kernel."""
+    plain = plan.model_copy(update={"kernel": Kernel.WEIGHTED_SUM})
     return combine(updates, plain).floats()[: updates.layout.parameter_size]
 
 
@@ -112,6 +124,7 @@ def trimmed_mean(updates: Updates, trim: int, nearest: bool = False) -> Array:
 
 
 def private_clips(updates: Updates, mechanism: CentralDpMechanism) -> list[int]:
+    """The clip factors that hold each update to the clip norm of central differential privacy."""
     limit = mechanism.clip**2 << 2 * (mechanism.exponent - MIN_EXPONENT)
     return [clip_factor(norm, limit) for norm in squared_norms(updates, _continuous(updates.layout))]
 
@@ -119,8 +132,9 @@ def private_clips(updates: Updates, mechanism: CentralDpMechanism) -> list[int]:
 def noisy_mean(
     updates: Updates, clips: list[int], mechanism: CentralDpMechanism, seed: bytes, kept: Array | None = None
 ) -> Aggregate:
-    """Parameters and float buffers are clipped together, summed on the mechanism's grid, and noised.
+    """The mean under central differential privacy (DP-FedAvg), with discrete Gaussian noise.
 
+    Parameters and float buffers are clipped together, summed on the mechanism's grid, and noised.
     Truncation only shrinks an update, so none exceeds the clip norm on the grid. Integer and boolean
     buffers cannot carry noise, and stay as they are. So does whatever is not `kept`.
     """
@@ -164,5 +178,5 @@ def _quotients(sums: Array, divisor: int, guard_bits: int, out: Array) -> None:
 
 
 def _aggregate(layout: Layout, parts: list[tuple[Array, Array]]) -> Aggregate:
-    values, exponents = (np.concatenate(it) if len(it) > 1 else it[0] for it in zip(*parts, strict=True))
+    values, exponents = parts[0] if len(parts) == 1 else map(np.concatenate, zip(*parts, strict=True))
     return Aggregate(layout, values.astype(np.int32, copy=False), exponents.astype(np.int8))

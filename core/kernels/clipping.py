@@ -19,7 +19,10 @@ UNCLIPPED = 1 << 15
 
 
 def squared_norms(updates: Updates, counted: Array | None = None) -> list[int]:
-    """In units of `4 ** MIN_EXPONENT`, over the chunks that `counted` marks: by default the parameters'."""
+    """Each update's exact squared L2 norm, in units of `4 ** MIN_EXPONENT`.
+
+    It covers the chunks that `counted` marks, and by default those of the parameters.
+    """
     layout = updates.layout
     if counted is None:
         counted = np.arange(layout.chunks) < layout.parameter_chunks
@@ -34,6 +37,7 @@ def squared_norms(updates: Updates, counted: Array | None = None) -> list[int]:
 
 
 def clip_factor(squared_norm: int, squared_limit: int) -> int:
+    """The clip factor that scales an update down to a limit on its norm. It is rounded down."""
     if squared_norm <= squared_limit:
         return UNCLIPPED
     shift = ((squared_norm // squared_limit).bit_length() - 1) // 2
@@ -41,6 +45,7 @@ def clip_factor(squared_norm: int, squared_limit: int) -> int:
 
 
 def clip_factors(norms: Sequence[int], squared_limit: int | Fraction) -> list[int]:
+    """The clip factor for each of several squared norms."""
     return [clip_factor(norm, max(1, int(squared_limit))) for norm in norms]
 
 
@@ -50,16 +55,18 @@ def median_squared_norm(norms: Sequence[int]) -> int:
 
 
 def length(squared_norm: int) -> float:
+    """The L2 norm that an exact squared norm stands for."""
     return ldexp(sqrt(squared_norm), MIN_EXPONENT)
 
 
 def as_clip(share: float) -> int:
-    """Of a number up to 1. The least is far too small to leave anything of an update."""
+    """Encodes a number up to 1 as a clip factor. The least is far too small to leave anything of an update."""
     fraction, exponent = frexp(max(share, 2.0**-400))
     return UNCLIPPED if share >= 1 else -exponent << 16 | int(fraction * UNCLIPPED)
 
 
 def as_share(clip: int) -> float:
+    """The number that a clip factor stands for."""
     return ldexp(clip & 0xFFFF, -15 - (clip >> 16))
 
 

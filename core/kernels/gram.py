@@ -15,27 +15,27 @@ _CHUNKS_PER_BLOCK = 4
 
 
 def squared_distances(updates: Updates) -> Array:
-    """Between the parameters of every two updates, as Python integers in one common unit."""
+    """The squared distance between every two updates' parameters, as Python integers in one common unit."""
     products, tops = _products(updates)
     places = (tops - tops.min()).astype(object)
     return distances_from(products.astype(object) << (places[:, None] + places))
 
 
 def inner_products(updates: Updates) -> Array:
-    """Of every two updates' parameters, each rounded once to a float."""
+    """The Gram matrix of the updates' parameters, each entry rounded once to a float."""
     products, tops = _products(updates)
     gram: Array = np.ldexp(products.astype(np.float64), tops[:, None] + tops - 2 * _EXTRA_BITS)
     return gram
 
 
 def distances_from(gram: Array) -> Array:
-    """Squared."""
+    """The squared distances that follow from a Gram matrix."""
     distances: Array = gram.diagonal()[:, None] + gram.diagonal() - 2 * gram
     return distances
 
 
 def products_with(updates: Updates, other: Update) -> Array:
-    """Of each update's parameters with one other's. Each chunk's is exact, and chunks are added in order."""
+    """The inner product of each update's parameters with another's. Chunks are exact, and are added in order."""
     layout, count = updates.layout, updates.layout.parameter_chunks
     sums = np.zeros((len(updates), count))
     over_chunks(
@@ -51,7 +51,7 @@ def products_and_square(updates: Updates, vector: Array) -> tuple[Array, Array]:
 
 
 def _products(updates: Updates) -> tuple[Array, Array]:
-    """And each update's largest exponent. It is first truncated to 17 bits below its own largest value."""
+    """The integer Gram matrix, and each update's largest exponent. Updates keep 17 bits below their largest value."""
     layout = updates.layout
     exponents = updates.exponents[:, : layout.parameter_chunks].astype(np.int32)
     tops = exponents.max(axis=1)

@@ -1,4 +1,4 @@
-"""From a model and an aggregate to the next model."""
+"""Adds a round's aggregate to the model, as the fraud proof in `Steps.sol` does for one coordinate."""
 
 import numpy as np
 
@@ -7,6 +7,7 @@ from fedledger.protocol.layout import Array, Tensor, Weights, flat
 
 
 def next_model(weights: Weights, aggregate: Aggregate) -> Weights:
+    """The weights with the aggregate added, in their own types."""
     layout = aggregate.layout
     exponents = layout.spread(aggregate.exponents)
     stepped = {}

@@ -6,6 +6,6 @@ from fedledger.protocol.layout import Array
 
 
 def total(array: Array) -> Array:
-    """Along the last axis, from first to last. numpy's own sum is free to choose its order."""
+    """Sums along the last axis, from first to last. numpy's own sum is free to choose its order."""
     sums: Array = np.cumsum(array, axis=-1)[..., -1]
     return sums

@@ -38,7 +38,7 @@ def over_chunks(work: Callable[[int, int], Result], chunks: range, updates: Upda
 
 
 def one_blas_thread() -> AbstractContextManager[object]:
-    """For many small matrix products, where the library's own threads would mostly wait for each other."""
+    """Holds BLAS to one thread. In many small matrix products its threads would mostly wait for each other."""
     limited: AbstractContextManager[object] = _pools().limit(limits=1, user_api="blas")
     return limited
 

@@ -1,4 +1,4 @@
-"""The weighted sum of clipped updates."""
+"""The weighted sum of clipped updates, from which the FedAvg mean follows."""
 
 from collections.abc import Sequence
 

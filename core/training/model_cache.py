@@ -86,7 +86,7 @@ def _traits(model: nn.Module) -> list[object] | None:
                 continue
             if name in _MEMBERS:
                 traits.append([(key, id(member)) for key, member in value.items()])
-            elif isinstance(value, _SCALARS) or (type(value) is tuple and all(type(it) is int for it in value)):
+            elif isinstance(value, _SCALARS) or (type(value) is tuple and all(type(size) is int for size in value)):
                 traits.append((name, value))
             else:
                 return None

@@ -11,10 +11,12 @@ from fedledger.crypto.seeds import derive
 
 
 def seed_for(seed: int, *labels: object) -> int:
+    """Derives a 32-bit seed from the run's, for the purpose that the labels name."""
     return int.from_bytes(derive(str(seed).encode(), *labels)[:4])
 
 
 def seed_everything(seed: int) -> None:
+    """Seeds the global generators of Python, numpy and torch."""
     random.seed(seed)
     np.random.seed(seed)
     # Without an accelerator, torch's own call spends a millisecond on noting the seed for one.

@@ -1,4 +1,4 @@
-"""Between a torch model's state dict and master weights in numpy."""
+"""Converts between a torch model's state dict and master weights in numpy."""
 
 from typing import Literal
 
@@ -16,8 +16,10 @@ MAX_VALUES = 500_000_000
 
 
 def starting_model(task: Task) -> nn.Module:
+    """The task's model, with the weights of `start_from` if the config names a file."""
     model = task.model()
-    if path := task.config.start_from:
+    path = task.config.start_from
+    if path:
         try:
             load_model(model, path)
         except (OSError, SafetensorError, RuntimeError) as error:
@@ -29,7 +31,7 @@ def starting_model(task: Task) -> nn.Module:
 def split(model: nn.Module) -> tuple[Layout, Weights, Weights]:
     """A model's layout, the weights that change, and those that are frozen."""
     state = tensors(model)
-    frozen = {name for name, it in state.items() if isinstance(it, nn.Parameter) and not it.requires_grad}
+    frozen = {name for name, tensor in state.items() if isinstance(tensor, nn.Parameter) and not tensor.requires_grad}
     weights = {name: master(tensor) for name, tensor in state.items()}
     described = [
         Tensor(name=name, shape=array.shape, dtype=array.dtype.name, role=_role(name, state[name]))
@@ -41,7 +43,8 @@ def split(model: nn.Module) -> tuple[Layout, Weights, Weights]:
         raise BadInput("task: the model has nothing to train; leave requires_grad on for some parameter")
     if layout.size > MAX_VALUES:
         raise BadInput(f"task: the model has {layout.size} values that change; freeze all but {MAX_VALUES}")
-    return (layout, {t.name: weights[t.name] for t in layout.tensors}, {name: weights[name] for name in sorted(frozen)})
+    changing = {tensor.name: weights[tensor.name] for tensor in layout.tensors}
+    return layout, changing, {name: weights[name] for name in sorted(frozen)}
 
 
 def tensors(model: nn.Module) -> dict[str, torch.Tensor]:
@@ -58,17 +61,19 @@ def tensors(model: nn.Module) -> dict[str, torch.Tensor]:
 
 
 def weights_of(model: nn.Module, copy: bool = True) -> Weights:
+    """A model's master weights. Without `copy` they may be the model's own memory."""
     return {name: master(tensor, copy) for name, tensor in tensors(model).items()}
 
 
 def master(tensor: torch.Tensor, copy: bool = True) -> Array:
-    """With every float narrower than 32 bits widened to 32. Without `copy` it may be the tensor's own memory."""
+    """A tensor's master copy, in which floats have at least 32 bits. Without `copy` it may share its memory."""
     narrow = tensor.is_floating_point() and tensor.element_size() < 4
     dtype = torch.float32 if narrow else tensor.dtype
     return tensor.detach().to("cpu", dtype, copy=copy, memory_format=torch.contiguous_format).numpy(force=True)
 
 
 def load(model: nn.Module, weights: Weights) -> None:
+    """Copies master weights into a model."""
     state = tensors(model)
     with torch.no_grad():
         for name, array in weights.items():

@@ -12,6 +12,7 @@ _SMALL_MODEL = 1_000_000
 
 @contextmanager
 def one_thread() -> Iterator[None]:
+    """Holds torch to one thread, on which its results do not depend on the number of cores."""
     before = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
@@ -21,5 +22,5 @@ def one_thread() -> Iterator[None]:
 
 
 def threads_for(weights: Weights) -> AbstractContextManager[None]:
-    """A small model gains little from threads, and on a busy machine their spinning slows it several times over."""
+    """Holds torch to one thread for a small model, which spinning threads slow severalfold on a busy machine."""
     return one_thread() if sum(array.size for array in weights.values()) < _SMALL_MODEL else nullcontext()
