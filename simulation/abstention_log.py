@@ -13,7 +13,7 @@ log = logging.getLogger(__name__)
 
 
 class Reply(Document):
-    """`abstain_reason` is why a node abstained or, if `fatal`, why its host cannot go on."""
+    """A worker's word on a turn. `abstain_reason` is why the node abstained or, if `fatal`, why the worker stops."""
 
     abstain_reason: str | None = None
     cause: Cause = Cause.OTHER
@@ -22,15 +22,15 @@ class Reply(Document):
 
     @classmethod
     def of(cls, abstain_reason: BaseException | None, fatal: bool = False) -> Self:
-        trace = (
-            "".join(traceback.format_exception(abstain_reason.__cause__))
-            if isinstance(abstain_reason, TaskFault)
-            else None
-        )
+        """The reply for a turn that ended with this error, or with none."""
+        trace = None
+        if isinstance(abstain_reason, TaskFault):
+            trace = "".join(traceback.format_exception(abstain_reason.__cause__))
         cause = cause_of(abstain_reason) if isinstance(abstain_reason, Failure) else Cause.OTHER
         return cls(abstain_reason=abstain_reason and str(abstain_reason), cause=cause, trace=trace, fatal=fatal)
 
     def require_alive(self) -> None:
+        """Raises if the worker cannot go on."""
         if self.fatal:
             raise Failure(f"a worker could not go on: {self.abstain_reason}\n{self.trace or ''}".strip())
 
@@ -45,6 +45,7 @@ class AbstentionLog:
         self._traces: set[str] = set()
 
     def hear(self, round: int, node: int, reply: Reply) -> None:
+        """Notes a turn's reply, and logs an abstention that is new for its node."""
         reply.require_alive()
         if reply.abstain_reason is None:
             self._trained = True
@@ -55,5 +56,6 @@ class AbstentionLog:
             self._traces.add(reply.trace or "")
 
     def require_training(self) -> None:
+        """Halts the run if many nodes have abstained and none has ever trained."""
         if not self._trained and len({node for node, _ in self._heard}) >= self._enough:
             raise AggregatorHalted("no node could train", f"node {min(self._heard)[0]}: {min(self._heard)[1]}")

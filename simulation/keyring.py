@@ -17,11 +17,14 @@ _FILE = "keys.json"
 
 @cache
 def account(key: str) -> LocalAccount:
+    """The account of a private key."""
     opened: LocalAccount = Account.from_key(key)
     return opened
 
 
 class Keyring(Document):
+    """The private keys of all parties, which `run` keeps in its folder."""
+
     format: Literal[1] = 1
     owner: Hash
     aggregator: Hash
@@ -30,18 +33,21 @@ class Keyring(Document):
 
     @classmethod
     def of(cls, folder: RunDirectory) -> Self:
+        """Reads a run's keys."""
         path = folder.private / _FILE
         if not path.is_file():
             raise BadInput(f"{folder.private} holds no {_FILE}; only a folder that `fedledger run` wrote has one")
         return cls.decode(path.read_bytes())
 
     def with_new_aggregator(self, folder: RunDirectory) -> Self:
+        """Replaces the aggregator's key, on disk too."""
         keys = self.model_copy(update={"aggregator": to_hex(secrets.token_bytes(32))})
         folder.write(folder.private / _FILE, keys.encode())
         return keys
 
     @classmethod
     def create(cls, folder: RunDirectory, nodes: int) -> None:
+        """Writes new keys, unless the folder has some."""
         if not (folder.private / _FILE).is_file():
             owner, aggregator, auditor, *rest = (to_hex(secrets.token_bytes(32)) for _ in range(3 + nodes))
             folder.write(
@@ -50,13 +56,14 @@ class Keyring(Document):
 
 
 def node_key(folder: RunDirectory | None, ledger: Ledger, index: int | None) -> LocalAccount:
-    """With gas money: a run's nodes have none until they must send a transaction themselves."""
+    """A node's key, with gas money. A run's nodes have none until they must send a transaction themselves."""
     key = own_key(folder, index)
     ledger.federation.connection.fund(role_key(folder, "owner"), key.address)
     return key
 
 
 def own_key(folder: RunDirectory | None, index: int | None) -> LocalAccount:
+    """A node's key, for signing only."""
     keys = _held(folder).nodes
     if index is None or index >= len(keys):
         raise BadInput(f"say which node with --node, from 0 to {len(keys) - 1}")
@@ -64,6 +71,7 @@ def own_key(folder: RunDirectory | None, index: int | None) -> LocalAccount:
 
 
 def role_key(folder: RunDirectory | None, role: Literal["owner", "aggregator", "auditor"]) -> LocalAccount:
+    """The key of a run's owner, aggregator or auditor."""
     return account(getattr(_held(folder), role))
 
 

@@ -2,6 +2,10 @@
 
 That is safe on Linux only. On macOS a fork may not use the system's frameworks, MPS among them, so there each worker
 is a new interpreter.
+
+multiprocessing's forkserver would not do. Each of its children imports the caller's `__main__` again, so a script that
+calls `run_federation` without a `__main__` guard would start the run once more in every worker. It is also one server
+for the whole process, whose environment is fixed at its first use, while each run sets its own device and threads.
 """
 
 import gc
@@ -33,30 +37,40 @@ _PRELOADED = ("fedledger.simulation.backends.worker_main", "fedledger.simulation
 
 
 class ChildProcess:
-    """It ends once its lifeline is closed, and so also when this process dies."""
+    """A child of the fork server. It ends when `liveness` closes, and so also when this process dies."""
 
-    def __init__(self, pipe: Pipe, lifeline: socket.socket) -> None:
+    def __init__(self, pipe: Pipe, liveness: socket.socket) -> None:
         self.pipe = pipe
-        self._lifeline = lifeline
+        self._liveness = liveness
 
-    def tell(self, message: bytes) -> None:
-        # A child that has died shows as such when its reply is read.
+    def send(self, message: bytes) -> None:
+        """Sends the child a message. A child that has died shows as such when its reply is read."""
         with suppress(ConnectionError):
             self.pipe.send_bytes(message)
 
     def stop(self) -> None:
-        """One that is stuck outside Python would never see the lifeline close."""
-        with self._lifeline, self.pipe, suppress(OSError):
-            # Its process id, and then nothing until it ends.
-            said = self._lifeline.recv(8, socket.MSG_DONTWAIT)
-            with suppress(BlockingIOError):
-                said = self._lifeline.recv(1, socket.MSG_DONTWAIT)
-            if said:
-                os.kill(int.from_bytes(said), signal.SIGKILL)
+        """Kills the child, which would never see `liveness` close if it were stuck outside Python."""
+        with self._liveness, self.pipe:
+            process_id = self._process_id()
+            if process_id:
+                with suppress(ProcessLookupError):
+                    os.kill(process_id, signal.SIGKILL)
+
+    def _process_id(self) -> int | None:
+        """The id of a child that is running. It sends that as it starts, and then nothing until it ends."""
+        if self._liveness.fileno() < 0:
+            return None
+        sent = b""
+        try:
+            sent = self._liveness.recv(8, socket.MSG_DONTWAIT)
+            self._liveness.recv(1, socket.MSG_DONTWAIT)
+        except BlockingIOError:
+            return int.from_bytes(sent) or None
+        return None
 
 
 class ForkServer:
-    """It starts at once, so that it imports torch while the caller does."""
+    """The process from which workers are forked. It starts at once, and so imports torch while the caller does."""
 
     def __init__(self) -> None:
         if os.name != "posix":
@@ -72,23 +86,23 @@ class ForkServer:
         self._requests.close()
 
     def fork(self, module: str, *arguments: str) -> ChildProcess:
-        """The child calls that module's `main` with its end of a pipe, and the arguments."""
+        """Starts a child, which calls that module's `main` with its end of a pipe, and the arguments."""
         if self._process.poll() is not None:
             self._requests.close()
             self._start()
-        (pipe, their_pipe), (lifeline, their_lifeline) = socket.socketpair(), socket.socketpair()
+        (pipe, their_pipe), (liveness, their_liveness) = socket.socketpair(), socket.socketpair()
         request = json.dumps([module, *arguments]).encode()
-        with their_pipe, their_lifeline:
+        with their_pipe, their_liveness:
             try:
                 socket.send_fds(
-                    self._requests, [len(request).to_bytes(4)], [their_pipe.fileno(), their_lifeline.fileno()]
+                    self._requests, [len(request).to_bytes(4)], [their_pipe.fileno(), their_liveness.fileno()]
                 )
                 self._requests.sendall(request)
             except ConnectionError:
                 raise Failure(
                     "the process that starts workers has ended; if memory is short, lower --workers"
                 ) from None
-        return ChildProcess(Pipe(pipe.detach()), lifeline)
+        return ChildProcess(Pipe(pipe.detach()), liveness)
 
     def _start(self) -> None:
         self._requests, theirs = socket.socketpair()
@@ -111,35 +125,42 @@ def serve(handle: int, forks: bool) -> None:
     gc.enable()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     requests = socket.socket(fileno=handle)
-    while (received := socket.recv_fds(requests, 4, 2))[0]:
-        request, handles = requests.recv(int.from_bytes(received[0]), socket.MSG_WAITALL), received[1]
+    while True:
+        length, handles, _, _ = socket.recv_fds(requests, 4, 2)
+        if not length:
+            return
+        request = requests.recv(int.from_bytes(length), socket.MSG_WAITALL)
         if not forks:
-            script = f"from {__name__} import live; live(*{[*handles, *json.loads(request)]!r})"
+            script = f"from {__name__} import run_child; run_child(*{[*handles, *json.loads(request)]!r})"
             subprocess.Popen([sys.executable, "-P", "-c", script], pass_fds=handles)
         elif not os.fork():
             requests.close()
-            live(handles[0], handles[1], *json.loads(request))
-        for each in handles:
-            os.close(each)
+            run_child(handles[0], handles[1], *json.loads(request))
+        for passed in handles:
+            os.close(passed)
 
 
-def live(pipe: int, lifeline: int, module: str, *arguments: str) -> None:
-    """A child's whole life: it runs the module's `main`, and never returns."""
+def run_child(pipe: int, liveness: int, module: str, *arguments: str) -> None:
+    """Runs the module's `main` in a child, and then ends the process. Any error is printed, and gives status 1."""
 
     def end_with_parent() -> None:
-        with suppress(OSError):
-            os.read(lifeline, 1)
+        # A parent that dies before it has read the process id resets the connection.
+        with suppress(ConnectionResetError):
+            os.read(liveness, 1)
         os._exit(0)
 
+    status = 0
     try:
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        os.write(lifeline, os.getpid().to_bytes(8))
+        os.write(liveness, os.getpid().to_bytes(8))
         threading.Thread(target=end_with_parent, daemon=True).start()
         sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
         importlib.import_module(module).main(Pipe(pipe), *arguments)
     except (EOFError, ConnectionError):
+        # The parent has closed the pipe, as it does at the end of a run. Should it still listen, it logs the loss.
         pass
     except BaseException:
         traceback.print_exc()
+        status = 1
     finally:
-        os._exit(0)
+        os._exit(status)

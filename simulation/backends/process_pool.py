@@ -1,4 +1,4 @@
-"""Hands a round's turns to worker processes, and their answers to the aggregator's inbox."""
+"""Hands a round's turns to worker processes, and their submissions to the aggregator's inbox."""
 
 import logging
 import time
@@ -10,11 +10,10 @@ from typing import TYPE_CHECKING
 from fedledger.config.schema import Config
 from fedledger.contracts.indexer import RoundState
 from fedledger.errors import Failure
-from fedledger.node.outbox import Outbox
 from fedledger.protocol.document import Document
-from fedledger.simulation.abstention_log import AbstentionLog, Reply
+from fedledger.simulation.abstention_log import Reply
 from fedledger.simulation.backends.fork_server import ForkServer
-from fedledger.simulation.keyring import Keyring, account
+from fedledger.simulation.backends.hosted_nodes import HostedNodes
 from fedledger.storage.run_directory import RunDirectory
 
 if TYPE_CHECKING:
@@ -22,121 +21,126 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_STARTS = 4
+_MAX_FAILED_STARTS = 4
 
 
 class WorkerInit(Document):
+    """Tells a worker where the run's folder and its chain are."""
+
     folder: Path
     url: str
 
 
 class TrainTask(Document):
+    """Asks a worker for one node's submission to a round."""
+
     round: int
     node: int
 
 
 class _Worker:
-    """`turns` holds the node that it trains, and perhaps the next, so that it never waits for an order."""
+    """One worker process. `nodes` holds the node that it trains, and perhaps the next, so that it never waits."""
 
-    def __init__(self, fork_server: ForkServer, config: Config, seat: int) -> None:
-        child = fork_server.fork("fedledger.simulation.backends.worker_main", str(config.path), str(seat))
-        self.pipe, self.tell, self.stop = child.pipe, child.tell, child.stop
+    def __init__(self, fork_server: ForkServer, config: Config, index: int) -> None:
+        child = fork_server.fork("fedledger.simulation.backends.worker_main", str(config.path), str(index))
+        self.pipe, self.send, self.stop = child.pipe, child.send, child.stop
         self.ready = False
-        self.turns: deque[int] = deque()
+        self.nodes: deque[int] = deque()
         self.started = 0.0
 
 
 class ProcessPoolBackend:
+    """Trains the nodes in worker processes on this machine, and replaces any that dies or hangs."""
+
     def __init__(self, fork_server: ForkServer, config: Config, count: int) -> None:
         self._fork_server = fork_server
         self._config = config
-        self._workers = [_Worker(fork_server, config, seat) for seat in range(count)]
+        self._workers = [_Worker(fork_server, config, index) for index in range(count)]
         self._failed_starts = 0
 
+    def start(self, aggregator: "Aggregator", folder: RunDirectory, url: str) -> None:
+        """Points the workers to the federation."""
+        self._hosted = HostedNodes(aggregator, folder)
+        self._worker_init = WorkerInit(folder=folder.path, url=url)
+        for worker in self._workers:
+            worker.send(self._worker_init.encode())
+
+    def gather(self, round: RoundState) -> None:
+        """Collects a round's submissions. Each node gets the whole deadline, as on a machine of its own."""
+        waiting, count = self._hosted.waiting(round), len(self._workers)
+        # A node goes to the worker that holds its data already, unless that one is behind.
+        self._queues = [deque(node for node in waiting if node % count == index) for index in range(count)]
+        self._crashed: set[int] = set()
+        deadline = self._config.terms.deadline_seconds
+        while any(self._queues) or any(worker.nodes for worker in self._workers):
+            for index in range(count):
+                self._assign(index, round)
+            time_left = [worker.started + deadline - time.monotonic() for worker in self._workers if worker.nodes]
+            readable = connection.wait([worker.pipe for worker in self._workers], min([*time_left, 3600]))
+            for index, worker in enumerate(self._workers):
+                if worker.pipe in readable:
+                    self._receive(index, round)
+                elif worker.nodes and time.monotonic() >= worker.started + deadline and not worker.pipe.poll():
+                    log.warning("round %d: node %d missed the deadline", round.number, self._replace(index))
+        self._hosted.abstentions.require_training()
+
     def stop(self) -> None:
+        """Ends the workers."""
         while self._workers:
             self._workers.pop().stop()
 
-    def start(self, aggregator: "Aggregator", folder: RunDirectory, url: str) -> None:
-        self._aggregator, self._folder, self._briefing = (aggregator, folder, WorkerInit(folder=folder.path, url=url))
-        self._abstention_log = AbstentionLog(self._config.terms.nodes, trained=aggregator.ledger.tip > 0)
-        for worker in self._workers:
-            worker.tell(self._briefing.encode())
-
-    def gather(self, round: RoundState) -> None:
-        """Each node gets the whole deadline from the start of its turn, as it would on a machine of its own."""
-        waiting = sorted(set(round.selected) - self._aggregator.inbox.submissions(round).keys())
-        count = len(self._workers)
-        # A node goes to the worker that holds its data already, unless that one is behind.
-        self._queues = [deque(node for node in waiting if node % count == seat) for seat in range(count)]
-        self._crashed: set[int] = set()
-        deadline = self._config.terms.deadline_seconds
-        while any(self._queues) or any(worker.turns for worker in self._workers):
-            for seat in range(count):
-                self._assign(seat, round)
-            dues = [worker.started + deadline - time.monotonic() for worker in self._workers if worker.turns]
-            heard = connection.wait([worker.pipe for worker in self._workers], min([*dues, 3600]))
-            for seat, worker in enumerate(self._workers):
-                if worker.pipe in heard:
-                    self._hear(seat, round)
-                elif worker.turns and time.monotonic() >= worker.started + deadline and not worker.pipe.poll():
-                    log.warning("round %d: node %d missed the deadline", round.number, self._replace(seat))
-        self._abstention_log.require_training()
-
-    def _assign(self, seat: int, round: RoundState) -> None:
-        """The last turns of a round are not promised ahead, so that whoever is free takes them."""
-        worker, own = self._workers[seat], self._queues[seat]
-        while worker.ready and (len(worker.turns) < min(2, len(own)) or (not worker.turns and any(self._queues))):
-            if not worker.turns:
+    def _assign(self, index: int, round: RoundState) -> None:
+        """Gives a worker its next turns. A round's last are not promised ahead, so that whoever is free takes them."""
+        worker, own = self._workers[index], self._queues[index]
+        while worker.ready and (len(worker.nodes) < min(2, len(own)) or (not worker.nodes and any(self._queues))):
+            if not worker.nodes:
                 worker.started = time.monotonic()
-            worker.turns.append(own.popleft() if own else max(self._queues, key=len).pop())
-            worker.tell(TrainTask(round=round.number, node=worker.turns[-1]).encode())
+            worker.nodes.append(own.popleft() if own else max(self._queues, key=len).pop())
+            worker.send(TrainTask(round=round.number, node=worker.nodes[-1]).encode())
 
-    def _hear(self, seat: int, round: RoundState) -> None:
-        worker = self._workers[seat]
+    def _receive(self, index: int, round: RoundState) -> None:
+        worker = self._workers[index]
         try:
             reply = Reply.decode(worker.pipe.recv_bytes())
             reply.require_alive()
-            submission = worker.pipe.recv_bytes() if worker.turns else None
+            submission = worker.pipe.recv_bytes() if worker.nodes else None
         except (EOFError, OSError):
-            self._recover(seat, round)
+            self._recover(index, round)
             return
-        self._failed_starts *= worker.ready
+        if not worker.ready:
+            self._failed_starts = 0
         worker.ready, worker.started = True, time.monotonic()
         if submission is not None:
-            node = worker.turns.popleft()
-            self._assign(seat, round)
-            self._deliver(round, node, submission, reply)
+            node = worker.nodes.popleft()
+            self._assign(index, round)
+            self._hosted.deliver(round, node, submission, reply)
 
-    def _recover(self, seat: int, round: RoundState) -> None:
-        """A turn that ends its process is tried once more. Then the node abstains."""
-        worker = self._workers[seat]
-        self._failed_starts += not worker.ready
-        if self._failed_starts >= _STARTS:
+    def _recover(self, index: int, round: RoundState) -> None:
+        """Replaces a worker that has died. A turn that ends its process is tried once more; then the node abstains."""
+        if not self._workers[index].ready:
+            self._failed_starts += 1
+        if self._failed_starts >= _MAX_FAILED_STARTS:
             raise Failure("worker processes keep ending as they start; if memory is short, lower --workers")
-        if (node := self._replace(seat)) is None:
+        node = self._replace(index)
+        during = "between turns" if node is None else f"during node {node}'s turn"
+        log.warning("round %d: worker %d ended %s, and is started again", round.number, index, during)
+        if node is None:
             return
         if node not in self._crashed:
             self._crashed.add(node)
-            self._queues[seat].append(node)
+            self._queues[index].append(node)
             return
-        outbox, key = (
-            Outbox.of(self._folder.private, self._aggregator.verified_store),
-            account(Keyring.of(self._folder).nodes[node]),
-        )
+        outbox, key = self._hosted.outbox, self._hosted.key(node)
         submission = outbox.kept(key, node, round.number) or outbox.sign(key, node, round.number, None)
-        self._deliver(round, node, submission.encode(), Reply(abstain_reason="its turn ended the worker process twice"))
+        reply = Reply(abstain_reason="its turn ended the worker process twice")
+        self._hosted.deliver(round, node, submission.encode(), reply)
 
-    def _replace(self, seat: int) -> int | None:
-        """Gives the node whose turn that cut short."""
-        old = self._workers[seat]
+    def _replace(self, index: int) -> int | None:
+        """Starts a worker in another's place, and returns the node whose turn that cut short."""
+        old = self._workers[index]
         old.stop()
-        self._workers[seat] = _Worker(self._fork_server, self._config, seat)
-        self._workers[seat].tell(self._briefing.encode())
-        node = old.turns.popleft() if old.turns else None
-        self._queues[seat].extendleft(old.turns)
+        self._workers[index] = _Worker(self._fork_server, self._config, index)
+        self._workers[index].send(self._worker_init.encode())
+        node = old.nodes.popleft() if old.nodes else None
+        self._queues[index].extendleft(old.nodes)
         return node
-
-    def _deliver(self, round: RoundState, node: int, submission: bytes, reply: Reply) -> None:
-        self._aggregator.inbox.accept(round.number, self._aggregator.ledger.nodes[node], submission)
-        self._abstention_log.hear(round.number, node, reply)

@@ -9,16 +9,15 @@ from fedledger.aggregator.round_loop import Aggregator
 from fedledger.config.schema import Config
 from fedledger.contracts.indexer import RoundState
 from fedledger.errors import Failure
-from fedledger.node.outbox import Outbox
 from fedledger.node.participant import Participant
 from fedledger.protocol.abstention import Abstention
 from fedledger.protocol.agreement import Agreement
 from fedledger.protocol.layout import Weights
 from fedledger.protocol.node_metadata import Moments, NodeMetadata
 from fedledger.protocol.update import Update
-from fedledger.simulation.abstention_log import AbstentionLog, Reply
+from fedledger.simulation.abstention_log import Reply
+from fedledger.simulation.backends.hosted_nodes import HostedNodes
 from fedledger.simulation.backends.ray_cluster import Cluster
-from fedledger.simulation.keyring import Keyring, account
 from fedledger.storage.run_directory import RunDirectory
 from fedledger.training.task import Task
 from fedledger.training.trainer import Trainer
@@ -41,10 +40,11 @@ _trainers: dict[str, tuple[Config, Trainer]] = {}
 
 
 def _turn(project: _RemoteProject, weights: Weights, pooled: Moments | None, node: int, round: int) -> Trained | Reply:
-    """Each machine runs its own copy of the project, which must lie at the same path."""
+    """Trains one node on the cluster. Each machine runs its own copy of the project, which lies at the same path."""
     try:
         if project.run not in _trainers:
-            project.agreement.require(config := Config.load(project.config))
+            config = Config.load(project.config)
+            project.agreement.require(config)
             _trainers[project.run] = config, Trainer(Task(config), project.agreement.layout, _own(project.frozen))
     except Failure as error:
         return Reply.of(error, fatal=True)
@@ -56,11 +56,13 @@ def _turn(project: _RemoteProject, weights: Weights, pooled: Moments | None, nod
 
 
 def _own(weights: Weights) -> Weights:
-    """Ray's arrays are read-only, which torch does not take."""
+    """Copies weights, since Ray's arrays are read-only and torch does not take those."""
     return {name: array.copy() for name, array in weights.items()}
 
 
-class _Elsewhere(Trainer):
+class _RemoteResult(Trainer):
+    """Gives the participant, which signs, the result of a turn that the cluster has taken."""
+
     result: Trained | Reply
 
     def turn(self, *_: Any) -> Trained:
@@ -70,41 +72,46 @@ class _Elsewhere(Trainer):
 
 
 class RayBackend:
+    """Trains the nodes as tasks on a Ray cluster."""
+
     def __init__(self, config: Config, cluster: Cluster, ray: Any) -> None:
         self._config = config
         self._ray = ray
         self._submit = cluster.remote(ray, _turn)
 
     def start(self, aggregator: Aggregator, folder: RunDirectory, url: str) -> None:
+        """Puts the agreement and the frozen weights on the cluster."""
         verified_store, task = aggregator.verified_store, aggregator.task
-        self._aggregator, self._keys = aggregator, Keyring.of(folder).nodes
-        self._abstention_log = AbstentionLog(self._config.terms.nodes, trained=aggregator.ledger.tip > 0)
-        self._trainer = _Elsewhere(task, verified_store.agreement.layout, verified_store.frozen)
-        self._participant = Participant(task, verified_store, Outbox.of(folder.private, verified_store), self._trainer)
+        self._verified_store, self._hosted = verified_store, HostedNodes(aggregator, folder)
+        self._trainer = _RemoteResult(task, verified_store.agreement.layout, verified_store.frozen)
+        self._participant = Participant(task, verified_store, self._hosted.outbox, self._trainer)
         run = verified_store.ledger.federation.domain.name
         self._project = self._ray.put(
             _RemoteProject(self._config.path, verified_store.agreement, verified_store.frozen, run)
         )
 
     def gather(self, round: RoundState) -> None:
-        """The turns that are left miss the deadline once none has come back for that long."""
-        ray, verified_store, inbox = self._ray, self._aggregator.verified_store, self._aggregator.inbox
+        """Collects a round's submissions. Those left miss the deadline once none has come back for that long."""
+        ray, verified_store, hosted = self._ray, self._verified_store, self._hosted
         given = self._project, ray.put(verified_store.model(round.parent)), verified_store.features()
-        waiting = sorted(set(round.selected) - inbox.submissions(round).keys())
-        turns = {self._submit(*given, node, round.number): node for node in waiting}
-        while turns and (done := ray.wait(list(turns), timeout=self._config.terms.deadline_seconds)[0]):
+        pending = {self._submit(*given, node, round.number): node for node in hosted.waiting(round)}
+        while pending:
+            done, _ = ray.wait(list(pending), timeout=self._config.terms.deadline_seconds)
+            if not done:
+                break
             try:
                 result = ray.get(done[0])
             except ray.exceptions.RayError as error:
                 result = Reply(abstain_reason=f"the cluster kept losing its turn ({type(error).__name__})")
-            node, self._trainer.result = turns.pop(done[0]), result
-            self._abstention_log.hear(round.number, node, result if isinstance(result, Reply) else Reply())
-            submission = self._participant.submission(account(self._keys[node]), node, None, round.number).submission
-            inbox.accept(round.number, self._aggregator.ledger.nodes[node], submission.encode())
-        for turn, node in turns.items():
+            node, self._trainer.result = pending.pop(done[0]), result
+            reply = result if isinstance(result, Reply) else Reply()
+            reply.require_alive()
+            submission = self._participant.submission(hosted.key(node), node, None, round.number).submission
+            hosted.deliver(round, node, submission.encode(), reply)
+        for task, node in pending.items():
             log.warning("round %d: node %d missed the deadline", round.number, node)
-            ray.cancel(turn, force=True)
-        self._abstention_log.require_training()
+            ray.cancel(task, force=True)
+        hosted.abstentions.require_training()
 
     def stop(self) -> None:
-        pass
+        """Does nothing, since the cluster is not this run's."""

@@ -16,14 +16,14 @@ _RETRIES = 3
 
 @dataclass(frozen=True)
 class Cluster:
-    """Each task takes one core and `gpu_share` of a card."""
+    """A Ray cluster's address. Each task takes one core and `gpu_share` of a card."""
 
     address: str
     gpu_share: float = 0
 
     @contextmanager
     def joined(self) -> Iterator[Any]:
-        """Gives the module `ray`."""
+        """Connects to the cluster, and gives the module `ray`."""
         try:
             import ray
         except ImportError:
@@ -46,7 +46,7 @@ class Cluster:
             ray.shutdown()
 
     def remote(self, ray: Any, function: Callable[..., Any]) -> Callable[..., Any]:
-        """Ray runs a task again if it loses the process or the machine."""
+        """Makes a function a task of the cluster. Ray runs it again if it loses the process or the machine."""
         submit: Callable[..., Any] = ray.remote(num_cpus=1, num_gpus=self.gpu_share, max_retries=_RETRIES)(
             function
         ).remote

@@ -27,16 +27,17 @@ def _work(pipe: Pipe, config: Config) -> None:
     participant = Participant(task, verified_store, Outbox.of(folder.private, verified_store))
     pipe.send_bytes(Reply().encode())
     while True:
-        order = TrainTask.decode(pipe.recv_bytes())
-        if order.round > len(ledger.rounds):
+        asked = TrainTask.decode(pipe.recv_bytes())
+        if asked.round > len(ledger.rounds):
             ledger.refresh()
-        turn = participant.submission(account(keys[order.node]), order.node, config.data_of(order.node), order.round)
-        pipe.send_bytes(Reply.of(turn.abstain_reason).encode())
-        pipe.send_bytes(turn.submission.encode())
+        result = participant.submission(account(keys[asked.node]), asked.node, config.data_of(asked.node), asked.round)
+        pipe.send_bytes(Reply.of(result.abstain_reason).encode())
+        pipe.send_bytes(result.submission.encode())
 
 
-def main(pipe: Pipe, config: str, seat: str) -> None:
-    os.environ["FEDLEDGER_WORKER"] = seat
+def main(pipe: Pipe, config: str, index: str) -> None:
+    """Trains the nodes that the pipe asks for, and reports an error that keeps it from going on."""
+    os.environ["FEDLEDGER_WORKER"] = index
     try:
         _work(pipe, Config.load(config))
     except (Failure, OSError) as error:

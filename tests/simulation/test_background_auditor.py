@@ -17,7 +17,7 @@ from fedledger.training.task import Task
 
 from support.projects import DIGITS, VALIDATION, project
 
-pytestmark = pytest.mark.xdist_group("follower")
+pytestmark = pytest.mark.xdist_group("background-auditor")
 
 
 @pytest.fixture(scope="module")
@@ -28,18 +28,19 @@ def fork_server():
 
 @pytest.fixture
 def run(tmp_path, fork_server):
-    def with_follower(progress=silent, corrupt=None):
+    def with_background_auditor(progress=silent, corrupt=None):
         config = Config.load(project(tmp_path, "nodes = 4\nrounds = 6", DIGITS, VALIDATION))
         host = InProcessBackend(Ordinary(), AttackerSet(Task(config), 0))
         return running.run_on(host, config, RunDirectory(tmp_path / "run"), progress, corrupt, fork_server=fork_server)
 
-    return with_follower
+    return with_background_auditor
 
 
 def test_it_passes_every_check_that_verify_does(run, monkeypatch):
     monkeypatch.setattr(running, "examine", None)
     finished = run()
-    assert (finished.verdict.rounds, {*finished.verdict.passed}) == (6, {*verify(finished.folder).passed})
+    assert finished.verdict.rounds == 6
+    assert {*finished.verdict.passed} == {*verify(finished.folder).passed}
 
 
 @pytest.mark.parametrize("round", [1, 6])
@@ -48,10 +49,11 @@ def test_it_catches_a_wrong_round(run, round):
         run(corrupt=corruption(OffByOne, round))
 
 
-def test_the_run_is_audited_although_it_is_killed(run, fork_server):
+def test_the_run_is_audited_although_it_is_killed(run, fork_server, caplog):
     def kill(label, done, total):
         if (label, done) == ("Training", 3):
             (background_auditor,) = psutil.Process(fork_server._process.pid).children()
             background_auditor.kill()
 
     assert run(kill).verdict.verified
+    assert caplog.text.count("the background auditor has stopped") == 1

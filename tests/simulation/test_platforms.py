@@ -14,7 +14,7 @@ NOT_A_FORK = """
 import sys
 
 def train(model, dataset, node):
-    assert "import live" in sys.orig_argv[-1]
+    assert "import run_child" in sys.orig_argv[-1]
     model.weight.data += 0.01 * torch.randn(2, 4)
 """
 SIGNS = """
@@ -32,7 +32,8 @@ print(signature.hex(), message.signer(signature) == address_for(key.key) == key.
 def test_workers_start_as_new_interpreters_where_a_fork_is_unsafe(tmp_path, monkeypatch):
     monkeypatch.setattr(fork_server, "FORKS", False)
     run = run_federation(project(tmp_path, "nodes = 2\nrounds = 1", LINEAR, NOT_A_FORK), tmp_path / "run", workers=1)
-    assert (run.verdict.verified, run.rounds[0]["missing"]) == (True, [])
+    assert run.verdict.verified
+    assert run.rounds[0]["missing"] == []
 
 
 def test_a_write_opens_no_folder_on_windows(tmp_path, monkeypatch):

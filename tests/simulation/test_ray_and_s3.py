@@ -60,7 +60,8 @@ def test_ray_gives_the_same_bits_although_a_machine_is_lost(tmp_path):
     assert [row["model_hash"] for row in query("rounds", tmp_path / "on-ray")] == [
         it["model_hash"] for it in local.rounds
     ]
-    assert (float(accuracy), left) == (local.rounds[-1]["metrics"]["accuracy"], "0")
+    assert float(accuracy) == local.rounds[-1]["metrics"]["accuracy"]
+    assert left == "0"
     # This process, the grid's cell, and at least one of Ray's workers.
     assert len(list(tmp_path.glob("*.pid"))) >= 3
 

@@ -42,6 +42,7 @@ def test_failing_nodes_lose_no_stake_and_stop_no_round(tmp_path):
     assert {(node["status"], node["stake"]) for node in query("nodes", tmp_path / "run")} == {("active", 10**18)}
     for cause in ("the disk is gone", "no data", "not finite", "give up", "missed the deadline", "ended the worker"):
         assert cause in said
+    assert "worker 0 ended during node 5's turn" in said
 
 
 def test_a_task_that_fails_everywhere_stops_with_its_traceback(tmp_path):
@@ -98,7 +99,8 @@ def test_a_users_own_methods_and_site_names(tmp_path):
         (tmp_path / f"{index}.txt").write_text(str(index))
     run = run_federation(config, tmp_path / "run", workers=1)
     assert run.verdict.verified
-    assert (run.rounds[0]["excluded"], query("round", run.folder, 1)["provable"]) == ([1], False)
+    assert run.rounds[0]["excluded"] == [1]
+    assert not query("round", run.folder, 1)["provable"]
     assert run.rounds[1]["metrics"]["loss"] < run.rounds[0]["metrics"]["loss"]
     assert [query("node", run.folder, name)["index"] for name in names] == [0, 1, 2]
     assert ",'=cmd" in command("audit", "nodes", run.folder, "--csv").stdout
