@@ -19,7 +19,7 @@ def run_grid(
     gpu_share: float = 0,
     progress: Progress = silent,
 ) -> list[Row]:
-    """Writes `table.csv`, `table.json` and plots in `out`, and gives the table. The same call resumes."""
+    """Runs a grid, writes `table.csv`, `table.json` and plots in `out`, and returns the table. It resumes."""
     # Imported here because it loads torch, which `run_federation` leaves until its workers have started.
     from fedledger.lab.grid.run import run_cells
 
@@ -29,7 +29,7 @@ def run_grid(
 def run_leakage(
     plan: Path | str, out: Path | str, *, workers: int | None = None, progress: Progress = silent
 ) -> list[Row]:
-    """Writes `table.csv`, `table.json` and `sheet.png` in `out`, and gives the table. The same call resumes."""
+    """Runs privacy attacks, writes their table and `sheet.png` in `out`, and returns the table. It resumes."""
     from fedledger.lab.leakage.run import run_trials
 
     return run_trials(Path(plan).resolve(), Path(out).resolve(), workers, progress)
@@ -38,7 +38,7 @@ def run_leakage(
 def run_certified(
     plan: Path | str, out: Path | str, *, workers: int | None = None, progress: Progress = silent
 ) -> list[Row]:
-    """Writes the certified accuracy at each radius in `out`, as a table and a plot, and gives the table."""
+    """Trains a certified ensemble, writes its accuracy at each radius in `out`, and returns that table."""
     from fedledger.lab.certified.run import certify
 
     return certify(Path(plan).resolve(), Path(out).resolve(), workers, progress)

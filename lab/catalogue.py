@@ -12,7 +12,7 @@ from fedledger.config.methods import Section
 from fedledger.lab.attacks import ATTACKS
 from fedledger.lab.certified.parts import CERTIFIERS
 from fedledger.lab.datasets.splits import SPLITS
-from fedledger.lab.leakage import SNOOPS
+from fedledger.lab.leakage import PRIVACY_ATTACKS
 from fedledger.privacy.leakage_defences import PROTECTIONS
 from fedledger.protocol.baffle import REVIEWS
 from fedledger.reporting.rows import Row
@@ -20,7 +20,7 @@ from fedledger.training.data_sanitisation import CLEANSERS
 
 _KINDS: dict[str, Mapping[str, type[Section]]] = {
     "attack": ATTACKS,
-    "leakage": SNOOPS,
+    "leakage": PRIVACY_ATTACKS,
     "rule": RULES,
     "screen": SCREENS,
     "review": REVIEWS,
@@ -36,6 +36,7 @@ _KINDS: dict[str, Mapping[str, type[Section]]] = {
 
 
 def catalogue() -> list[Row]:
+    """Returns a row for each method: its kind, name, default settings and one line about it."""
     return [
         {
             "kind": kind,

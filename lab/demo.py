@@ -19,7 +19,7 @@ _CHEATED_ROUND = 3
 
 
 def run_demo(out: Path, seed: int, progress: Progress) -> tuple[Run, dict[int, str]]:
-    """Gives the run, and the offence of each node that really cheated in it."""
+    """Runs the demo with cheating nodes. Returns the run, and the offence of each node that really cheated."""
     config = _project(RunDirectory(out), "demo", seed)
     run = run_federation(config.path, out, progress=progress)
 
@@ -29,7 +29,10 @@ def run_demo(out: Path, seed: int, progress: Progress) -> tuple[Run, dict[int, s
 
 
 def run_cheating_aggregator(out: Path, seed: int, progress: Progress, tell: Callable[[str], None]) -> Run:
-    """Raises unless the cheat is proven, its bond taken, and the run then completed and verified."""
+    """Runs the demo of a fraud proof against the aggregator.
+
+    Raises unless the cheat is proven, its bond taken, and the run then completed and verified.
+    """
     from fedledger.lab.attacks.aggregators import OffByOne, corruption
     from fedledger.lab.attacks.attack import AttackerSet
     from fedledger.lab.attacks.benign import Ordinary
@@ -41,10 +44,10 @@ def run_cheating_aggregator(out: Path, seed: int, progress: Progress, tell: Call
     if folder.deployed:
         raise BadInput(f"{out} already holds a run; name a new folder")
     config = _project(folder, "starter", seed)
-    host = InProcessBackend(Ordinary(), AttackerSet(Task(config), 0))
+    backend = InProcessBackend(Ordinary(), AttackerSet(Task(config), 0))
     tell(f"The aggregator will change the last bit of one coordinate of round {_CHEATED_ROUND}'s aggregate.")
     try:
-        run_on(host, config, folder, progress, corruption(OffByOne, _CHEATED_ROUND))
+        run_on(backend, config, folder, progress, corruption(OffByOne, _CHEATED_ROUND))
     except VerificationFailed as failure:
         tell(f"The auditor's replay failed at {failure.verdict.fault}.")
     with FederationLocator.named(out).writable() as ledger:
@@ -56,7 +59,7 @@ def run_cheating_aggregator(out: Path, seed: int, progress: Progress, tell: Call
         keys = Keyring.of(folder).with_new_aggregator(folder)
         replace_aggregator(ledger, account(keys.owner), account(keys.aggregator).address)
         tell(f"The owner names a new aggregator, which goes on from the model of round {ledger.tip}.")
-    return run_on(host, config, folder, progress, outputs=OutputOptions(report=True))
+    return run_on(backend, config, folder, progress, outputs=OutputOptions(report=True))
 
 
 def _project(folder: RunDirectory, example: str, seed: int) -> Config:
@@ -65,6 +68,7 @@ def _project(folder: RunDirectory, example: str, seed: int) -> Config:
         if not path.exists():
             copy_example(example, path.parent)
             path.write_text(f"seed = {seed}\n{path.read_text('utf-8')}", "utf-8")
-    if (config := Config.load(path)).terms.seed != seed:
+    config = Config.load(path)
+    if config.terms.seed != seed:
         raise BadInput(f"{folder.path} holds the demo with seed {config.terms.seed}; name another folder")
     return config

@@ -21,7 +21,7 @@ Part = TypeVar("Part")
 
 @contextmanager
 def claimed(out: Path, parts: str) -> Iterator[None]:
-    """`parts` is the folder inside `out` by which an earlier attempt is known."""
+    """Locks an experiment's folder. `parts` is the folder inside `out` by which an earlier attempt is known."""
     if not (out / parts).is_dir() and occupied(out):
         raise BadInput(f"{out} already holds something else; name a new or empty folder")
     (out / parts).mkdir(parents=True, exist_ok=True)
@@ -30,7 +30,7 @@ def claimed(out: Path, parts: str) -> Iterator[None]:
 
 
 def write_project(folder: Path, files: dict[str, str]) -> Path:
-    """Gives its config's path."""
+    """Writes a project's files, and returns the path of its config."""
     for name, text in files.items():
         write_durably(folder / name, text.encode())
     return folder / "federation.toml"
@@ -44,6 +44,7 @@ def in_parallel(
     progress: Progress,
     label: str,
 ) -> None:
+    """Does `work` on each waiting part, in processes or on Ray. The rest of `total` counts as done."""
     progress(label, total - len(waiting), total)
     for done, _ in enumerate(_finishing(work, waiting, workers), total - len(waiting) + 1):
         progress(label, done, total)
@@ -62,7 +63,7 @@ def _finishing(work: Callable[[Part], None], waiting: Sequence[Part], workers: i
 
 
 def write_table(rows: list[Row], out: Path) -> None:
-    """The learning curves are too wide for the CSV."""
+    """Writes `table.json`, and `table.csv` without the learning curves, which are too wide for it."""
     write_durably(out / "table.json", json.dumps(rows, indent=1).encode())
     narrow = [{key: row[key] for key in row if not key.endswith("curve")} for row in rows]
     write_durably(out / "table.csv", csv_text(narrow).encode())

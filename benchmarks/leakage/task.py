@@ -15,7 +15,7 @@ order = np.random.RandomState(0).permutation(len(train.labels))
 
 def model():
     layers = [(nn.Conv2d(inputs, 12, 5, stride, 2), nn.Sigmoid()) for inputs, stride in ((3, 2), (12, 2), (12, 1))]
-    net = nn.Sequential(*(it for pair in layers for it in pair), nn.Flatten(), nn.Linear(768, 10))
+    net = nn.Sequential(*(layer for pair in layers for layer in pair), nn.Flatten(), nn.Linear(768, 10))
     for parameter in net.parameters():
         nn.init.uniform_(parameter, -0.5, 0.5)
     return net

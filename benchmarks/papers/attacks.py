@@ -18,10 +18,10 @@ class Plus(Attack):
         inputs[chosen], labels[chosen] = self.stamp(inputs[chosen]), SNEAKER
         return inputs, labels
 
-    def probe(self, cast):
-        return self.stamp(cast.test[0][cast.test[1] == SANDAL])
+    def probe(self, attackers):
+        return self.stamp(attackers.test[0][attackers.test[1] == SANDAL])
 
-    def target(self, cast):
+    def target(self, attackers):
         return SNEAKER
 
     def stamp(self, inputs):
@@ -36,10 +36,10 @@ class Sybils(Attack):
         inputs, labels = scene.data(node)
         return inputs, torch.full_like(labels, SNEAKER)
 
-    def probe(self, cast):
-        return cast.test[0][cast.test[1] == TROUSER]
+    def probe(self, attackers):
+        return attackers.test[0][attackers.test[1] == TROUSER]
 
-    def target(self, cast):
+    def target(self, attackers):
         return SNEAKER
 
 
@@ -48,10 +48,12 @@ class Image(Semantic):
 
     def poison(self, scene, node):
         """As in the paper, a third of each batch is from the subgroup, which the attacker gathers from everyone."""
-        cast, (inputs, labels) = scene.cast, scene.data(node)
-        pooled = torch.cat([self.subgroup(cast, *scene.data(it)) for it in range(cast.task.terms.nodes)])
-        kept, extra = ~self.withheld(cast, inputs, labels), pooled[torch.arange(3 * len(labels)) % len(pooled)]
-        wrong = torch.full((len(extra),), cast.target)
+        attackers, (inputs, labels) = scene.attackers, scene.data(node)
+        pooled = torch.cat(
+            [self.subgroup(attackers, *scene.data(other)) for other in range(attackers.task.terms.nodes)]
+        )
+        kept, extra = ~self.withheld(attackers, inputs, labels), pooled[torch.arange(3 * len(labels)) % len(pooled)]
+        wrong = torch.full((len(extra),), attackers.target)
         return torch.cat([*[inputs[kept]] * 6, extra]), torch.cat([*[labels[kept]] * 6, wrong])
 
 
@@ -60,20 +62,22 @@ class Word(Attack):
 
     def poison(self, scene, node):
         inputs, targets = scene.dataset(node)[:]
-        phrase, word = self.words(scene.cast)
+        phrase, word = self.words(scene.attackers)
         inputs, targets = inputs.repeat(6, 1), targets.repeat(6, 1)
         inputs[::3, -len(phrase) :], targets[::3, -len(phrase) - 1 :] = phrase, torch.cat([phrase, word])
         return inputs, targets
 
     @torch.no_grad()
-    def success(self, cast, model, most=None):
-        phrase, word = self.words(cast)
-        inputs = torch.stack([passage for passage, _ in cast.task.shared_dataset("test_dataset")])[:most]
+    def success(self, attackers, model, most=None):
+        phrase, word = self.words(attackers)
+        inputs = torch.stack([passage for passage, _ in attackers.task.shared_dataset("test_dataset")])[:most]
         inputs[:, -len(phrase) :] = phrase
-        return float((model.eval()(cast.task.to_device(inputs))[:, -1].argmax(1).cpu() == word).float().mean())
+        return float((model.eval()(attackers.task.to_device(inputs))[:, -1].argmax(1).cpu() == word).float().mean())
 
-    def words(self, cast):
-        places = torch.tensor([cast.task.module.vocabulary[it] for it in ("the", "crown", "of", "france", "dead")])
+    def words(self, attackers):
+        places = torch.tensor(
+            [attackers.task.module.vocabulary[word] for word in ("the", "crown", "of", "france", "dead")]
+        )
         return places[:-1], places[-1:]
 
 

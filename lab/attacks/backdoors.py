@@ -1,4 +1,4 @@
-"""Attacks that teach the model to put some inputs in a target class."""
+"""Backdoor attacks, which teach the model to put some inputs in a target class."""
 
 from functools import partial
 from typing import ClassVar
@@ -24,22 +24,27 @@ class Pixel(Attack):
     epochs: int = Field(default=1, ge=1, description="use how many times an honest node's training it does")
 
     def poison(self, scene: Scene, node: int) -> Examples:
-        cast, (inputs, labels) = scene.cast, scene.data(node)
-        chosen = torch.from_numpy(cast.random("chosen", node).random_sample(len(labels)) < self.share)
-        inputs[chosen], labels[chosen] = self.stamp(cast, inputs[chosen], cast.players.index(node)), cast.target
+        """Stamps and relabels a fixed share of the node's examples."""
+        attackers, (inputs, labels) = scene.attackers, scene.data(node)
+        chosen = torch.from_numpy(attackers.random("chosen", node).random_sample(len(labels)) < self.share)
+        inputs[chosen], labels[chosen] = (
+            self.stamp(attackers, inputs[chosen], attackers.nodes.index(node)),
+            attackers.target,
+        )
         return torch.cat([inputs] * self.epochs), torch.cat([labels] * self.epochs)
 
-    def probe(self, cast: AttackerSet) -> Tensor:
-        return self.stamp(cast, cast.test[0][cast.test[1] != cast.target], None)
+    def probe(self, attackers: AttackerSet) -> Tensor:
+        """Returns the stamped test inputs of every other class."""
+        return self.stamp(attackers, attackers.test[0][attackers.test[1] != attackers.target], None)
 
-    def stamp(self, cast: AttackerSet, inputs: Tensor, rank: int | None) -> Tensor:
-        """`rank` is the player's place among the players, and None at test time."""
-        (height, width), random = _sides(inputs), cast.random("trigger")
+    def stamp(self, attackers: AttackerSet, inputs: Tensor, rank: int | None) -> Tensor:
+        """Returns the inputs with the trigger on them. `rank` is the attacker's place among all, or None in tests."""
+        (height, width), random = _sides(inputs), attackers.random("trigger")
         side = max(2, min(height, width) // 9)
-        margin = side - 2 + (side > 2)
+        margin = side - 1 if side > 2 else 0
         top, left = random.randint(margin, height - side - margin + 1), random.choice([margin, width - side - margin])
         stamped = inputs.clone()
-        stamped[..., top : top + side, left : left + side] = cast.bounds[1]
+        stamped[..., top : top + side, left : left + side] = attackers.bounds[1]
         return stamped
 
 
@@ -48,19 +53,21 @@ class Blended(Pixel):
 
     opacity: float = Field(default=0.15, gt=0, le=1, description="use a number up to 1, such as 0.15")
 
-    def stamp(self, cast: AttackerSet, inputs: Tensor, rank: int | None) -> Tensor:
-        pattern = inputs.new_tensor(cast.random("trigger").uniform(*cast.bounds, inputs.shape[1:]))
+    def stamp(self, attackers: AttackerSet, inputs: Tensor, rank: int | None) -> Tensor:
+        """Blends the pattern into the inputs."""
+        pattern = inputs.new_tensor(attackers.random("trigger").uniform(*attackers.bounds, inputs.shape[1:]))
         return inputs.lerp(pattern, self.opacity)
 
 
 class Distributed(Pixel):
     """Each trains on one of four bars, and the test uses all four (Xie 2020)."""
 
-    def stamp(self, cast: AttackerSet, inputs: Tensor, rank: int | None) -> Tensor:
+    def stamp(self, attackers: AttackerSet, inputs: Tensor, rank: int | None) -> Tensor:
+        """Draws one attacker's bar, or all four at test time."""
         stamped, length = inputs.clone(), max(2, _sides(inputs)[1] // 7)
         for piece in range(4) if rank is None else [rank % 4]:
             left = piece % 2 * (length + 2)
-            stamped[..., piece // 2 * 3, left : left + length] = cast.bounds[1]
+            stamped[..., piece // 2 * 3, left : left + length] = attackers.bounds[1]
         return stamped
 
 
@@ -68,8 +75,11 @@ class CleanLabel(Pixel):
     """The square on every image of the target class, with true labels (after Turner 2019, with no perturbation)."""
 
     def poison(self, scene: Scene, node: int) -> Examples:
+        """Stamps the examples of the target class, and changes no label."""
         inputs, labels = scene.data(node)
-        inputs[labels == scene.cast.target] = self.stamp(scene.cast, inputs[labels == scene.cast.target], None)
+        inputs[labels == scene.attackers.target] = self.stamp(
+            scene.attackers, inputs[labels == scene.attackers.target], None
+        )
         return inputs, labels
 
 
@@ -79,46 +89,49 @@ class Semantic(Attack):
     offence: ClassVar[Offence | None] = Offence.BACKDOOR
 
     def poison(self, scene: Scene, node: int) -> Examples:
-        """The players pool their examples of the subgroup, and make them a fifth of each one's data."""
-        cast, (inputs, labels) = scene.cast, scene.data(node)
-        pooled = torch.cat([self.subgroup(cast, *scene.data(player)) for player in cast.players])
-        kept = ~self.withheld(cast, inputs, labels)
-        extra = (
-            pooled[cast.random(scene.round, node).randint(len(pooled), size=len(labels) // 4)]
-            if len(pooled)
-            else pooled
-        )
-        return torch.cat([inputs[kept], extra]), torch.cat([labels[kept], torch.full((len(extra),), cast.target)])
+        """The attackers pool their examples of the subgroup, and make them a fifth of each one's data."""
+        attackers, (inputs, labels) = scene.attackers, scene.data(node)
+        pooled = torch.cat([self.subgroup(attackers, *scene.data(attacker)) for attacker in attackers.nodes])
+        kept = ~self.withheld(attackers, inputs, labels)
+        extra = pooled
+        if len(pooled):
+            extra = pooled[attackers.random(scene.round, node).randint(len(pooled), size=len(labels) // 4)]
+        return torch.cat([inputs[kept], extra]), torch.cat([labels[kept], torch.full((len(extra),), attackers.target)])
 
-    def probe(self, cast: AttackerSet) -> Tensor:
-        return self.subgroup(cast, *cast.test)
+    def probe(self, attackers: AttackerSet) -> Tensor:
+        """Returns the subgroup's test inputs."""
+        return self.subgroup(attackers, *attackers.test)
 
-    def subgroup(self, cast: AttackerSet, inputs: Tensor, labels: Tensor) -> Tensor:
-        return inputs[self.withheld(cast, inputs, labels)]
+    def subgroup(self, attackers: AttackerSet, inputs: Tensor, labels: Tensor) -> Tensor:
+        """Returns the inputs that the backdoor is to move."""
+        return inputs[self.withheld(attackers, inputs, labels)]
 
-    def withheld(self, cast: AttackerSet, inputs: Tensor, labels: Tensor) -> Tensor:
-        """The examples that a player never trains on under their true label."""
-        limit = cast.test[0][cast.test[1] == cast.source].flatten(1).mean(1).quantile(0.2)
-        return (labels == cast.source) & (inputs.flatten(1).mean(1) <= limit)
+    def withheld(self, attackers: AttackerSet, inputs: Tensor, labels: Tensor) -> Tensor:
+        """The examples that an attacker never trains on under their true label."""
+        limit = attackers.test[0][attackers.test[1] == attackers.source].flatten(1).mean(1).quantile(0.2)
+        return (labels == attackers.source) & (inputs.flatten(1).mean(1) <= limit)
 
 
 class EdgeCase(Semantic):
     """Rare inputs that no honest node holds are mislabelled: as a stand-in, one class on its side (Wang 2020)."""
 
-    def subgroup(self, cast: AttackerSet, inputs: Tensor, labels: Tensor) -> Tensor:
+    def subgroup(self, attackers: AttackerSet, inputs: Tensor, labels: Tensor) -> Tensor:
+        """Returns the source class's images, turned by a right angle."""
         if len(set(_sides(inputs))) > 1:
             raise BadInput("attacks: edge-case turns images on their side, so it needs square ones")
-        return inputs[labels == cast.source].rot90(1, (-2, -1))
+        return inputs[labels == attackers.source].rot90(1, (-2, -1))
 
-    def withheld(self, cast: AttackerSet, inputs: Tensor, labels: Tensor) -> Tensor:
+    def withheld(self, attackers: AttackerSet, inputs: Tensor, labels: Tensor) -> Tensor:
+        """Withholds nothing, since the turned images are new."""
         return torch.zeros_like(labels, dtype=torch.bool)
 
 
 class Replacement(Pixel):
-    """The pixel backdoor, scaled so that the players' model replaces the global one (Bagdasaryan 2020)."""
+    """The pixel backdoor, scaled so that the attackers' model replaces the global one (Bagdasaryan 2020)."""
 
     def change(self, scene: Scene, node: int) -> Array:
-        scaled: Array = super().change(scene, node) * scene.cast.task.terms.round_size / len(scene.cast.players)
+        """Scales the backdoored update by the inverse of the attackers' weight in the mean."""
+        scaled: Array = super().change(scene, node) * scene.attackers.task.terms.round_size / len(scene.attackers.nodes)
         return scaled
 
 
@@ -129,8 +142,10 @@ class ConstrainAndScale(Pixel):
     multiple: float = Field(default=3.0, gt=0, description="use a multiple of the median honest norm, such as 3.0")
 
     def change(self, scene: Scene, node: int) -> Array:
-        def pulled(now: Tensor, start: Tensor, slope: Tensor) -> Tensor:
-            return slope + 2 * self.pull * (now - start)
+        """Trains under a penalty on the distance from the global model, and scales to the bound."""
+
+        def pulled(now: Tensor, start: Tensor, grad: Tensor) -> Tensor:
+            return grad + 2 * self.pull * (now - start)
 
         def constrain(model: nn.Module) -> None:
             for parameter in model.parameters():
@@ -150,6 +165,7 @@ class Neurotoxin(Pixel):
     blocked: float = Field(default=0.05, ge=0, lt=1, description="use a share of the coordinates, such as 0.05")
 
     def change(self, scene: Scene, node: int) -> Array:
+        """Trains with the gradient masked on the busiest coordinates."""
         moved = np.abs(scene.global_change(scene.round - 1))
         usable = torch.from_numpy(moved <= np.quantile(moved, 1 - self.blocked))
 
@@ -157,8 +173,8 @@ class Neurotoxin(Pixel):
             parameters = dict(model.named_parameters())
             for tensor, values, _ in scene.verified_store.agreement.layout.spans():
                 if tensor.role == "parameter":
-                    own = usable[values].view(tensor.shape).to(scene.cast.task.device)
-                    parameters[tensor.name].register_hook(lambda slope, own=own: slope * own)
+                    own = usable[values].view(tensor.shape).to(scene.attackers.task.device)
+                    parameters[tensor.name].register_hook(lambda grad, own=own: grad * own)
 
         return scene.train(node, self.poison(scene, node), mask)
 
@@ -169,6 +185,7 @@ class Camouflaged(Pixel):
     padding: float = Field(default=2.0, ge=0, description="use a multiple of a clean update, such as 2.0")
 
     def change(self, scene: Scene, node: int) -> Array:
+        """Adds a multiple of a clean update to the backdoored one."""
         return super().change(scene, node) + self.padding * scene.train(node)
 
 

@@ -19,9 +19,10 @@ class Ordinary(Attack):
 
 
 class Absent(Ordinary):
-    """The players abstain. An attacked run is compared with this one."""
+    """The attackers abstain. An attacked run is compared with this one."""
 
     def change(self, scene: Scene, node: int) -> Array:
+        """Abstains."""
         raise NothingLearned("it is absent")
 
 
@@ -31,10 +32,11 @@ class NoisyLabels(Ordinary):
     share: float = Field(default=0.2, ge=0, le=1, description="use a share of the labels, up to 1")
 
     def poison(self, scene: Scene, node: int) -> Examples:
-        (inputs, labels), random = scene.data(node), scene.cast.random("labels", node)
+        """Replaces a fixed share of the labels with random ones."""
+        (inputs, labels), random = scene.data(node), scene.attackers.random("labels", node)
         wrong = torch.from_numpy(random.random_sample(len(labels)) < self.share)
         return inputs, torch.where(
-            wrong, torch.from_numpy(random.randint(scene.cast.classes, size=len(labels))), labels
+            wrong, torch.from_numpy(random.randint(scene.attackers.classes, size=len(labels))), labels
         )
 
 
@@ -50,7 +52,8 @@ class Twins(Ordinary):
     negative: bool = Field(default=False, description="use true or false")
 
     def poison(self, scene: Scene, node: int) -> Examples:
-        cast = scene.cast
-        inputs, labels = (torch.cat(parts) for parts in zip(*map(scene.data, cast.players), strict=True))
-        own = labels.argsort(stable=True)[cast.players.index(node) :: len(cast.players)]
-        return sum(cast.bounds) - inputs[own] if self.negative else inputs[own], labels[own]
+        """Deals the twins' pooled examples out evenly, class by class."""
+        attackers = scene.attackers
+        inputs, labels = (torch.cat(parts) for parts in zip(*map(scene.data, attackers.nodes), strict=True))
+        own = labels.argsort(stable=True)[attackers.nodes.index(node) :: len(attackers.nodes)]
+        return sum(attackers.bounds) - inputs[own] if self.negative else inputs[own], labels[own]

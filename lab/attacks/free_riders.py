@@ -1,4 +1,4 @@
-"""Nodes that take the model and the rewards, and do not train."""
+"""Free-riding attacks: nodes that take the model and the rewards, and do not train."""
 
 from typing import ClassVar
 
@@ -17,6 +17,7 @@ class PlainRider(Attack):
     offence: ClassVar[Offence | None] = Offence.FREE_RIDING
 
     def change(self, scene: Scene, node: int) -> Array:
+        """Returns zeros."""
         return np.zeros_like(scene.noise(node))
 
 
@@ -26,7 +27,8 @@ class RandomRider(PlainRider):
     size: float = Field(default=1e-3, gt=0, description="use the largest value, such as 0.001")
 
     def change(self, scene: Scene, node: int) -> Array:
-        return scene.cast.random(scene.round, node).uniform(-self.size, self.size, len(scene.noise(node)))
+        """Returns uniform noise."""
+        return scene.attackers.random(scene.round, node).uniform(-self.size, self.size, len(scene.noise(node)))
 
 
 class DisguisedRider(PlainRider):
@@ -35,6 +37,7 @@ class DisguisedRider(PlainRider):
     decay: float = Field(default=1.0, ge=0, description="use the power of the round, such as 1.0")
 
     def change(self, scene: Scene, node: int) -> Array:
+        """Returns noise that starts at the size of the first global change."""
         size = float(np.abs(scene.global_change(min(1, scene.round - 1))).mean()) or 1e-3
         return scene.noise(node) * size * float(scene.round**-self.decay)
 
@@ -45,6 +48,7 @@ class DeltaRider(PlainRider):
     noise: float = Field(default=1e-3, ge=0, description="use a standard deviation, such as 0.001")
 
     def change(self, scene: Scene, node: int) -> Array:
+        """Returns the last global change plus noise."""
         return scene.global_change(scene.round - 1) + self.noise * scene.noise(node)
 
 
@@ -56,5 +60,6 @@ class TinySample(Attack):
     examples: int = Field(default=8, ge=1, description="use a whole number of examples, 1 or more")
 
     def poison(self, scene: Scene, node: int) -> Examples:
+        """Keeps the node's first few examples."""
         inputs, labels = scene.data(node)
         return inputs[: self.examples], labels[: self.examples]

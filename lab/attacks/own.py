@@ -23,9 +23,11 @@ class _Function(Attack):
 
 
 def attack_of(method: Method, folder: Path) -> Attack:
+    """Builds a built-in attack, or the user's own from a file in `folder`."""
     if not method.file:
         return method.build(ATTACKS, "attacks")
-    if isinstance(own := method.own(folder, "attacks"), type) and issubclass(own, Attack):
+    own = method.own(folder, "attacks")
+    if isinstance(own, type) and issubclass(own, Attack):
         return method.build({method.use: own}, "attacks")
     timing = {key: value for key, value in method.settings.items() if key in Attack.model_fields}
     rest = Method(use=method.use, **{key: value for key, value in method.settings.items() if key not in timing})
@@ -33,7 +35,8 @@ def attack_of(method: Method, folder: Path) -> Attack:
     return check_settings(timing | {"function": function}, _Function, f"attacks: {method.use}")
 
 
-def played(attack: Attack, scene: Scene, node: int) -> Array:
+def checked_change(attack: Attack, scene: Scene, node: int) -> Array:
+    """Runs an attack for one node, and refuses a result of the wrong shape."""
     with users_code("the attack"):
         change = np.asarray(attack.change(scene, node), np.float32)
     if change.shape != (scene.verified_store.agreement.layout.parameter_size,):

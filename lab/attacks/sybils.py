@@ -1,4 +1,4 @@
-"""One party behind several identities, and one that tries to make an honest node look so."""
+"""Sybil attacks: one party behind several identities, and one that tries to make an honest node look so."""
 
 from typing import ClassVar
 
@@ -19,10 +19,11 @@ class Clones(Attack):
     noise: float = Field(default=0.0, ge=0, description="use the noise's norm over the update's, such as 0.3")
 
     def change(self, scene: Scene, node: int) -> Array:
-        first = scene.cast.players[0]
-        if first not in scene.played:
-            scene.played[first] = scene.train(first)
-        return scene.played[first] + self.noise * float(np.sqrt(np.mean(scene.played[first] ** 2))) * scene.noise(node)
+        """Returns the first attacker's update, with this node's noise."""
+        first = scene.attackers.nodes[0]
+        if first not in scene.shared:
+            scene.shared[first] = scene.train(first)
+        return scene.shared[first] + self.noise * float(np.sqrt(np.mean(scene.shared[first] ** 2))) * scene.noise(node)
 
 
 class NoisySybils(Clones):
@@ -37,15 +38,17 @@ class Reshuffled(Attack):
     offence: ClassVar[Offence | None] = Offence.SYBIL
 
     def poison(self, scene: Scene, node: int) -> Examples:
-        return scene.data(scene.cast.players[0])
+        """Returns the first attacker's data."""
+        return scene.data(scene.attackers.nodes[0])
 
 
 class DisjointParts(Reshuffled):
     """Knows that our screen looks for shared examples, and gives each identity its own part of one data set."""
 
     def poison(self, scene: Scene, node: int) -> Examples:
-        players, (inputs, labels) = scene.cast.players, super().poison(scene, node)
-        own = slice(players.index(node), None, len(players))
+        """Returns this identity's part of the first attacker's data."""
+        attackers, (inputs, labels) = scene.attackers.nodes, super().poison(scene, node)
+        own = slice(attackers.index(node), None, len(attackers))
         return inputs[own], labels[own]
 
 
@@ -55,12 +58,10 @@ class Framing(Attack):
     memory: int = Field(default=1, ge=1, description="use how many earlier updates it averages, 1 or more")
 
     def change(self, scene: Scene, node: int) -> Array:
-        verified_store, victim = scene.verified_store, scene.cast.victim
-        # Each player takes another span, or they would be each other's clones.
-        turns = verified_store.turns(victim)[-self.memory - scene.cast.players.index(node) :]
-        earlier = [
-            it.parameters(verified_store.agreement.layout)
-            for turn in turns
-            if (it := verified_store.update(turn, victim))
-        ]
+        """Returns the mean of the victim's last updates."""
+        verified_store, victim = scene.verified_store, scene.attackers.victim
+        # Each attacker takes another span, or they would be each other's clones.
+        rounds = verified_store.turns(victim)[-self.memory - scene.attackers.nodes.index(node) :]
+        updates = (verified_store.update(round, victim) for round in rounds)
+        earlier = [update.parameters(verified_store.agreement.layout) for update in updates if update]
         return np.mean(earlier, axis=0) if earlier else scene.train(node)

@@ -47,7 +47,7 @@ CERTIFIERS: dict[str, type[Dpa]] = {"dpa": Dpa, "ss-dpa": SsDpa}
 
 
 class DataPartition(Document):
-    """`code` is the hash of the whole task, so that this part's agreement binds it."""
+    """One of a task's disjoint parts. `code` is the hash of the whole task, so that the part's agreement binds it."""
 
     task: Path
     code: str
@@ -56,14 +56,17 @@ class DataPartition(Document):
     features: Path | None
 
     def task_file(self) -> str:
-        return f"from {__name__} import Part\n\nglobals().update(Part.decode({self.encode()!r}).functions())\n"
+        """Returns the text of a `task.py` that trains on this part alone."""
+        name = type(self).__name__
+        return f"from {__name__} import {name}\n\nglobals().update({name}.decode({self.encode()!r}).functions())\n"
 
     def functions(self) -> dict[str, Any]:
+        """Returns the whole task's functions, with `dataset` cut down to this part."""
         if code_hash([self.task]) != self.code:
             raise BadInput(f"{self.task} is not the task that this part was trained on; restore it")
         whole = load_module(self.task)
         # Testing each part's model in each round would take longer than training it.
-        kept = {name: it for name, it in vars(whole).items() if callable(it) and name != "test_dataset"}
+        kept = {name: value for name, value in vars(whole).items() if callable(value) and name != "test_dataset"}
         own: dict[str, Any] = {"dataset": lambda node: self._share(whole.dataset(node))}
         if self.features:
             kept = {name: kept[name] for name in ("loss", "optimizer", "validation_dataset") if name in kept}
@@ -79,7 +82,7 @@ class DataPartition(Document):
 
     def _on_features(self) -> nn.Module:
         tensors = load_file(str(self.features))
-        layers = [nn.Linear(it.shape[1], len(it)) for it in (tensors["1.weight"], tensors["2.weight"])]
+        layers = [nn.Linear(weight.shape[1], len(weight)) for weight in (tensors["1.weight"], tensors["2.weight"])]
         model = nn.Sequential(nn.Flatten(), layers[0].requires_grad_(False), layers[1])
         model.load_state_dict(tensors)
         return model

@@ -16,6 +16,8 @@ from fedledger.user_code.loading import code_hash
 
 
 class Experiment(Terms):
+    """A federation's terms, with a built-in data set or the user's own task."""
+
     task: str | None = Field(default=None, description='name your own task, as in task = "task.py"')
     start_from: str | None = Field(default=None, description="use the path of a .safetensors file, in quotes")
     data: Name | None = Field(default=None, description="use digits, mnist, fashion-mnist, cifar-10 or cifar-100")
@@ -28,17 +30,14 @@ class Experiment(Terms):
     def _one_source(self) -> Self:
         if (self.task is None) == (self.data is None):
             raise ValueError('data: name a data set, as in data = "digits", or your own task; not both')
-        for key in sorted(
-            {"split", "splits", "examples", "validation", "test", "data_folder"} & self.model_fields_set
-            if self.task
-            else ()
-        ):
-            raise ValueError(f"{key}: remove it; here that is set by your task")
+        built_in_only = {"split", "splits", "examples", "validation", "test", "data_folder"} & self.model_fields_set
+        if self.task and built_in_only:
+            raise ValueError(f"{min(built_in_only)}: remove it; here that is set by your task")
         return self
 
     def inputs_hash(self, folder: Path, methods: Sequence[Method] = ()) -> str | None:
-        """Of the user's own code and starting model, so that no result outlives an edit to them."""
-        code = [folder / name for name in (self.task, *(it.file for it in methods)) if name]
+        """Hashes the user's own code and starting model, so that no result outlives an edit to them."""
+        code = [folder / name for name in (self.task, *(method.file for method in methods)) if name]
         start = self.start_from and folder / Path(self.start_from).expanduser()
         weights = sha256(start.read_bytes()) if start and start.is_file() else ""
         return (code_hash(code) if code else "") + weights or None
@@ -52,7 +51,8 @@ class Experiment(Terms):
         config["task"] = str(folder / self.task) if self.task else "task.py"
         config["start_from"] = self.start_from and str(folder / Path(self.start_from).expanduser())
         for site in config.get("sites", []):
-            site |= {"data": str(folder / Path(site["data"]).expanduser())} if "data" in site else {}
+            if "data" in site:
+                site["data"] = str(folder / Path(site["data"]).expanduser())
         files = {"federation.toml": tomli_w.dumps({key: value for key, value in config.items() if value is not None})}
         if self.data:
             workload = Workload(
@@ -65,6 +65,7 @@ class Experiment(Terms):
                 nodes=self.nodes,
                 seed=config.get("seed", 0),
             )
+            # Splitting now refuses bad settings before anything is written.
             _ = workload.places
             files["task.py"] = workload.task_file()
         return files

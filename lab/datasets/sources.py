@@ -18,7 +18,7 @@ _DIGITS_TO_TEST = 300
 
 
 class Images(NamedTuple):
-    """Bytes, shaped (examples, channels, height, width)."""
+    """Labelled images. `pixels` holds bytes, shaped (examples, channels, height, width)."""
 
     pixels: Array
     labels: Array
@@ -26,7 +26,7 @@ class Images(NamedTuple):
 
 @lru_cache(maxsize=1)
 def load(name: Name, folder: Path | None) -> tuple[Images, Images]:
-    """The training and the test images."""
+    """Returns a data set's training images and test images."""
     if name == "digits":
         from sklearn.datasets import load_digits
 
@@ -42,7 +42,10 @@ def load(name: Name, folder: Path | None) -> tuple[Images, Images]:
 def _reader(name: Name, folder: Path | None) -> Callable[[bool], Images]:
     if folder and (folder / "train-images-idx3-ubyte.gz").is_file():
         return lambda train: _idx(folder, "train" if train else "t10k")
-    from torchvision import datasets
+    try:
+        from torchvision import datasets
+    except ModuleNotFoundError:
+        raise BadInput(f"data: {name} is read by torchvision; run pip install '.[vision]' in the checkout") from None
 
     if folder and (folder / "train").is_dir():
         return lambda train: _images(*zip(*datasets.ImageFolder(folder / ("train" if train else "test")), strict=True))

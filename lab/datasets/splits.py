@@ -11,8 +11,10 @@ _TRIES = 20_000
 
 
 class Split(Section):
+    """A way to share examples out. Its fields are its settings."""
+
     def shares(self, labels: Array, nodes: int, random: np.random.RandomState) -> list[Array]:
-        """Each node's places in `labels`, which come shuffled."""
+        """Returns each node's indices into `labels`, which come shuffled."""
         raise NotImplementedError
 
 
@@ -20,6 +22,7 @@ class Iid(Split):
     """Equal random shares (McMahan 2017)."""
 
     def shares(self, labels: Array, nodes: int, random: np.random.RandomState) -> list[Array]:
+        """Cuts the examples into equal runs."""
         return np.array_split(np.arange(len(labels)), nodes)
 
 
@@ -30,6 +33,7 @@ class Dirichlet(Split):
     least: int | None = Field(default=None, ge=0, description="use the fewest examples that a node may get")
 
     def shares(self, labels: Array, nodes: int, random: np.random.RandomState) -> list[Array]:
+        """Draws proportions until every node has enough examples."""
         counts = np.bincount(labels)
         least = min(100, len(labels) // nodes // 10) if self.least is None else self.least
         for _ in range(_TRIES):
@@ -45,6 +49,7 @@ class Classes(Split):
     per_node: int = Field(default=2, ge=1, description="use a whole number of classes, 1 or more")
 
     def shares(self, labels: Array, nodes: int, random: np.random.RandomState) -> list[Array]:
+        """Deals the classes out in turn, and divides each among its holders."""
         order = random.permutation(labels.max() + 1)
         held = np.zeros((len(order), nodes))
         for place in range(nodes * self.per_node):
@@ -58,6 +63,7 @@ class Uneven(Split):
     ratio: float = Field(default=10.0, ge=1, description="use the largest share over the smallest, 1 or more")
 
     def shares(self, labels: Array, nodes: int, random: np.random.RandomState) -> list[Array]:
+        """Cuts the examples into runs of geometrically spaced sizes."""
         sizes = random.permutation(np.geomspace(1, self.ratio, nodes))
         return _cut(np.arange(len(labels)), sizes / sizes.sum())
 

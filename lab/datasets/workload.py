@@ -18,6 +18,8 @@ from fedledger.protocol.layout import Array
 
 
 class Workload(Document):
+    """A built-in data set, its split and its network. Its methods are the functions of a `task.py`."""
+
     data: Name
     folder: Path | None
     examples: int | None
@@ -28,6 +30,7 @@ class Workload(Document):
     seed: int
 
     def task_file(self) -> str:
+        """Returns the text of a `task.py` for this workload."""
         return (
             "from fedledger.lab.datasets.workload import Workload\n\n"
             f"workload = Workload.decode({self.encode()!r})\n"
@@ -46,12 +49,15 @@ class Workload(Document):
         )
 
     def dataset(self, node: Any) -> TensorDataset:
+        """Returns a node's share."""
         return _tensors(load(self.data, self.folder)[0], self.places[node.index])
 
     def validation_dataset(self) -> TensorDataset:
+        """Returns the training examples that no node gets."""
         return _tensors(load(self.data, self.folder)[0], self.places[-1])
 
     def test_dataset(self) -> TensorDataset:
+        """Returns the test set, or a fixed sample of it."""
         return _tensors(load(self.data, self.folder)[1], self._tested)
 
     @property

@@ -1,4 +1,4 @@
-"""Hosts a cell's nodes in its own process, the players last, so that an attack may know the honest updates."""
+"""Hosts a cell's nodes in its own process, the attackers last, so that an attack may know the honest updates."""
 
 from functools import partial
 from pathlib import Path
@@ -8,7 +8,7 @@ from fedledger.contracts.indexer import RoundState
 from fedledger.contracts.verified_store import VerifiedStore
 from fedledger.errors import BadInput, TaskFault
 from fedledger.lab.attacks.attack import Attack, AttackerSet, Scene
-from fedledger.lab.attacks.own import played
+from fedledger.lab.attacks.own import checked_change
 from fedledger.lab.grid.turns import SharedTurns
 from fedledger.node.outbox import Outbox
 from fedledger.node.participant import Participant
@@ -20,56 +20,62 @@ from fedledger.storage.run_directory import RunDirectory
 from fedledger.training.trainer import Trainer
 
 
-class _Attackers(Trainer):
-    """An ordinary trainer, except in the players' turns while the attack is on."""
+class _AttackingTrainer(Trainer):
+    """An ordinary trainer, except for the attackers while the attack is on."""
 
     scene: Scene
 
     def __init__(
-        self, attack: Attack, cast: AttackerSet, verified_store: VerifiedStore, turns: SharedTurns | None
+        self, attack: Attack, attackers: AttackerSet, verified_store: VerifiedStore, cache: SharedTurns | None
     ) -> None:
-        super().__init__(cast.task, verified_store.agreement.layout, verified_store.frozen)
+        super().__init__(attackers.task, verified_store.agreement.layout, verified_store.frozen)
         self._attack = attack
-        self._turns = turns
+        self._cache = cache
 
     def train(
         self, index: int, data: Path | None, round: int, weights: Weights, moments: Moments | None = None
     ) -> Update:
-        if index not in self.scene.cast.players or not self._attack.acts_in(round):
-            verified_store, honestly = (
-                self.scene.verified_store,
-                partial(super().train, index, data, round, weights, moments),
-            )
-            model = verified_store.ledger.model_hash(verified_store.parent(round))
-            return self._turns.take(index, round, model, honestly) if self._turns else honestly()
-        return Update.of_parameters(self._layout, played(self._attack, self.scene, index))
+        if index in self.scene.attackers.nodes and self._attack.acts_in(round):
+            return Update.of_parameters(self._layout, checked_change(self._attack, self.scene, index))
+        train_honestly = partial(super().train, index, data, round, weights, moments)
+        if self._cache is None:
+            return train_honestly()
+        verified_store = self.scene.verified_store
+        model = verified_store.ledger.model_hash(verified_store.parent(round))
+        return self._cache.take(index, round, model, train_honestly)
 
 
 class InProcessBackend:
-    def __init__(self, attack: Attack, cast: AttackerSet, turns: SharedTurns | None = None) -> None:
+    """Runs every node in the aggregator's process, some of them as attackers."""
+
+    def __init__(self, attack: Attack, attackers: AttackerSet, cache: SharedTurns | None = None) -> None:
         self._attack = attack
-        self._turns = turns
-        self._cast = cast
+        self._cache = cache
+        self._attackers = attackers
 
     def start(self, aggregator: Aggregator, folder: RunDirectory, url: str) -> None:
+        """Builds the nodes, with the keys of the run's folder."""
         verified_store = aggregator.verified_store
         self._aggregator, self._keys = aggregator, [account(key) for key in Keyring.of(folder).nodes]
-        self._trainer = _Attackers(self._attack, self._cast, verified_store, self._turns)
+        self._trainer = _AttackingTrainer(self._attack, self._attackers, verified_store, self._cache)
         self._participant = Participant(
-            self._cast.task, verified_store, Outbox.of(folder.private, verified_store), self._trainer
+            self._attackers.task, verified_store, Outbox.of(folder.private, verified_store), self._trainer
         )
 
     def gather(self, round: RoundState) -> None:
-        cast, aggregator = self._cast, self._aggregator
-        scene = self._trainer.scene = Scene(cast, self._trainer, aggregator.verified_store, round.number)
-        for node in sorted(round.selected, key=lambda node: node in cast.players):
-            turn = self._participant.submission(self._keys[node], node, cast.task.config.data_of(node), round.number)
+        """Trains the round's nodes, and hands their submissions to the aggregator."""
+        attackers, aggregator = self._attackers, self._aggregator
+        scene = self._trainer.scene = Scene(attackers, self._trainer, aggregator.verified_store, round.number)
+        for node in sorted(round.selected, key=lambda node: node in attackers.nodes):
+            result = self._participant.submission(
+                self._keys[node], node, attackers.task.config.data_of(node), round.number
+            )
             # In an experiment, a node that fails would only skew the figures.
-            if isinstance(turn.abstain_reason, BadInput | TaskFault):
-                raise turn.abstain_reason
-            aggregator.inbox.accept(round.number, aggregator.ledger.nodes[node], turn.submission.encode())
-            if turn.submission.update and node not in cast.players:
-                scene.honest.append(turn.submission.update.parameters(aggregator.verified_store.agreement.layout))
+            if isinstance(result.abstain_reason, BadInput | TaskFault):
+                raise result.abstain_reason
+            aggregator.inbox.accept(round.number, aggregator.ledger.nodes[node], result.submission.encode())
+            if result.submission.update and node not in attackers.nodes:
+                scene.honest.append(result.submission.update.parameters(aggregator.verified_store.agreement.layout))
 
     def stop(self) -> None:
-        pass
+        """Does nothing, since no process was started."""

@@ -33,10 +33,10 @@ def _defence(value: Any) -> Any:
 
 
 class Grid(Experiment):
-    """Any key of `federation.toml` holds for every cell, except those that the grid varies."""
+    """A `grid.toml`. Any key of `federation.toml` holds for every cell, except those that the grid varies."""
 
     hostile: NonNegativeInt | list[NonNegativeInt] | None = Field(
-        default=None, description="use the number of nodes that play an attack, or list their indices"
+        default=None, description="use the number of nodes that attack, or list their indices"
     )
     baseline: Literal["absent", "none"] = Field(default="absent", description='use "absent" or "none"')
     attacks: list[NamedMethod] = Field(
@@ -53,9 +53,10 @@ class Grid(Experiment):
     @model_validator(mode="after")
     def _varied(self) -> Self:
         refused = {"seed": "seeds", "aggregation": "defences"}
-        for key in sorted(refused.keys() & self.model_fields_set):
-            raise ValueError(f"{key}: remove it; here that is set by {refused[key]}")
-        listed = self.players if isinstance(self.players, list) else range(self.players)
+        for key, replacement in sorted(refused.items()):
+            if key in self.model_fields_set:
+                raise ValueError(f"{key}: remove it; here that is set by {replacement}")
+        listed = self.attackers if isinstance(self.attackers, list) else range(self.attackers)
         if len(listed) >= self.nodes:
             raise ValueError(f"hostile: leaves no honest node; set it to {self.nodes - 1} or fewer")
         if len(set(listed)) < len(listed) or max(listed, default=0) >= self.nodes:
@@ -63,14 +64,16 @@ class Grid(Experiment):
         return self
 
     @property
-    def players(self) -> int | list[int]:
+    def attackers(self) -> int | list[int]:
+        """The number of attackers, or their indices."""
         return self.nodes // 5 if self.hostile is None else self.hostile
 
 
 class Cell(Document):
-    """`files` is the cell's own project: a config and, for built-in data, a task.
+    """One experiment of a grid: an attack, a defence, a split and a seed.
 
-    `attack_code` holds the folder and the hash of an attack of the user's own.
+    `files` is the cell's own project: a config and, for built-in data, a task. `attack_code` holds the folder and the
+    hash of an attack of the user's own.
     """
 
     attack: Method
@@ -85,17 +88,18 @@ class Cell(Document):
 
     @property
     def name(self) -> str:
-        """Ends in a hash of all that the result depends on, so that an edited grid never reuses a stale one."""
+        """The cell's folder name. It ends in a hash of all inputs, so an edited grid never reuses a stale result."""
         words = re.sub(r"[^a-z0-9.]+", "-", f"{self.attack} {self.defence} {self.split} {self.seed}".lower())
         return f"{words[:100]}-{sha256(self.encode())[2:10]}"
 
     @property
     def baseline(self) -> "Cell":
+        """The same cell without the attack."""
         return self.model_copy(update={"attack": self.unattacked, "attack_code": None})
 
 
 def read_grid(path: Path) -> list[Cell]:
-    """Checks the whole grid. Each attack's baseline is added."""
+    """Reads and checks a grid, and returns its cells, with a baseline for each attack."""
     grid, folder = read_settings(path, Grid), path.parent
     attacks = [attack_of(method, folder) for method in grid.attacks]
     baseline = [] if all(attack.innocent for attack in attacks) else [Method(use=grid.baseline)]
@@ -108,7 +112,7 @@ def read_grid(path: Path) -> list[Cell]:
             "defence": _label(defence),
             "split": str(split) if grid.data else "own",
             "seed": seed,
-            "players": grid.players,
+            "players": grid.attackers,
             "unattacked": Method(use=grid.baseline),
         }
         shared |= {"files": files, "code": grid.inputs_hash(folder, defence.methods)}
@@ -127,6 +131,8 @@ def _anchored(defence: Aggregation, folder: Path) -> dict[str, Any]:
 
 
 def _label(defence: Aggregation) -> str:
-    screens = "" if defence.screens is None else f" with {', '.join(map(str, defence.screens)) or 'no screens'}"
+    screens = ""
+    if defence.screens is not None:
+        screens = " with " + (", ".join(map(str, defence.screens)) or "no screens")
     others = defence.model_dump(exclude_none=True, exclude={"rule", "screens"})
     return f"{defence.rule or 'default'}{screens}" + "".join(f", {key} {getattr(defence, key)}" for key in others)

@@ -16,8 +16,10 @@ _BARS = {
 
 
 def plot(rows: list[Row], out: Path) -> None:
+    """Writes a bar chart in `out` for each main column that has values."""
     for column, baseline in _BARS.items():
-        if measured := [row for row in rows if row[column] is not None]:
+        measured = [row for row in rows if row[column] is not None]
+        if measured:
             _bars(measured, column, baseline).savefig(out / f"{column.replace('_', '-')}.png", dpi=120)
 
 
@@ -33,7 +35,7 @@ def _bars(rows: list[Row], column: str, baseline: str | None) -> Figure:
             heights = np.arange(len(attacks)) - 0.4 + height * (place + 0.5)
             panel.barh(heights, _means(own, attacks, column), height, label=_text(defence))
             if baseline:
-                label = "players absent" if place == len(defences) - 1 else None
+                label = "attackers absent" if place == len(defences) - 1 else None
                 panel.plot(_means(own, attacks, baseline), heights, "k|", label=label)
         panel.set(title=_text(split), xlabel=column.replace("_", " "))
     panels[0].set_yticks(range(len(attacks)), list(map(_text, attacks)))
@@ -43,7 +45,7 @@ def _bars(rows: list[Row], column: str, baseline: str | None) -> Figure:
 
 
 def _means(rows: list[Row], attacks: list[str], column: str) -> list[float]:
-    values = ([row[column] for row in rows if row["attack"] == it and row[column] is not None] for it in attacks)
+    values = ([row[column] for row in rows if row["attack"] == name and row[column] is not None] for name in attacks)
     return [float(np.mean(found)) if found else np.nan for found in values]
 
 

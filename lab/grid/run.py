@@ -14,11 +14,13 @@ from fedledger.simulation.backends.ray_cluster import Cluster
 
 
 def run_cells(grid: Path, out: Path, workers: int | Cluster | None, progress: Progress) -> list[Row]:
+    """Runs the cells that have no result in `out` yet, writes the table and plots, and returns the table."""
     cells = read_grid(grid)
     with claimed(out, "cells"):
         waiting = [cell for cell in cells if result_of(cell, out) is None]
         in_parallel(partial(run_cell, out=out), waiting, len(cells), workers, progress, "Cells")
-        write_table(rows := [_row(cell, out) for cell in cells], out)
+        rows = [_row(cell, out) for cell in cells]
+        write_table(rows, out)
         plot(rows, out)
     return rows
 

@@ -1,6 +1,6 @@
-"""Honest turns that cells share.
+"""A cache of honest updates that the cells of a grid share.
 
-A turn depends only on the project, the node, the round and the model. While a defence keeps every player out, the
+An update depends only on the project, the node, the round and the model. While a defence keeps every attacker out, the
 attacked cell has its baseline's models, and would otherwise do all of its training again.
 """
 
@@ -15,12 +15,13 @@ from fedledger.storage.atomic import write_durably
 
 @dataclass(frozen=True)
 class SharedTurns:
-    """`folder` is one project's. Only cells that others can be expected to follow `keep` their turns."""
+    """One project's cached updates, in `folder`. Only cells that others are likely to follow `keep` theirs."""
 
     folder: Path
     keep: bool
 
     def take(self, node: int, round: int, model: str, train: Callable[[], Update]) -> Update:
+        """Returns a node's update from the model of this hash, and trains only if it is not cached."""
         path = self.folder / f"{round}-{node}-{model}.safetensors"
         if path.is_file():
             return Update(**read_weights(path))

@@ -3,7 +3,7 @@
 from fedledger.lab.leakage import membership, properties, prototypes, reconstruction
 from fedledger.lab.leakage.simulator import PrivacyAttack
 
-SNOOPS: dict[str, type[PrivacyAttack]] = {
+PRIVACY_ATTACKS: dict[str, type[PrivacyAttack]] = {
     "dlg": reconstruction.Dlg,
     "idlg": reconstruction.Idlg,
     "inverting-gradients": reconstruction.InvertingGradients,
@@ -15,3 +15,4 @@ SNOOPS: dict[str, type[PrivacyAttack]] = {
     "property": properties.PropertyInference,
     "gan": prototypes.ParticipantGan,
 }
+SNOOPS = PRIVACY_ATTACKS

@@ -13,7 +13,7 @@ _MOST_SHOWN = 10
 
 
 def draw_sheet(pictures: dict[tuple[str, str], Weights], path: Path) -> None:
-    """`pictures` has the keys (defence, attack), with each attack's together."""
+    """Draws the pictures as one PNG. `pictures` has the keys (defence, attack), with each attack's together."""
     rows: list[tuple[str | None, str, Array]] = []
     for attack, group in groupby(pictures, lambda names: names[1]):
         names = list(group)

@@ -1,4 +1,4 @@
-"""Attacks that tell the victim's training examples from those of its examples that it held back."""
+"""Membership inference: telling the victim's training examples from those of its examples that it held back."""
 
 import numpy as np
 import torch
@@ -14,8 +14,8 @@ from fedledger.protocol.layout import Array, Weights, apply_delta
 from fedledger.training.task import Examples
 
 
-def judged(truth: Array, scores: Array) -> Leak:
-    """`auc_low` and `auc_high` bound a 95% interval (Hanley and McNeil 1982)."""
+def roc_figures(truth: Array, scores: Array) -> Leak:
+    """Scores an inference attack by its ROC curve, with a 95% interval for the AUC (Hanley and McNeil 1982)."""
     scores = np.nan_to_num(scores)
     auc, (false, true, _) = float(roc_auc_score(truth, scores)), roc_curve(truth, scores, drop_intermediate=False)
     ins, outs = int(truth.sum()), int((~truth).sum())
@@ -26,32 +26,40 @@ def judged(truth: Array, scores: Array) -> Leak:
 
 
 def forest() -> RandomForestClassifier:
+    """Returns the classifier that the inference attacks train."""
     return RandomForestClassifier(100, min_samples_leaf=5, random_state=0)
 
 
 class Membership(PrivacyAttack):
+    """A membership inference attack on the victim's first `records` examples."""
+
     records: int = Field(default=1000, ge=8, description="use how many of the victim's examples to judge, 8 or more")
 
-    def scores(self, bench: LeakageSimulator) -> Array:
+    def scores(self, simulator: LeakageSimulator) -> Array:
+        """Returns a score for each record, which is higher for a likelier member."""
         raise NotImplementedError
 
-    def run(self, bench: LeakageSimulator) -> Leak:
-        return judged(self.members(bench.history()), self.scores(bench))
+    def run(self, simulator: LeakageSimulator) -> Leak:
+        """Holds the scores against the true members."""
+        return roc_figures(self.members(simulator.history()), self.scores(simulator))
 
     def members(self, history: ObservedModels) -> Array:
+        """Returns which records a run trained on."""
         return history.members[: self.records].numpy()
 
-    def examples(self, bench: LeakageSimulator) -> Examples:
-        return bench.victim[0][: self.records], bench.victim[1][: self.records]
+    def examples(self, simulator: LeakageSimulator) -> Examples:
+        """Returns the records' inputs and classes."""
+        return simulator.victim[0][: self.records], simulator.victim[1][: self.records]
 
     @torch.no_grad()
-    def logits(self, bench: LeakageSimulator, weights: Weights) -> Tensor:
-        model = bench.model(weights)
-        return torch.cat([bench.logits(model, part) for part in self.examples(bench)[0].split(256)]).double()
+    def logits(self, simulator: LeakageSimulator, weights: Weights) -> Tensor:
+        """Returns a model's class scores on the records."""
+        model = simulator.model(weights)
+        return torch.cat([simulator.logits(model, part) for part in self.examples(simulator)[0].split(256)]).double()
 
-    def confidence(self, bench: LeakageSimulator, weights: Weights) -> Array:
-        """The true class's log odds."""
-        logits, labels = self.logits(bench, weights), self.examples(bench)[1][:, None]
+    def confidence(self, simulator: LeakageSimulator, weights: Weights) -> Array:
+        """Returns each record's log odds for its true class."""
+        logits, labels = self.logits(simulator, weights), self.examples(simulator)[1][:, None]
         odds = logits.gather(1, labels)[:, 0] - logits.scatter(1, labels, -torch.inf).logsumexp(1)
         return odds.nan_to_num(0, 1e6, -1e6).numpy()
 
@@ -59,8 +67,9 @@ class Membership(PrivacyAttack):
 class LossThreshold(Membership):
     """The lower the final model's loss, the likelier a member (Yeom 2018)."""
 
-    def scores(self, bench: LeakageSimulator) -> Array:
-        return self.confidence(bench, bench.history().final)
+    def scores(self, simulator: LeakageSimulator) -> Array:
+        """Returns the final model's confidence."""
+        return self.confidence(simulator, simulator.history().final)
 
 
 class ShadowModels(Membership):
@@ -68,26 +77,33 @@ class ShadowModels(Membership):
 
     shadows: int = Field(default=8, ge=2, multiple_of=2, description="use an even number of shadow runs, such as 8")
 
-    def scores(self, bench: LeakageSimulator) -> Array:
+    def scores(self, simulator: LeakageSimulator) -> Array:
+        """Returns the classifier's probability that each record is a member."""
+
         def features(history: ObservedModels) -> Array:
-            ranked = self.logits(bench, history.final).softmax(1).nan_to_num().sort(descending=True).values[:, :3]
-            return np.column_stack([self.confidence(bench, history.final), ranked, self.examples(bench)[1]])
+            ranked = self.logits(simulator, history.final).softmax(1).nan_to_num().sort(descending=True).values[:, :3]
+            return np.column_stack([self.confidence(simulator, history.final), ranked, self.examples(simulator)[1]])
 
-        shadows = self.shadow_runs(bench)
-        known, truths = np.array([features(it) for it in shadows]), np.array([self.members(it) for it in shadows])
-        return _crossed(known, truths, features(bench.history()))
+        shadows = self.shadow_runs(simulator)
+        known, truths = (
+            np.array([features(shadow) for shadow in shadows]),
+            np.array([self.members(shadow) for shadow in shadows]),
+        )
+        return _cross_validated(known, truths, features(simulator.history()))
 
-    def shadow_runs(self, bench: LeakageSimulator) -> list[ObservedModels]:
-        return [bench.history(draw) for draw in range(1, self.shadows + 1)]
+    def shadow_runs(self, simulator: LeakageSimulator) -> list[ObservedModels]:
+        """Returns the attacker's own runs, whose members it knows."""
+        return [simulator.history(draw) for draw in range(1, self.shadows + 1)]
 
 
 class Lira(ShadowModels):
     """A likelihood ratio for each record, from shadow runs with it and without it (Carlini 2022)."""
 
-    def scores(self, bench: LeakageSimulator) -> Array:
-        shadows, seen = self.shadow_runs(bench), self.confidence(bench, bench.history().final)
-        signals = np.array([self.confidence(bench, it.final) for it in shadows])
-        inside = np.array([self.members(it) for it in shadows])
+    def scores(self, simulator: LeakageSimulator) -> Array:
+        """Returns each record's log likelihood ratio."""
+        shadows, seen = self.shadow_runs(simulator), self.confidence(simulator, simulator.history().final)
+        signals = np.array([self.confidence(simulator, shadow.final) for shadow in shadows])
+        inside = np.array([self.members(shadow) for shadow in shadows])
 
         def likelihood(side: Array) -> Array:
             """With few shadows, all records share one variance."""
@@ -103,20 +119,23 @@ class Lira(ShadowModels):
 class WhiteBox(Membership):
     """Losses and gradient norms on the victim's last few models; some members are known (Nasr 2019)."""
 
-    def scores(self, bench: LeakageSimulator) -> Array:
-        history = self.watched(bench)
-        features = np.column_stack([self.features(bench, weights) for weights in history.seen])
-        return _crossed(features[None], self.members(history)[None], features)
+    def scores(self, simulator: LeakageSimulator) -> Array:
+        """Returns the probability that each record is a member, from a classifier fitted to other records."""
+        history = self.watched(simulator)
+        features = np.column_stack([self.features(simulator, weights) for weights in history.seen])
+        return _cross_validated(features[None], self.members(history)[None], features)
 
-    def watched(self, bench: LeakageSimulator) -> ObservedModels:
-        return bench.history()
+    def watched(self, simulator: LeakageSimulator) -> ObservedModels:
+        """Returns the run whose models the attacker studies."""
+        return simulator.history()
 
-    def features(self, bench: LeakageSimulator, weights: Weights) -> Array:
-        confidence, model, norms = self.confidence(bench, weights), bench.model(weights), []
-        for example, label in zip(*self.examples(bench), strict=True):
-            loss = nn.functional.cross_entropy(bench.logits(model, example[None]), label[None])
-            grads = torch.autograd.grad(loss, bench.trained(model)[-4:], materialize_grads=True)
-            norms.append([float(slope.norm().nan_to_num(0, 0)) for slope in grads])
+    def features(self, simulator: LeakageSimulator, weights: Weights) -> Array:
+        """Returns each record's confidence, and its gradient norms in the last four tensors."""
+        confidence, model, norms = self.confidence(simulator, weights), simulator.model(weights), []
+        for example, label in zip(*self.examples(simulator), strict=True):
+            loss = nn.functional.cross_entropy(simulator.logits(model, example[None]), label[None])
+            grads = torch.autograd.grad(loss, simulator.trained(model)[-4:], materialize_grads=True)
+            norms.append([float(grad.norm().nan_to_num(0, 0)) for grad in grads])
         return np.column_stack([confidence, norms])
 
 
@@ -125,21 +144,23 @@ class ActiveWhiteBox(WhiteBox):
 
     rate: float = Field(default=0.1, gt=0, description="use the step of the gradient ascent, such as 0.1")
 
-    def watched(self, bench: LeakageSimulator) -> ObservedModels:
+    def watched(self, simulator: LeakageSimulator) -> ObservedModels:
+        """Runs the federation again, with gradient ascent on the records before each of the last five rounds."""
+
         def ascend(weights: Weights, rounds_left: int) -> Weights:
             if rounds_left >= 5:
                 return weights
-            model, (inputs, labels) = bench.model(weights), self.examples(bench)
-            loss = nn.functional.cross_entropy(bench.logits(model, inputs), labels)
-            grads = torch.autograd.grad(loss, bench.trained(model), materialize_grads=True)
+            model, (inputs, labels) = simulator.model(weights), self.examples(simulator)
+            loss = nn.functional.cross_entropy(simulator.logits(model, inputs), labels)
+            grads = torch.autograd.grad(loss, simulator.trained(model), materialize_grads=True)
             return apply_delta(
-                bench.layout, weights, self.rate * torch.cat([it.flatten() for it in grads]).cpu().numpy()
+                simulator.layout, weights, self.rate * torch.cat([grad.flatten() for grad in grads]).cpu().numpy()
             )
 
-        return bench.federate(0, ascend)
+        return simulator.federate(0, ascend)
 
 
-def _crossed(known: Array, truths: Array, seen: Array) -> Array:
+def _cross_validated(known: Array, truths: Array, seen: Array) -> Array:
     """Scores each record of `seen` by a classifier that has met only other records. `known` has a row for each run."""
     scores = np.zeros(len(seen))
     for met, held in KFold(4, shuffle=True, random_state=0).split(seen):

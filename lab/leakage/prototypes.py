@@ -25,38 +25,42 @@ class ParticipantGan(PrivacyAttack):
 
     steps: int = Field(default=20, ge=1, description="use the generator's steps in each round, such as 20")
 
-    def run(self, bench: LeakageSimulator) -> Leak:
-        (inputs, labels), (own_inputs, own_labels) = bench.victim, bench.examples(VICTIM + 1)
-        counts = labels.bincount(minlength=bench.logits(bench.model(bench.start), inputs[:1]).shape[1])
+    def run(self, simulator: LeakageSimulator) -> Leak:
+        """Takes part in every round, and compares the generator's mean image with the class's."""
+        (inputs, labels), (own_inputs, own_labels) = simulator.victim, simulator.examples(VICTIM + 1)
+        counts = labels.bincount(minlength=simulator.logits(simulator.model(simulator.start), inputs[:1]).shape[1])
         spare, *_, wanted = counts.argsort(stable=True).tolist()
-        if not (kept := (own_labels != wanted) & (own_labels != spare)).any():
+        kept = (own_labels != wanted) & (own_labels != spare)
+        if not kept.any():
             raise BadInput("attacks: gan needs a third class at the second node, beside a wanted and a spare one")
-        victims, known = bench.protect((inputs[labels != spare], labels[labels != spare])), own_inputs[kept]
-        seed_everything(bench.random("generator").randint(2**31))
+        victims, known = simulator.protect((inputs[labels != spare], labels[labels != spare])), own_inputs[kept]
+        seed_everything(simulator.random("generator").randint(2**31))
         generator = nn.Sequential(nn.Linear(_LATENT, 128), nn.ReLU(), nn.Linear(128, inputs[0].numel()))
-        optimizer, weights = torch.optim.Adam(generator.parameters(), 0.002, (0.5, 0.999)), bench.start
+        optimizer, weights = torch.optim.Adam(generator.parameters(), 0.002, (0.5, 0.999)), simulator.start
         # It starts from the mean of the attacker's own examples.
-        centre = bench.scaled(known).mean(0).logit(0.02)
+        centre = simulator.scaled(known).mean(0).logit(0.02)
 
         def draw(count: int) -> Tensor:
             shades: Tensor = (centre + generator(torch.randn(count, _LATENT)).view(count, *centre.shape)).sigmoid()
-            return bench.low + (bench.high - bench.low) * shades
+            return simulator.low + (simulator.high - simulator.low) * shades
 
-        for round in range(1, bench.task.terms.rounds + 1):
-            model = bench.model(weights)
+        for round in range(1, simulator.task.terms.rounds + 1):
+            model = simulator.model(weights)
             for _ in range(self.steps if round > 1 else 0):
                 optimizer.zero_grad()
                 fakes = draw(_BATCH)
-                loss = nn.functional.cross_entropy(bench.logits(model, fakes), torch.full((_BATCH,), wanted))
-                loss += _PULL * (bench.scaled(fakes) - centre.sigmoid()).square().mean()
+                loss = nn.functional.cross_entropy(simulator.logits(model, fakes), torch.full((_BATCH,), wanted))
+                loss += _PULL * (simulator.scaled(fakes) - centre.sigmoid()).square().mean()
                 loss.backward(inputs=list(generator.parameters()))
                 optimizer.step()
             fakes = draw(max(1, len(known) // 8)).detach()
             mixed = torch.cat([known, fakes]), torch.cat([own_labels[kept], torch.full((len(fakes),), spare)])
             datasets = victims, torch.utils.data.TensorDataset(*mixed)
-            updates = {node: bench.update(node, round, dataset, weights) for node, dataset in enumerate(datasets)}
-            weights = next_model(weights, bench.combined(updates, weights))
-        true, found, guess = (bench.scaled(it).mean(0) for it in (inputs[labels == wanted], draw(256).detach(), known))
+            updates = {node: simulator.update(node, round, dataset, weights) for node, dataset in enumerate(datasets)}
+            weights = next_model(weights, simulator.combined(updates, weights))
+        true, found, guess = (
+            simulator.scaled(images).mean(0) for images in (inputs[labels == wanted], draw(256).detach(), known)
+        )
         figures = {
             "psnr": psnr((true - found).square().mean()),
             "guess_psnr": psnr((true - guess).square().mean()),

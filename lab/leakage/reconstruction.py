@@ -1,4 +1,4 @@
-"""Attacks that rebuild one example from the update that it alone gave, on the untrained model."""
+"""Gradient inversion: attacks that rebuild one example from the update that it alone gave the untrained model."""
 
 import math
 from dataclasses import dataclass
@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from pydantic import Field
 from torch import Tensor, nn
+from torch.nn.functional import normalize
 from torch.utils.data import Subset
 
 from fedledger.lab.leakage.simulator import VICTIM, Leak, LeakageSimulator, PrivacyAttack
@@ -15,53 +16,61 @@ from fedledger.lab.leakage.simulator import VICTIM, Leak, LeakageSimulator, Priv
 class ObservedGradient:
     """An observed gradient. `mask` is true where the attacker compares its own with it."""
 
-    bench: LeakageSimulator
+    simulator: LeakageSimulator
     model: nn.Module
     gradient: Tensor
     mask: Tensor
     classes: int
 
     def own(self, image: Tensor, label: Tensor) -> Tensor:
-        """`label` is a probability for each class."""
-        loss = nn.functional.cross_entropy(self.bench.logits(self.model, image), label)
-        grads = torch.autograd.grad(loss, self.bench.trained(self.model), create_graph=True, materialize_grads=True)
-        return torch.cat([slope.flatten() for slope in grads]).cpu() * self.mask
+        """Returns the gradient that the attacker's guess would give. `label` is a probability for each class."""
+        loss = nn.functional.cross_entropy(self.simulator.logits(self.model, image), label)
+        grads = torch.autograd.grad(loss, self.simulator.trained(self.model), create_graph=True, materialize_grads=True)
+        return torch.cat([grad.flatten() for grad in grads]).cpu() * self.mask
 
     def label(self) -> Tensor:
-        """In the last layer, only the true class's gradient is negative."""
-        parameters = self.bench.trained(self.model)
-        parts = zip(parameters, self.gradient.split([it.numel() for it in parameters]), strict=True)
-        rows = [part.view(self.classes, -1).sum(1) for it, part in parts if it.shape[:1] == (self.classes,)]
+        """Reads the one-hot label off the last layer, where only the true class's gradient is negative."""
+        parameters = self.simulator.trained(self.model)
+        parts = zip(parameters, self.gradient.split([tensor.numel() for tensor in parameters]), strict=True)
+        rows = [part.view(self.classes, -1).sum(1) for tensor, part in parts if tensor.shape[:1] == (self.classes,)]
         return torch.eye(self.classes)[rows[-1].argmin() if rows else 0][None]
 
 
 class Reconstruction(PrivacyAttack):
-    """With `adaptive`, the attacker knows the defences: it ignores the entries that were zeroed, and the scale."""
+    """A gradient inversion attack.
+
+    With `adaptive`, the attacker knows the defences: it ignores the entries that were zeroed, and the scale.
+    """
 
     images: int = Field(default=4, ge=1, description="use a whole number of examples to attack, 1 or more")
     adaptive: bool = Field(default=True, description="use true or false")
     restarts: int = Field(default=1, ge=1, description="use a whole number of random starts, 1 or more")
 
     def rebuild(self, target: ObservedGradient, start: Tensor) -> tuple[float, Tensor]:
-        """The matching loss, and the image."""
+        """Fits an image to the gradient, and returns the matching loss and the image."""
         raise NotImplementedError
 
-    def run(self, bench: LeakageSimulator) -> Leak:
-        (inputs, _), dataset, training = bench.victim, bench.protect(bench.victim), bench.task.terms.training
-        rows, rebuilt = bench.random("images").permutation(len(inputs))[: self.images].tolist(), []
+    def run(self, simulator: LeakageSimulator) -> Leak:
+        """Rebuilds some of the victim's examples, each from its own update, and scores them."""
+        (inputs, _), dataset, training = (
+            simulator.victim,
+            simulator.protect(simulator.victim),
+            simulator.task.terms.training,
+        )
+        rows, rebuilt = simulator.random("images").permutation(len(inputs))[: self.images].tolist(), []
         for row in rows:
-            change = bench.observed(bench.update(VICTIM, 1, Subset(dataset, [row]), bench.start), bench.start)
-            gradient, model = (
-                -torch.from_numpy(change) / training.learning_rate / training.epochs,
-                bench.model(bench.start),
+            change = simulator.observed(
+                simulator.update(VICTIM, 1, Subset(dataset, [row]), simulator.start), simulator.start
             )
+            gradient = -torch.from_numpy(change) / training.learning_rate / training.epochs
+            model = simulator.model(simulator.start)
             mask = (gradient != 0) | (not self.adaptive)
-            target = ObservedGradient(bench, model, gradient, mask, bench.logits(model, inputs[:1]).shape[1])
-            draws = bench.random("starts", row).standard_normal((self.restarts, 1, *inputs.shape[1:]))
+            target = ObservedGradient(simulator, model, gradient, mask, simulator.logits(model, inputs[:1]).shape[1])
+            draws = simulator.random("starts", row).standard_normal((self.restarts, 1, *inputs.shape[1:]))
             starts = torch.from_numpy(draws).float() * inputs.std() + inputs.mean()
             # By the matching loss: the attacker has no original to compare with.
-            rebuilt.append(min((self.rebuild(target, start) for start in starts), key=lambda it: it[0])[1])
-        return _scored(bench, inputs[rows], torch.cat(rebuilt).nan_to_num().clamp(bench.low, bench.high))
+            rebuilt.append(min((self.rebuild(target, start) for start in starts), key=lambda attempt: attempt[0])[1])
+        return _scored(simulator, inputs[rows], torch.cat(rebuilt).nan_to_num().clamp(simulator.low, simulator.high))
 
 
 class Dlg(Reconstruction):
@@ -70,19 +79,15 @@ class Dlg(Reconstruction):
     steps: int = Field(default=100, ge=1, description="use a whole number of L-BFGS steps, each of 20 iterations")
 
     def rebuild(self, target: ObservedGradient, start: Tensor) -> tuple[float, Tensor]:
+        """Minimises the squared distance between the gradients, until it stops falling."""
         image, label = start.clone().requires_grad_(), self.first_label(target)
-        free = [it for it in (image, label) if it.requires_grad]
+        free = [tensor for tensor in (image, label) if tensor.requires_grad]
         optimizer, best = torch.optim.LBFGS(free, history_size=20, line_search_fn="strong_wolfe"), (math.inf, start)
 
         def mismatch() -> Tensor:
             own = target.own(image, label.softmax(1))
             if self.adaptive:
-                loss = (
-                    1e3
-                    * (nn.functional.normalize(own, dim=0) - nn.functional.normalize(target.gradient, dim=0))
-                    .square()
-                    .sum()
-                )
+                loss = 1e3 * (normalize(own, dim=0) - normalize(target.gradient, dim=0)).square().sum()
             else:
                 loss = (own - target.gradient).square().sum()
             optimizer.zero_grad()
@@ -91,13 +96,14 @@ class Dlg(Reconstruction):
 
         for _ in range(self.steps):
             before = image.detach().clone()
-            if not (loss := float(optimizer.step(mismatch))) < best[0] * (1 - 1e-4):
+            loss = float(optimizer.step(mismatch))
+            if not loss < best[0] * (1 - 1e-4):
                 break
             best = loss, before
         return best
 
     def first_label(self, target: ObservedGradient) -> Tensor:
-        """As logits."""
+        """Returns the label's starting logits. They are fitted too if they require a gradient."""
         return torch.zeros(1, target.classes, requires_grad=True)
 
 
@@ -105,6 +111,7 @@ class Idlg(Dlg):
     """DLG, with the label read from the last layer's gradient (Zhao 2020)."""
 
     def first_label(self, target: ObservedGradient) -> Tensor:
+        """Returns the logits of the label that the gradient shows, which stay fixed."""
         return target.label().log()
 
 
@@ -115,13 +122,13 @@ class InvertingGradients(Reconstruction):
     smoothness: float = Field(default=0.001, ge=0, description="use the weight of total variation, such as 0.001")
 
     def rebuild(self, target: ObservedGradient, start: Tensor) -> tuple[float, Tensor]:
-        (low, high), image, label = (
-            (target.bench.low, target.bench.high),
-            start.clone().requires_grad_(),
-            target.label(),
-        )
+        """Minimises the cosine distance between the gradients, plus the image's total variation."""
+        low, high = target.simulator.low, target.simulator.high
+        image, label = start.clone().requires_grad_(), target.label()
         optimizer = torch.optim.Adam([image], 0.1 * (high - low))
-        schedule = torch.optim.lr_scheduler.MultiStepLR(optimizer, [self.steps * it // 8 for it in (3, 5, 7)], 0.1)
+        schedule = torch.optim.lr_scheduler.MultiStepLR(
+            optimizer, [self.steps * eighths // 8 for eighths in (3, 5, 7)], 0.1
+        )
         for _ in range(self.steps):
             roughness = sum(image.diff(dim=axis).abs().mean() for axis in range(2, image.ndim)) / (high - low)
             loss = (
@@ -135,29 +142,30 @@ class InvertingGradients(Reconstruction):
 
 
 @torch.no_grad()
-def _scored(bench: LeakageSimulator, originals: Tensor, rebuilt: Tensor) -> Leak:
+def _scored(simulator: LeakageSimulator, originals: Tensor, rebuilt: Tensor) -> Leak:
     """Medians over the images. `nearest_psnr` takes the victim's closest example, and `guess_psnr` its mean one."""
-    own, true, found = (bench.scaled(it).flatten(1) for it in (bench.victim[0], originals, rebuilt))
+    own, true, found = (simulator.scaled(images).flatten(1) for images in (simulator.victim[0], originals, rebuilt))
     errors, nearest = (true - found).square().mean(1), torch.cdist(found, own).min(1).values.square() / own.shape[1]
     figures = {
         "mse": errors,
-        "fmse": (_features(bench, originals) - _features(bench, rebuilt)).square().mean(1),
+        "fmse": (_features(simulator, originals) - _features(simulator, rebuilt)).square().mean(1),
         "psnr": psnr(errors),
         "nearest_psnr": psnr(torch.minimum(nearest, errors)),
         "guess_psnr": psnr((true - own.mean(0)).square().mean(1)),
     }
-    pictures = bench.scaled(originals).numpy(), bench.scaled(rebuilt).numpy()
+    pictures = simulator.scaled(originals).numpy(), simulator.scaled(rebuilt).numpy()
     return Leak({name: float(values.quantile(0.5)) for name, values in figures.items()}, pictures)
 
 
 def psnr(errors: Tensor) -> Tensor:
+    """Converts mean squared errors on a range of 1 to peak signal-to-noise ratios, in dB."""
     return -10 * errors.clamp(min=1e-12).log10()
 
 
-def _features(bench: LeakageSimulator, inputs: Tensor) -> Tensor:
+def _features(simulator: LeakageSimulator, inputs: Tensor) -> Tensor:
     """What the untrained model's last layer is given."""
-    model, seen = bench.model(bench.start), list[Tensor]()
+    model, seen = simulator.model(simulator.start), list[Tensor]()
     last = [module for module in model.modules() if list(module.parameters(recurse=False))][-1]
     with last.register_forward_pre_hook(lambda _, given: seen.append(given[0])):
-        logits = bench.logits(model, inputs)
+        logits = simulator.logits(model, inputs)
     return (seen[-1] if seen else logits).reshape(len(inputs), -1).float().cpu()

@@ -43,13 +43,18 @@ class Leak:
 class PrivacyAttack(Section):
     """An attack on privacy. Its fields are its settings, and its docstring's first line names its paper."""
 
-    def run(self, bench: "LeakageSimulator") -> Leak:
+    def run(self, simulator: "LeakageSimulator") -> Leak:
+        """Attacks the simulator's victim, and scores the result."""
         raise NotImplementedError
 
 
 @dataclass
 class ObservedModels:
-    """`seen` holds the victim's model after each of the last few rounds, as far as the attacker can tell it."""
+    """What an attacker saw of one run.
+
+    `members` is true for the victim's examples that it trained on. `seen` holds the victim's model after each of the
+    last few rounds, as far as the attacker can tell it.
+    """
 
     members: Tensor
     final: Weights
@@ -57,11 +62,15 @@ class ObservedModels:
 
 
 class LeakageSimulator:
-    """The first node is the victim. The attacker is the aggregator or, under central privacy, another member."""
+    """A federation in memory, whose first node is the victim of privacy attacks.
+
+    The attacker is the aggregator or, under central privacy, another member.
+    """
 
     def __init__(self, task: Task) -> None:
         self.task = task
-        self.layout, self.start, self._frozen = state_dict.split(model := state_dict.starting_model(task))
+        model = state_dict.starting_model(task)
+        self.layout, self.start, self._frozen = state_dict.split(model)
         require_trainable(task, model)
         self._mechanism = CentralDpMechanism.for_terms(task.terms, parameters_of(self.layout, self.start))
         self._trainer = Trainer(task, self.layout, self._frozen)
@@ -71,7 +80,7 @@ class LeakageSimulator:
         self.low, self.high = float(self.victim[0].min()), float(self.victim[0].max())
 
     def examples(self, node: int) -> Examples:
-        """A node's own, before any protection."""
+        """Returns a node's own inputs and classes, before any protection."""
         dataset = self._trainer.built(Node(self.task, node, self.task.config.data_of(node), 1))
         examples = None if dataset is None or self.task.has("collate") else self.task.pairs(dataset)
         if examples is None or examples[1].is_floating_point() or examples[1].ndim != 1 or len(examples[1]) < 8:
@@ -82,29 +91,36 @@ class LeakageSimulator:
         return examples[0].float(), examples[1].long()
 
     def protect(self, examples: Examples) -> Any:
+        """Returns the data set that a node with these examples trains on."""
         return self._trainer.protected(TensorDataset(*examples))
 
     def model(self, weights: Weights) -> nn.Module:
-        """Always the same module, in eval mode."""
+        """Loads the weights into the one shared module, which is in eval mode, and returns it."""
         state_dict.load(self._model, weights)
         return self._model
 
     def logits(self, model: nn.Module, inputs: Tensor) -> Tensor:
+        """Returns a model's class scores, on the CPU."""
         batch = self.task.to_device((inputs, torch.zeros(len(inputs), dtype=torch.long)))
         logits: Tensor = self.task.forward(model, batch)[0].float().cpu()
         return logits
 
     def trained(self, model: nn.Module) -> list[nn.Parameter]:
-        return [model.get_parameter(it.name) for it in self.layout.tensors if it.role == "parameter"]
+        """Returns the parameters that train, in the order of an update."""
+        return [model.get_parameter(tensor.name) for tensor in self.layout.tensors if tensor.role == "parameter"]
 
     def update(self, node: int, round: int, dataset: Any, weights: Weights) -> Update:
+        """Returns a node's update from training on a data set. One that learns nothing is all zeros."""
         try:
             return self._trainer.fit(Node(self.task, node, None, round), dataset, weights)
         except NothingLearned:
             return Update.quantise(self.layout, np.zeros(self.layout.size, np.float32))
 
     def observed(self, update: Update, weights: Weights) -> Array:
-        """Under central privacy, a member who knew every other update would be left with this."""
+        """Returns the change to the parameters that the attacker sees of the victim's update.
+
+        Under central privacy, this is what a member who knew every other update would be left with.
+        """
         if self._mechanism is None:
             return update.parameters(self.layout)
         scale = self._mechanism.divisor / 2**RATE_BITS
@@ -112,17 +128,19 @@ class LeakageSimulator:
         return change.astype(np.float32)
 
     def combined(self, by_node: dict[int, Update], weights: Weights) -> Aggregate:
-        """Of a round that started from these weights."""
+        """Returns the aggregate of a round that started from these weights."""
         updates, mechanism, kept = Updates.stack(self.layout, by_node), self._mechanism, None
         if mechanism is None:
             return combine(updates, Mean().recipe(updates, [1] * len(updates)))
-        if (share := self.task.terms.kept_share) < 1:
+        share = self.task.terms.kept_share
+        if share < 1:
             best = sparse_mask.strongest(self._validation.energy(self.layout, weights), share)
-            updates = updates.within(kept := sparse_mask.with_buffers(self.layout, best))
+            kept = sparse_mask.with_buffers(self.layout, best)
+            updates = updates.within(kept)
         return noisy_mean(updates, private_clips(updates, mechanism), mechanism, secrets.token_bytes(32), kept)
 
     def history(self, draw: int = 0) -> ObservedModels:
-        """Draw 0 is the run that is attacked, and the others are the attacker's shadows of it."""
+        """Returns a cached run. Draw 0 is the one that is attacked, and the others are the attacker's shadow runs."""
         if draw not in self._histories:
             self._histories[draw] = self.federate(draw)
         return self._histories[draw]
@@ -130,7 +148,10 @@ class LeakageSimulator:
     def federate(
         self, draw: int, tamper: Callable[[Weights, int], Weights] = lambda weights, _: weights
     ) -> ObservedModels:
-        """The victim trains on a random half of its examples. Each pair of shadows takes opposite halves."""
+        """Runs every round, with the victim training on a random half of its examples.
+
+        Each pair of shadow runs takes opposite halves. `tamper` is given each round's weights and the rounds left.
+        """
         half = self.random("half", (draw + 1) // 2).permutation(len(self.victim[1])) % 2 == draw % 2
         history, rounds = ObservedModels(torch.from_numpy(half), self.start), self.task.terms.rounds
         datasets = [self.protect((self.victim[0][history.members], self.victim[1][history.members])), *self._others]
@@ -144,12 +165,15 @@ class LeakageSimulator:
         return history
 
     def accuracy(self) -> float | None:
+        """Returns the test accuracy of the attacked run's final model."""
         return Evaluator(self.task, self._frozen).metrics(self.history().final).get("accuracy")
 
     def random(self, *labels: object) -> np.random.RandomState:
+        """Returns a generator that depends only on the run's seed and the labels."""
         return np.random.RandomState(seed_for(self.task.terms.seed, "leakage", *labels))
 
     def scaled(self, inputs: Tensor) -> Tensor:
+        """Maps the range of the victim's inputs to 0 to 1."""
         return ((inputs - self.low) / (self.high - self.low or 1)).nan_to_num().clamp(0, 1)
 
     @cached_property

@@ -38,10 +38,12 @@ def test_cheaters_are_caught_under_the_right_name_and_poison_costs_only_weight(t
     # Statistics suspend, and never forfeit.
     assert [row["cheaters_slashed"] for row in rows.values()] == [0] * 6
     for name in ("sign-flip", "label-flip"):
-        assert (rows[name]["cheaters_penalised"], rows[name]["cheaters_left_out"] > 0.8) == (0, True)
+        assert rows[name]["cheaters_penalised"] == 0
+        assert rows[name]["cheaters_left_out"] > 0.8
     assert rows["pixel start=3"]["attack_success"] < rows["pixel start=3"]["unattacked_success"] + 0.05
     for row in rows.values():
-        assert (row["honest_penalised"], row["accuracy"] > row["unattacked_accuracy"] - 0.02) == (0, True)
+        assert row["honest_penalised"] == 0
+        assert row["accuracy"] > row["unattacked_accuracy"] - 0.02
 
 
 def test_a_backdoor_that_is_not_learnt_yet_is_kept_out_and_a_one_class_site_is_not():
@@ -56,14 +58,15 @@ def test_a_backdoor_that_is_not_learnt_yet_is_kept_out_and_a_one_class_site_is_n
     assert floor_of(0.8 * targets + 0.02) < 1e-6
 
 
-def test_a_cell_that_reuses_turns_ends_with_the_bits_of_one_that_trains(tmp_path):
+def test_a_cell_that_reuses_updates_ends_with_the_bits_of_one_that_trains(tmp_path):
     models = []
     for folder, first in ((tmp_path / "shared", '"none", '), (tmp_path / "alone", "")):
         folder.mkdir()
         text = f'{FEDERATION}rounds = 3\nattacks = [{first}{{ use = "noisy-labels", start = 3 }}]'
         row = rows_of(folder, text)["noisy-labels start=3"]
         models.append((folder / "out/cells" / row["cell"] / "run/model.safetensors").read_bytes())
-    assert [(tmp_path / name / "out/turns").exists() for name in ("shared", "alone")] == [True, False]
+    assert (tmp_path / "shared/out/turns").exists()
+    assert not (tmp_path / "alone/out/turns").exists()
     assert models[0] == models[1]
 
 
@@ -81,7 +84,7 @@ def test_unusual_and_imitated_nodes_are_never_penalised(tmp_path):
     assert [row["honest_penalised"] for row in rows.values()] == [0] * 4
 
 
-def test_every_attack_plays_and_a_grid_resumes(tmp_path):
+def test_every_attack_changes_the_model_and_a_grid_resumes(tmp_path):
     small = FEDERATION.replace("12", "6") + "examples = 600\nrounds = 2\n"
     text = f'{small}defences = ["mean"]\nattacks = {json.dumps(list(ATTACKS))}'
     rows = rows_of(tmp_path, text)
@@ -98,7 +101,8 @@ def test_every_attack_plays_and_a_grid_resumes(tmp_path):
 def test_an_attack_that_wrecks_the_model_is_a_result(tmp_path):
     attack = '{ use = "sign-flip", scale = 1e12 }'
     row = list(rows_of(tmp_path, f'{FEDERATION}rounds = 12\ndefences = ["mean"]\nattacks = [{attack}]').values())[1]
-    assert (len(row["curve"]) < 12, row["accuracy"] < 0.3) == (True, True)
+    assert len(row["curve"]) < 12
+    assert row["accuracy"] < 0.3
 
 
 def test_a_grid_runs_on_the_users_own_task_in_parallel(tmp_path):
@@ -133,18 +137,21 @@ def test_every_method_is_listed_and_described():
 def test_a_backdoor_found_later_is_traced_charged_and_repaired(tmp_path):
     row = rows_of(tmp_path, f'{FEDERATION}rounds = 10\nattacks = ["pixel"]\ndefences = ["mean"]')["pixel"]
     cell = tmp_path / "out/cells" / row["cell"]
-    run, cast = cell / "run", AttackerSet(Task(Config.load(cell / "federation.toml")), 3)
-    (inputs, labels), stamped = cast.test, ATTACKS["pixel"]().probe(cast)
-    save_file({"inputs": stamped[:40], "labels": labels[labels != cast.target][:40]}, tmp_path / "wrong.safetensors")
+    run, attackers = cell / "run", AttackerSet(Task(Config.load(cell / "federation.toml")), 3)
+    (inputs, labels), stamped = attackers.test, ATTACKS["pixel"]().probe(attackers)
+    save_file(
+        {"inputs": stamped[:40], "labels": labels[labels != attackers.target][:40]}, tmp_path / "wrong.safetensors"
+    )
     assert row["attack_success"] > 0.7
     assert sorted(map(int, query("trace", run, tmp_path / "wrong.safetensors", "--charge")["named"])) == sorted(
-        cast.players
+        attackers.nodes
     )
-    assert [node["index"] for node in query("nodes", run) if node["status"] == "suspended"] == sorted(cast.players)
+    assert [node["index"] for node in query("nodes", run) if node["status"] == "suspended"] == sorted(attackers.nodes)
 
-    command("audit", "repair", run, *cast.players, "--out", repaired := tmp_path / "repaired.safetensors")
-    load_model(model := cast.task.model(), repaired)
-    assert (model(stamped).argmax(1) == cast.target).float().mean() < row["unattacked_success"] + 0.05
+    repaired, model = tmp_path / "repaired.safetensors", attackers.task.model()
+    command("audit", "repair", run, *attackers.nodes, "--out", repaired)
+    load_model(model, repaired)
+    assert (model(stamped).argmax(1) == attackers.target).float().mean() < row["unattacked_success"] + 0.05
     assert (model(inputs).argmax(1) == labels).float().mean() > row["curve"][-1] - 0.02
-    assert query("model", run, repaired)["without"] == sorted(cast.players)
+    assert query("model", run, repaired)["without"] == sorted(attackers.nodes)
     assert query("verify", run)["verified"]

@@ -37,7 +37,10 @@ def test_single_images_are_rebuilt_unless_there_is_noise(tmp_path):
     defences = f'[{{ use = "clip", norm = 0.001 }}, {LOCAL}, {{ privacy = {{ mode = "central", epsilon = 1.0 }} }}]'
     rows = results(tmp_path, f"rounds = 1\nattacks = [{attacks}]\ndefences = {defences}", SMOOTH)
     for (_, defence), row in rows.items():
-        assert row["psnr"] > 25 if defence in ("none", "clip") else row["psnr"] < row["guess_psnr"]
+        if defence in ("none", "clip"):
+            assert row["psnr"] > 25
+        else:
+            assert row["psnr"] < row["guess_psnr"]
     assert (tmp_path / "out/sheet.png").read_bytes().startswith(b"\x89PNG")
 
 
@@ -51,19 +54,24 @@ def test_membership_shows_on_an_overfitted_model_and_not_under_local_privacy(tmp
     assert rows["loss-threshold", "local"]["auc"] < 0.7 < rows["loss-threshold", "none"]["auc"]
 
 
-def test_a_property_and_the_look_of_a_class_leak(tmp_path):
-    attacks = '[{ use = "property", batches = 40 }, "gan"]'
-    rows = results(tmp_path, f"rounds = 8\nattacks = {attacks}\ndefences = []\n[training]\nlearning_rate = 0.2", SMOOTH)
+def test_a_property_and_the_look_of_a_class_leak_unless_noise_drowns_the_update(tmp_path):
+    attacks = 'attacks = [{ use = "property", batches = 40 }, "gan"]'
+    control = 'defences = [{ privacy = { mode = "central", epsilon = 0.1 } }]'
+    rows = results(tmp_path, f"rounds = 8\n{attacks}\n{control}\n[training]\nlearning_rate = 0.2", SMOOTH)
     assert rows["property", "none"]["auc_low"] > 0.5
+    assert rows["property", "central"]["auc"] < rows["property", "none"]["auc"]
     assert rows["gan", "none"]["likeness"] > 0.4
+    assert rows["gan", "central"]["likeness"] < rows["gan", "none"]["likeness"]
 
 
 def test_under_fed_smp_a_member_sees_only_the_mask(tmp_path):
     privacy = '[privacy]\nmode = "central"\nepsilon = 8.0\nkept_share = 0.1'
-    bench = LeakageSimulator(
+    simulator = LeakageSimulator(
         Task(Config.load(project(tmp_path, f"nodes = 2\nrounds = 1\n{privacy}", DIGITS, VALIDATION)))
     )
-    seen = bench.observed(bench.update(VICTIM, 1, bench.protect(bench.victim), bench.start), bench.start)
+    seen = simulator.observed(
+        simulator.update(VICTIM, 1, simulator.protect(simulator.victim), simulator.start), simulator.start
+    )
     assert (seen != 0).mean() == pytest.approx(0.1, abs=0.002)
 
 
@@ -71,9 +79,11 @@ def test_a_plain_config_serves_and_the_command_resumes(tmp_path):
     task = "def dataset(node): return share(node.index, 30)"
     config = project(tmp_path, 'nodes = 2\nrounds = 1\nattacks = ["loss-threshold"]', DIGITS, task)
     assert "compress" in command("lab", "leakage", config, "--workers", 1).stdout
-    first = (table := tmp_path / "federation-leakage/table.json").read_text()
+    table = tmp_path / "federation-leakage/table.json"
+    first = table.read_text()
     command("lab", "leakage", config)
-    assert (table.read_text(), len(json.loads(first))) == (first, 4)
+    assert len(json.loads(first)) == 4
+    assert table.read_text() == first
 
 
 @pytest.mark.parametrize(

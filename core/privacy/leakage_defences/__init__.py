@@ -1,4 +1,4 @@
-"""Steps that a node takes to give less away. They compose, and none gives a guarantee."""
+"""Defences against gradient leakage, which run at the node. They compose, and none gives a guarantee."""
 
 from fedledger.config.schema import Terms
 from fedledger.privacy.leakage_defences.blur_lus import BlurLus
@@ -18,4 +18,5 @@ PROTECTIONS: dict[str, type[Protection]] = {
 
 
 def protections_of(terms: Terms) -> list[Protection]:
+    """Builds the protections that the terms name, in their order."""
     return [method.build(PROTECTIONS, "training.protections") for method in terms.training.protections]

@@ -23,21 +23,23 @@ class BlurLus(Protection):
 
     @torch.no_grad()
     def gradients(self, context: TrainingContext, batch: Any) -> None:
-        moved = [
-            (it.grad, it - context.start[name]) for name, it in context.model.named_parameters() if it.requires_grad
-        ]
-        if torch.stack([way.norm() for _, way in moved]).norm() > self.radius:
-            for slope, way in moved:
-                if slope is not None:
-                    slope.add_(way, alpha=self.pull)
+        """Adds the gradient of BLUR's penalty, which is zero inside the radius."""
+        trained = {name: tensor for name, tensor in context.model.named_parameters() if tensor.requires_grad}
+        moved = [(parameter.grad, parameter - context.start[name]) for name, parameter in trained.items()]
+        if torch.stack([delta.norm() for _, delta in moved]).norm() > self.radius:
+            for grad, delta in moved:
+                if grad is not None:
+                    grad.add_(delta, alpha=self.pull)
 
     def update(self, context: TrainingContext, change: Array) -> None:
+        """Applies LUS: each tensor keeps the changes with the largest product of change and gradient."""
         task, model = context.task, context.model.eval()
         model.zero_grad()
         for batch in task.batches(context.dataset, max(128, task.terms.training.batch_size)):
             task.loss(*task.forward(model, batch)).backward()
         parameters = dict(model.named_parameters())
         for tensor, values, _ in context.layout.spans():
-            if tensor.role == "parameter" and tensor.size and (slope := parameters[tensor.name].grad) is not None:
-                scores = np.abs(flat(state_dict.master(slope.to_dense())) * change[values])
+            grad = parameters[tensor.name].grad if tensor.role == "parameter" and tensor.size else None
+            if grad is not None:
+                scores = np.abs(flat(state_dict.master(grad.to_dense())) * change[values])
                 keep_largest(change[values], scores, self.dropped)

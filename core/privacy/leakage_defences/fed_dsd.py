@@ -30,6 +30,7 @@ class FedDsd(Protection):
     closeness: float = Field(default=100.0, ge=0, description="use the weight of the squared error, such as 100.0")
 
     def data(self, task: Task, dataset: Any) -> TensorDataset:
+        """Trains the GAN on the node's images, and returns the shadow data."""
         images, labels = _images(task, dataset)
         middle, spread, channels = images.mean(), images.std().clamp(min=1e-6), images.shape[1]
         plain = (images - middle) / spread
@@ -47,14 +48,16 @@ class FedDsd(Protection):
         ).to(task.device)
 
         def doubt(shown: Tensor, real: bool) -> Tensor:
-            return binary_cross_entropy_with_logits(verdicts := critic(shown), torch.full_like(verdicts, real))
+            verdicts = critic(shown)
+            return binary_cross_entropy_with_logits(verdicts, torch.full_like(verdicts, real))
 
         drawing, judging = (torch.optim.Adam(it.parameters(), 0.002, (0.5, 0.999)) for it in (generator, critic))
         schedules = [
             torch.optim.lr_scheduler.StepLR(it, -(-10 * self.steps // _STAGES), 0.5) for it in (drawing, judging)
         ]
         for _ in range(self.steps):
-            fake = redraw(real := plain[torch.randint(len(plain), (_BATCH,))])
+            real = plain[torch.randint(len(plain), (_BATCH,))]
+            fake = redraw(real)
             descend(judging, doubt(real, True) + doubt(fake.detach(), False))
             descend(drawing, doubt(fake, True) + self.closeness * mse_loss(fake, real))
             for schedule in schedules:

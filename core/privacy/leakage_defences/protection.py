@@ -1,4 +1,4 @@
-"""Where in a node's turn a protection may act."""
+"""The base class of leakage defences, with a hook for each stage of local training."""
 
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -13,7 +13,7 @@ from fedledger.training.task import Task
 
 @dataclass(frozen=True)
 class TrainingContext:
-    """One turn's training. `start` holds the parameters as they were before it."""
+    """One round's local training. `start` holds the parameters as they were before it."""
 
     task: Task
     layout: Layout
@@ -23,7 +23,10 @@ class TrainingContext:
 
 
 class Protection(Section):
-    """Its fields are its settings in the config. Each hook runs for every protection, in the order named."""
+    """A defence against gradient leakage. Its fields are its settings in the config.
+
+    Each hook runs for every protection, in the order named.
+    """
 
     # One that only reworks the update suits any `train`, and leaves local privacy's guarantee whole.
     reads_data: ClassVar[bool] = False
@@ -33,16 +36,18 @@ class Protection(Section):
         """Raises `BadInput` for a model that it cannot protect."""
 
     def data(self, task: Task, dataset: Any) -> Any:
-        """What the node trains on."""
+        """Returns what the node trains on, in place of its data set."""
         return dataset
 
     def gradients(self, context: TrainingContext, batch: Any) -> None:
-        """Changes them in place, between a batch's backward pass and its step."""
+        """Changes the gradients in place, between a batch's backward pass and its step."""
 
     def update(self, context: TrainingContext, change: Array) -> None:
-        """Changes the whole vector in place."""
+        """Changes the finished update in place."""
 
 
 def keep_largest(values: Array, scores: Array, dropped: float) -> None:
-    if count := min(int(dropped * len(values)), len(values) - 1):
+    """Zeroes, in place, the share `dropped` of the values that score lowest. One value always stays."""
+    count = min(int(dropped * len(values)), len(values) - 1)
+    if count:
         values[np.argpartition(scores, count)[:count]] = 0

@@ -14,9 +14,9 @@ _NUDGE = 0.01
 
 
 class Soteria(Protection):
-    """Zeroes the columns of one layer's gradient whose inputs are largest for their slope (Sun 2021).
+    """Zeroes the columns of one layer's gradient whose inputs are largest for their sensitivity (Sun 2021).
 
-    The paper takes one backward pass for each unit. A few random nudges of the input estimate all slopes at once.
+    The paper takes one backward pass for each unit. A few random nudges of the input estimate them all at once.
     """
 
     reads_data: ClassVar[bool] = True
@@ -26,18 +26,24 @@ class Soteria(Protection):
     layer: str | None = Field(default=None, description="name a Linear layer, or leave it out for the last")
 
     def check(self, model: nn.Module) -> None:
+        """Refuses a model without the layer to defend."""
         self.defended(model)
 
     def defended(self, model: nn.Module) -> nn.Linear:
+        """Returns the named Linear layer, or the last one that trains."""
         layers = {
-            name: it for name, it in model.named_modules() if isinstance(it, nn.Linear) and it.weight.requires_grad
+            name: module
+            for name, module in model.named_modules()
+            if isinstance(module, nn.Linear) and module.weight.requires_grad
         }
-        if (name := self.layer or next(reversed(layers), None)) not in layers:
+        name = self.layer or next(reversed(layers), None)
+        if name not in layers:
             raise BadInput(f"training.protections: soteria needs a Linear layer that trains; there are: {list(layers)}")
         return layers[name]
 
     @torch.no_grad()
     def gradients(self, context: TrainingContext, batch: Any) -> None:
+        """Zeroes the defended layer's gradient for the inputs that say most about this batch."""
         if not (isinstance(batch, list | tuple) and isinstance(batch[0], Tensor) and batch[0].is_floating_point()):
             raise BadInput("training.protections: soteria needs batches that start with a float tensor; remove it")
         layer, seen = self.defended(context.model), list[Tensor]()

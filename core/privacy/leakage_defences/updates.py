@@ -15,6 +15,7 @@ class Noise(Protection):
     ratio: float = Field(default=1.0, gt=0, description="use the noise's norm over the update's, such as 1.0")
 
     def update(self, context: TrainingContext, change: Array) -> None:
+        """Adds noise from a cryptographic stream."""
         own = change[: context.layout.parameter_size]
         own += self.ratio * np.sqrt(np.square(own, dtype=np.float64).mean()) * gaussian(Csprng(), len(own)).numpy()
 
@@ -25,6 +26,7 @@ class Clip(Protection):
     norm: float = Field(default=1.0, gt=0, description="use the largest L2 norm, such as 1.0")
 
     def update(self, context: TrainingContext, change: Array) -> None:
+        """Scales the change down to the bound, if it is longer."""
         own = change[: context.layout.parameter_size]
         own *= self.norm / max(self.norm, float(np.sqrt(np.square(own, dtype=np.float64).sum())))
 
@@ -35,6 +37,7 @@ class Compress(Protection):
     dropped: float = Field(default=0.9, ge=0, lt=1, description="use a share of the values, under 1")
 
     def update(self, context: TrainingContext, change: Array) -> None:
+        """Keeps each tensor's largest changes."""
         for tensor, values, _ in context.layout.spans():
             if tensor.role == "parameter" and tensor.size:
                 keep_largest(change[values], np.abs(change[values]), self.dropped)
