@@ -22,6 +22,7 @@ from fedledger.contracts.replies import EmptyResult, RpcError, result_of
 from fedledger.contracts.transport import HttpTransport
 from fedledger.errors import Failure, Unreachable
 from fedledger.protocol.document import from_hex, to_hex
+from fedledger.transport.retry import retry
 
 log = logging.getLogger(__name__)
 
@@ -272,15 +273,11 @@ class _Retrying(BaseProvider):
 
 
 def _retrying(attempt: Callable[[], Result]) -> Result:
-    for pause in RETRY_PAUSES:
-        try:
-            return attempt()
-        except Unreachable as error:
-            if isinstance(error, RpcError) and error.unsupported:
-                raise
-            log.debug("trying again in %s s: %s", pause, error)
-        time.sleep(pause)
-    return attempt()
+    return retry(attempt, RETRY_PAUSES, _may_pass)
+
+
+def _may_pass(failure: Failure) -> bool:
+    return isinstance(failure, Unreachable) and not (isinstance(failure, RpcError) and failure.unsupported)
 
 
 def _call_json(transaction: TxParams) -> dict[str, str]:

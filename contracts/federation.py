@@ -31,6 +31,8 @@ MAX_CALLDATA_BYTES = 127 * 1024
 # A round with more entries is finalised in several transactions, each within that size and EIP-7825's limit on gas.
 ENTRIES_PER_TRANSACTION = 300
 _PAGE = 100
+# What Solidity reverts with on an overflow or an index out of range. No ABI lists it.
+_PANIC = {"type": "error", "name": "Panic", "inputs": [{"name": "code", "type": "uint256"}]}
 
 
 class Reverted(Failure):
@@ -194,7 +196,7 @@ def _reverts(function: str) -> Iterator[None]:
         yield
     except ContractLogicError as revert:
         data = from_hex(revert.data) if isinstance(revert.data, str) and revert.data.startswith("0x") else b""
-        for name, error in abi("error").items():
+        for name, error in (abi("error") | {"Panic": _PANIC}).items():
             if function_abi_to_4byte_selector(error) == data[:4]:
                 raise Reverted(function, name, decode(get_abi_input_types(error), data[4:])) from None
         raise Reverted(function, "Reverted", [revert.message]) from None

@@ -79,7 +79,7 @@ class Snapshot(BaseDB):
         return row and json.loads(row[0])
 
     def logs(self, first: int, last: int, wanted: Sequence[list[str] | str | None]) -> list[Any]:
-        """The logs in these blocks. `wanted` holds the address and then each topic: a value, a list, or None for any."""
+        """The logs in these blocks. `wanted` holds the address and then each topic: a value, a list or None."""
         query, values = "SELECT log FROM logs WHERE block BETWEEN ? AND ?", list[object]((first, last))
         for column, choices in zip(("address", "t0", "t1", "t2", "t3"), wanted, strict=False):
             if choices:

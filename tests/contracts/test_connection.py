@@ -233,7 +233,7 @@ def test_the_embedded_chain_runs_a_transaction_once_and_a_revert_costs_nothing(e
     consortium.send(AGGREGATOR, "announce", "https://example.org")
     assert len(runs) == 1
     before = embedded.connection.head(), consortium.balance(STRANGER.address)
-    with pytest.raises(Reverted):
+    with pytest.raises(Reverted, match="OnlyAggregator"):
         consortium.send(STRANGER, "announce", "https://example.org")
     assert (embedded.connection.head(), consortium.balance(STRANGER.address)) == before
     owner = {"to": consortium.federation.address, "data": calldata("owner", [])}

@@ -46,12 +46,10 @@ def test_a_true_proof_overturns_takes_the_bond_and_pays_the_challenger(consortiu
     consortium.round()
     consortium.show_receipt(submissions[3])
     ledger = consortium.ledger
-    assert [round.void for round in ledger.rounds] == [False, True, True]
+    assert [round.number for round in ledger.rounds if round.void] == [2, 3]
     assert "0x" + consortium.read("modelHash").hex() == ledger.model_hash(1)
-    assert (consortium.read("credit", STRANGER.address), consortium.read("pool")) == (
-        DEPOSIT + BOND // 2,
-        STAKE + BOND // 2,
-    )
+    assert consortium.read("credit", STRANGER.address) == DEPOSIT + BOND // 2
+    assert consortium.read("pool") == STAKE + BOND // 2
     for later in (2, 3):
         with refused("NotChallengeable"):
             consortium.show_receipt(submissions[3], round=later)
@@ -70,7 +68,9 @@ def test_a_false_proof_costs_the_deposit_and_a_malformed_one_does_nothing(networ
             consortium.show_receipt(**forged)
     consortium.show_receipt(submissions[3])
     consortium.show_receipt(consortium.submission(2, 3))
-    assert (consortium.ledger.tip, consortium.ledger.bonded, consortium.read("pool")) == (2, True, STAKE + 2 * DEPOSIT)
+    assert consortium.ledger.tip == 2
+    assert consortium.ledger.bonded
+    assert consortium.read("pool") == STAKE + 2 * DEPOSIT
 
 
 def test_a_node_cannot_frame_the_aggregator_by_leaving_after_its_receipt(consortium):
@@ -96,10 +96,8 @@ def test_the_window_closes_and_rewards_and_the_bond_wait_for_it(network):
             late()
     consortium.send(NODES[0], "withdraw")
     consortium.send(AGGREGATOR, "reclaimBond")
-    assert (consortium.ledger.nodes[0].withdrawn_reward, consortium.read("credit", AGGREGATOR.address)) == (
-        STAKE // 3,
-        BOND,
-    )
+    assert consortium.ledger.nodes[0].withdrawn_reward == STAKE // 3
+    assert consortium.read("credit", AGGREGATOR.address) == BOND
 
 
 def test_an_overturn_undoes_penalties_and_strikes_and_the_run_goes_on_to_its_length(network):
@@ -119,13 +117,12 @@ def test_an_overturn_undoes_penalties_and_strikes_and_the_run_goes_on_to_its_len
     for _ in range(3):
         consortium.round()
     ledger = consortium.ledger
-    assert ([round.number for round in ledger.line], ledger.rounds[5].parent, bool(ledger.finished)) == (
-        [1, 6, 7, 8, 9],
-        1,
-        True,
-    )
+    assert [round.number for round in ledger.line] == [1, 6, 7, 8, 9]
+    assert ledger.rounds[5].parent == 1
+    assert ledger.finished
     assert {(node.status, node.place) for node in ledger.nodes} == {("active", "staked")}
-    assert (ledger.nodes[1].penalties[0].stage, consortium.read("pool")) == ("undone", STAKE + BOND)
+    assert ledger.nodes[1].penalties[0].stage == "undone"
+    assert consortium.read("pool") == STAKE + BOND
 
 
 def test_a_replaced_aggregator_still_answers_for_its_rounds(consortium):
@@ -144,7 +141,8 @@ def test_the_owners_new_auditors_judge_no_earlier_round(consortium):
     consortium.round()
     consortium.seat(PUPPETS)
     impeach(consortium, 1, PUPPETS)
-    assert (consortium.ledger.tip, consortium.ledger.bonded) == (1, True)
+    assert consortium.ledger.tip == 1
+    assert consortium.ledger.bonded
 
 
 def test_no_round_opens_until_the_aggregator_and_most_nodes_accept_the_officials(consortium):
@@ -198,14 +196,16 @@ def test_the_owner_cannot_shield_a_round_by_replacing_its_auditors(consortium):
     consortium.round()
     consortium.seat(PUPPETS)
     impeach(consortium, 1)
-    assert (consortium.ledger.tip, consortium.ledger.bonded) == (0, False)
+    assert consortium.ledger.tip == 0
+    assert not consortium.ledger.bonded
 
 
 def test_files_that_do_not_arrive_cost_the_round_and_only_a_deliberate_vote_the_bond(consortium):
     consortium.round()
     for auditor in AUDITORS[:2]:
         consortium.send(auditor, "reportUnavailable", 1)
-    assert (consortium.ledger.tip, consortium.ledger.bonded) == (0, True)
+    assert consortium.ledger.tip == 0
+    assert consortium.ledger.bonded
     impeach(consortium, 1)
     assert not consortium.ledger.bonded
 

@@ -57,7 +57,7 @@ def test_it_has_no_back_door(chain, tmp_path):
     assert web3.eth.accounts == []
     assert web3.eth.get_balance("0x7E5F4552091A69125d5DfCb7b8C2659029395Bdf") == 0  # the key 1
     for method in ("eth_sendTransaction", "evm_mine", "evm_revert", "testing_timeTravel"):
-        assert Rpc(chain).submission({"method": method})["error"]["code"] == -32601
+        assert Rpc(chain).respond({"method": method})["error"]["code"] == -32601
     transfer = {"to": STRANGER.address, "gas": 21_000, "gasPrice": 10**10, "nonce": 0}
     for elsewhere in (transfer, transfer | {"chainId": 1}):
         with pytest.raises(Web3RPCError, match="chain id"):
@@ -150,7 +150,7 @@ def stored(tmp_path_factory):
     EmbeddedChain.create(folder, EVERYONE)
     with EmbeddedChain.open(folder) as opened:
         consortium = Consortium(Network(Connection(Rpc(opened)), None))
-        with pytest.raises(Reverted):
+        with pytest.raises(Reverted, match="OnlyAggregator"):
             consortium.send(STRANGER, "postBond")
         consortium.round()
     return folder, EmbeddedChain.replay(folder)

@@ -175,10 +175,8 @@ def test_a_charge_after_the_fact_needs_a_majority(consortium):
     for auditor in (AUDITORS[0], AUDITORS[0], AUDITORS[1]):
         assert standing(consortium) == ("active", "staked")
         consortium.send(auditor, "charge", 1, 1, bytes(32))
-    assert (standing(consortium), consortium.ledger.nodes[1].penalties[0].offence) == (
-        ("suspended", "escrow"),
-        "backdoor",
-    )
+    assert standing(consortium) == ("suspended", "escrow")
+    assert consortium.ledger.nodes[1].penalties[0].offence == "backdoor"
 
 
 def test_an_unconfirmed_penalty_lapses(consortium):
@@ -248,7 +246,8 @@ def test_nodes_get_their_money_if_everyone_else_vanishes(consortium):
     consortium.wait(DEADLINE + WAIT)
     consortium.send(NODES[0], "withdraw")
     node = consortium.ledger.nodes[0]
-    assert (node.withdrawn_stake, node.withdrawn_reward) == (STAKE, STAKE // 4)
+    assert node.withdrawn_stake == STAKE
+    assert node.withdrawn_reward == STAKE // 4
 
 
 def test_a_node_cannot_escape_its_last_strike_by_leaving_before_the_round_is_finalised(consortium):

@@ -45,7 +45,8 @@ def test_a_stuck_transaction_is_sent_again_with_higher_fees_and_mined_once(node,
         request("anvil_setNextBlockBaseFeePerGas", hex(10**12))
         until(lambda: request("evm_mine") and sending.done())
     assert sending.result()["effectiveGasPrice"] > 10**10
-    assert (eth.get_balance(STRANGER.address) - before, eth.get_transaction_count(OWNER.address)) == (1, 1)
+    assert eth.get_balance(STRANGER.address) - before == 1
+    assert eth.get_transaction_count(OWNER.address) == 1
 
 
 def test_a_transaction_waits_for_its_confirmations_and_survives_a_reorganisation(node, monkeypatch):
@@ -68,7 +69,8 @@ def test_a_trail_reads_only_confirmed_blocks_and_forgets_dropped_ones(node):
     fork = request("evm_snapshot")
     consortium.round(selected=[0, 1])
     careful = Ledger(Federation(Connection.to(node.url, confirmations=2), consortium.federation.address))
-    assert (consortium.ledger.tip, careful.tip) == (2, 1)
+    assert consortium.ledger.tip == 2
+    assert careful.tip == 1
     request("evm_revert", fork)
     request("anvil_mine", 3)
     assert consortium.ledger.tip == 1
@@ -110,7 +112,8 @@ def test_logs_are_paged_and_requests_tried_again_behind_a_limited_gateway(node):
             Federation(Connection.to(f"http://127.0.0.1:{server.server_port}"), consortium.federation.address)
         )
         server.shutdown()
-    assert (ledger.rounds, ledger.nodes) == (consortium.ledger.rounds, consortium.ledger.nodes)
+    assert ledger.rounds == consortium.ledger.rounds
+    assert ledger.nodes == consortium.ledger.nodes
     assert {"too many", 3} <= set(refusals)
 
 

@@ -127,9 +127,9 @@ def test_no_mix_of_true_openings_convicts_an_honest_round(federation):
         AggregationPlan(kernel=Kernel.WEIGHTED_SUM, weights=[1, 2, 0], clips=[UNCLIPPED] * 3),
     )
     proofs = [make(coordinate) for make in (honest.aggregate_proof, honest.step_proof) for coordinate in (0, 512, 515)]
-    openings = [it for proof in proofs for it in (*proof.arguments[0][1:3], *proof.arguments[0][3])]
+    openings = [opening for proof in proofs for opening in (*proof.arguments[0][1:3], *proof.arguments[0][3])]
     openings += [honest.submissions[2].open(LAYOUT, chunk) for chunk in range(3)]
-    bent = st.builds(lambda it, place: it._replace(place=place), st.sampled_from(openings), st.integers(0, 3))
+    bent = st.builds(lambda opening, place: opening._replace(place=place), st.sampled_from(openings), st.integers(0, 3))
     swaps = st.lists(st.tuples(st.integers(0, 4), st.sampled_from(openings) | bent | st.none()), max_size=2)
 
     @settings(max_examples=4 * EXAMPLES)

@@ -53,8 +53,10 @@ def test_a_void_round_earns_no_points_and_no_reputation(consortium):
         consortium.federation.open_round(AGGREGATOR, 4, 0, [NO_HASH] * 3, [0])
     undo_void_rounds(consortium.ledger, STRANGER)
     after = consortium.federation.members(0, 4)
-    assert [(it.reputation, it.points) for it in after] == [(it.reputation, it.points) for it in before]
-    assert consortium.read("totalPoints") == sum(it.points for it in before)
+    assert [(member.reputation, member.points) for member in after] == [
+        (member.reputation, member.points) for member in before
+    ]
+    assert consortium.read("totalPoints") == sum(member.points for member in before)
 
 
 def test_an_aggregator_that_favours_its_own_node_and_challenges_itself_loses_money(consortium):

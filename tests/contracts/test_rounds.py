@@ -38,7 +38,11 @@ def test_solidity_opens_each_chunk_of_an_update_and_no_forgery(consortium):
             assert opened(submission.open(LAYOUT, index), offset) == expected
     true = submission.open(LAYOUT, 1)
     forged = [true._replace(place=0), true._replace(salt=bytes(16)), true._replace(payload=true.payload[::-1])]
-    for attempt in [*({"opening": it} for it in forged), {"opening": true, "round": 4}, {"opening": true, "node": 2}]:
+    for attempt in [
+        *({"opening": opening} for opening in forged),
+        {"opening": true, "round": 4},
+        {"opening": true, "node": 2},
+    ]:
         with refused("NotInTree"):
             opened(**attempt)
 
@@ -60,8 +64,11 @@ def test_an_entry_may_fill_its_fields_and_never_overflow_one(consortium):
     """An entry that no challenger can encode again would put its round beyond any proof."""
     number, submissions = consortium.open()
     outcome = (number, Kernel.WEIGHTED_SUM, 0, 0, *[bytes(32)] * 4)
-    entries = [(node, UpdateStatus.INCLUDED, 2**16 - 1, 2**32 - 1, it.root) for node, it in enumerate(submissions)]
-    signatures = [compact(it.signature) for it in submissions]
+    entries = [
+        (node, UpdateStatus.INCLUDED, 2**16 - 1, 2**32 - 1, submission.root)
+        for node, submission in enumerate(submissions)
+    ]
+    signatures = [compact(submission.signature) for submission in submissions]
     data = calldata("finalise", (outcome, entries, signatures, []))
     for entry in (entries[0], entries[-1]):
         words = encode(["uint256"] * 4 + ["bytes32"], entry)
@@ -116,7 +123,8 @@ def test_once_all_have_committed_no_answer_is_called_missing_before_the_deadline
 
 def test_a_node_that_was_not_selected_cannot_hold_a_round_up(consortium):
     number, submissions = consortium.open([0, 1])
-    consortium.send(NODES[3], "commit", number, (uninvited := consortium.submission(number, 3)).root)
+    uninvited = consortium.submission(number, 3)
+    consortium.send(NODES[3], "commit", number, uninvited.root)
     consortium.finalise(number, [*submissions, uninvited], direct=[3], parts={3: UpdateStatus.MISSING})
     assert consortium.ledger.tip == 1
 

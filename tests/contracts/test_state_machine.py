@@ -6,7 +6,7 @@ challenges itself through an accomplice. Honest parties accept officials only wh
 
 import os
 from collections import Counter
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
 import pytest
 from hypothesis import settings
@@ -57,6 +57,16 @@ REJECT, CONFIRM, FORFEIT = range(3)
 SEEN = Counter()
 
 
+@contextmanager
+def may_be_refused():
+    """Lets the contract refuse with one of its own errors. A panic, such as an overflow, fails the test."""
+    try:
+        yield
+    except Reverted as refusal:
+        if refusal.error == "Panic":
+            raise
+
+
 class Parties(RuleBasedStateMachine):
     def __init__(self, network):
         super().__init__()
@@ -69,14 +79,14 @@ class Parties(RuleBasedStateMachine):
         self.consortium = consortium = Consortium(self.network, nodes=5, admitted=False, rounds=rounds)
         self.reverting = reverting
         self.hostile = [Hostile(consortium.federation, reverts) for reverts in (False, reverting)]
-        consortium.federation.admit(OWNER, [it.address for it in (*NODES[:3], *self.hostile)], staked=True)
+        consortium.federation.admit(OWNER, [party.address for party in (*NODES[:3], *self.hostile)], staked=True)
         self.submissions, self.staked = [], [STAKE] * 5
         if cheat:
             self.govern(OWNER, "replace", 0, PUPPETS[0])
             self.all_who_will_accept_the_officials()
 
     def attempt(self, action, *arguments, **options):
-        with suppress(Reverted):
+        with may_be_refused():
             action(*arguments, **options)
             return True
         return False
@@ -112,7 +122,7 @@ class Parties(RuleBasedStateMachine):
             selected = [node for node in willing if node == 2 or not (cheating and only_its_own)]
             evidence = [Evidence(test=test, node=accused, score=5000)] if accused in selected else []
             parts = dict.fromkeys(selected[:1], part) if cheating or part is not UpdateStatus.MISSING else {}
-            with suppress(Reverted):
+            with may_be_refused():
                 submissions = consortium.round(*evidence, selected=selected, parts=parts)
                 self.submissions += [(submission, consortium.aggregator) for submission in submissions]
 
@@ -151,7 +161,9 @@ class Parties(RuleBasedStateMachine):
     def show_a_receipt(self, data, challenger):
         rounds = self.consortium.ledger.rounds
         ignored = [
-            it for it in self.submissions if it[0].slot.node in rounds[it[0].slot.round - 1].nodes(UpdateStatus.MISSING)
+            signed
+            for signed in self.submissions
+            if signed[0].slot.node in rounds[signed[0].slot.round - 1].nodes(UpdateStatus.MISSING)
         ]
         submission, signer = data.draw(st.sampled_from([*ignored[-3:], *self.submissions[-2:]]))
         round = rounds[submission.slot.round - 1]
@@ -166,7 +178,7 @@ class Parties(RuleBasedStateMachine):
     @rule(data=st.data())
     def replay_a_signature(self, data):
         consortium, (submission, _) = self.consortium, data.draw(st.sampled_from(self.submissions))
-        with suppress(Reverted):
+        with may_be_refused():
             number, _ = consortium.open([])
             with pytest.raises(Reverted, match="EntriesDiffer"):
                 consortium.finalise(number, [submission])
@@ -176,7 +188,9 @@ class Parties(RuleBasedStateMachine):
     def vote(self, judges, ballot):
         """An honest auditor confirms what replays, as `audit watch` does, and takes no honest node's stake."""
         for node in self.consortium.ledger.nodes:
-            for judge in judges if node.place == "escrow" else ():
+            if node.place != "escrow":
+                continue
+            for judge in judges:
                 spared = judge.address in HONEST_JUDGES and node.index in HONEST_NODES
                 own = min(ballot, CONFIRM) if spared else ballot
                 self.attempt(self.consortium.send, judge, "vote", node.index, node.penalties[-1].round, own)
@@ -200,7 +214,9 @@ class Parties(RuleBasedStateMachine):
     @rule(seconds=st.sampled_from([0, WINDOW, WAIT]), silent=st.booleans())
     def conclude_cases_after(self, seconds, silent):
         self.consortium.wait(seconds)
-        for node in () if silent else self.consortium.ledger.nodes:
+        if silent:
+            return
+        for node in self.consortium.ledger.nodes:
             if node.penalties:
                 conclude(self.consortium.ledger, STRANGER, node.index)
 
@@ -259,16 +275,16 @@ class Parties(RuleBasedStateMachine):
         consortium, ledger = self.consortium, self.consortium.ledger
         held = sum(STAKE for node in ledger.nodes if node.place in ("staked", "escrow"))
         held += sum(BOND for place in ledger.bonds.values() if place == "staked")
-        held += sum(consortium.read("credit", it.address) for it in (*AGGREGATORS, STRANGER, OWNER))
+        held += sum(consortium.read("credit", party.address) for party in (*AGGREGATORS, STRANGER, OWNER))
         assert consortium.balance(consortium.federation.address) == held + consortium.read("pool")
         assert "0x" + consortium.read("modelHash").hex() == ledger.model_hash(ledger.tip)
         greedy = ledger.nodes[3]
         assert consortium.balance(greedy.address) == greedy.withdrawn_stake + greedy.withdrawn_reward
         for node in ledger.nodes:
-            forfeits = [it for it in node.penalties if it.stage == "forfeited"]
+            forfeits = [case for case in node.penalties if case.stage == "forfeited"]
             assert len(forfeits) == (node.place == "pool") == (node.status == "banned")
             assert node.withdrawn_stake == self.staked[node.index] - STAKE * (node.place != "outside")
-            assert not any(ledger.rounds[it.round - 1].void for it in forfeits)
+            assert not any(ledger.rounds[case.round - 1].void for case in forfeits)
 
     @invariant()
     def only_standing_rounds_count(self):
@@ -321,8 +337,10 @@ class Parties(RuleBasedStateMachine):
         unpayable = STAKE + consortium.read("pool") if self.reverting else 0
         assert consortium.balance(consortium.federation.address) == unpayable
 
-        SEEN.update(str(it.stage) for node in ledger.nodes for it in node.penalties)
-        SEEN.update(overturns=sum(bool(it.overturned_by) for it in ledger.rounds), bonds_lost=len(ledger.bonds_lost))
+        SEEN.update(str(case.stage) for node in ledger.nodes for case in node.penalties)
+        SEEN.update(
+            overturns=sum(bool(round.overturned_by) for round in ledger.rounds), bonds_lost=len(ledger.bonds_lost)
+        )
         SEEN["emptied"] += not self.reverting
 
 

@@ -45,7 +45,7 @@ OWNER, AGGREGATOR, SUCCESSOR, STRANGER = map(key, ("owner", "aggregator", "succe
 AUDITORS = [key(f"auditor {seat}") for seat in range(3)]
 PUPPETS = [key(f"puppet {seat}") for seat in range(3)]
 NODES = [key(f"node {index}") for index in range(50)]
-EVERYONE = [it.address for it in (OWNER, AGGREGATOR, SUCCESSOR, STRANGER, *AUDITORS, *PUPPETS, *NODES[:6])]
+EVERYONE = [party.address for party in (OWNER, AGGREGATOR, SUCCESSOR, STRANGER, *AUDITORS, *PUPPETS, *NODES[:6])]
 
 
 def free_port():
@@ -78,7 +78,8 @@ def anvil(*options, funded=EVERYONE):
         try:
             while socket.socket().connect_ex(("127.0.0.1", port)) and process.poll() is None:
                 time.sleep(0.05)
-            connection = Connection.to(url := f"http://127.0.0.1:{port}")
+            url = f"http://127.0.0.1:{port}"
+            connection = Connection.to(url)
             for address in funded:
                 connection.request("anvil_setBalance", address, hex(10**26))
 
@@ -148,7 +149,7 @@ class Consortium:
 
     def gas(self, round):
         request = self.federation.connection.request
-        return sum(int(request("eth_getTransactionReceipt", it)["gasUsed"], 16) for it in round.transactions)
+        return sum(int(request("eth_getTransactionReceipt", sent)["gasUsed"], 16) for sent in round.transactions)
 
     def submission(self, round, node, signer=None):
         update = Update.quantise(LAYOUT, np.random.default_rng([round, node]).normal(size=LAYOUT.size))
