@@ -17,6 +17,7 @@ from web3.types import RPCEndpoint, RPCResponse
 
 from fedledger.contracts.connection import EMBEDDED_CLIENT
 from fedledger.contracts.embedded.chain import EmbeddedChain, ExecutionReverted, Refused
+from fedledger.contracts.embedded.filters import Filters
 from fedledger.contracts.embedded.rpc_json import block_json, to_json, transaction_json
 from fedledger.protocol.document import from_hex, to_hex
 from fedledger.transport.http_server import read_body
@@ -24,6 +25,9 @@ from fedledger.transport.monitoring import monitoring
 
 MAX_REQUEST_BYTES = 2**22
 MAX_BATCH = 1000
+MAX_FILTER_BYTES = 2**14
+MAX_FEE_HISTORY = 1024
+MAX_PERCENTILES = 100
 
 
 class Rpc(BaseProvider):
@@ -33,6 +37,7 @@ class Rpc(BaseProvider):
         super().__init__()
         self._chain = chain
         backend = chain.backend
+        filters = self._filters = Filters(lambda: chain.head.block_number)
 
         def state(tag: str) -> Any:
             return backend.chain.get_vm(self._header(tag)).state
@@ -58,6 +63,14 @@ class Rpc(BaseProvider):
             "eth_getTransactionReceipt": chain.snapshot.receipt,
             "eth_getBlockReceipts": self._receipts,
             "eth_getLogs": self._logs,
+            "eth_newFilter": self._new_log_filter,
+            "eth_newBlockFilter": lambda: filters.install(self._block_hashes),
+            # Each transaction is mined at once, so it is reported along with its block.
+            "eth_newPendingTransactionFilter": lambda: filters.install(self._transaction_hashes),
+            "eth_getFilterChanges": filters.changes,
+            "eth_getFilterLogs": filters.logs,
+            "eth_uninstallFilter": filters.uninstall,
+            "eth_feeHistory": self._fee_history,
             "eth_call": lambda call, tag="latest": to_hex(self._simulate(call, tag)[0].output),
             "eth_estimateGas": self._estimate,
             "eth_sendRawTransaction": lambda raw: to_hex(chain.submit(from_hex(raw))),
@@ -96,7 +109,7 @@ class Rpc(BaseProvider):
                 return JSONResponse(_error(None, -32700, "parse error"))
             if isinstance(body, list) and 0 < len(body) <= MAX_BATCH:
                 return JSONResponse(await run_in_threadpool(lambda: [self.respond(item) for item in body]))
-            return JSONResponse(await run_in_threadpool(self.submission, body))
+            return JSONResponse(await run_in_threadpool(self.respond, body))
 
         gauges = {
             "block": ("The last block mined", lambda: int(self.respond({"method": "eth_blockNumber"})["result"], 16))
@@ -134,13 +147,55 @@ class Rpc(BaseProvider):
     def _receipts(self, tag: str) -> list[Any]:
         return [self._chain.snapshot.receipt(to_hex(sent.hash)) for sent in self._body(tag).transactions]
 
-    def _logs(self, query: dict[str, Any]) -> list[Any]:
-        def number(end: str) -> int:
-            tag = query.get("blockHash") or query.get(end) or "latest"
-            return int(tag, 16) if tag.startswith("0x") and len(tag) < 66 else self._header(tag).block_number
+    def _number(self, tag: str) -> int:
+        return int(tag, 16) if tag.startswith("0x") and len(tag) < 66 else self._header(tag).block_number
 
-        wanted = [query.get("address"), *(query.get("topics") or [])]
-        return self._chain.snapshot.logs(number("fromBlock"), number("toBlock"), wanted)
+    def _logs(self, query: dict[str, Any]) -> list[Any]:
+        ends = (query.get("blockHash") or query.get(end) or "latest" for end in ("fromBlock", "toBlock"))
+        first, last = map(self._number, ends)
+        return self._chain.snapshot.logs(first, last, [query.get("address"), *(query.get("topics") or [])])
+
+    def _new_log_filter(self, query: dict[str, Any]) -> str:
+        if len(json.dumps(query)) > MAX_FILTER_BYTES:
+            raise Refused(f"a filter may take up to {MAX_FILTER_BYTES} bytes")
+        # Refuses a malformed query now, and not at every poll.
+        self._logs(query | {"fromBlock": "pending"})
+        start = self._number(query.get("blockHash") or query.get("fromBlock") or "latest")
+
+        def matches(first: int, last: int) -> list[Any]:
+            end = min(last, self._number(query.get("blockHash") or query.get("toBlock") or "latest"))
+            return self._logs(query | {"blockHash": None, "fromBlock": hex(max(first, start)), "toBlock": hex(end)})
+
+        return self._filters.install(matches, of_logs=True)
+
+    def _block_hashes(self, first: int, last: int) -> list[str]:
+        return [to_hex(self._header(hex(number)).hash) for number in range(first, last + 1)]
+
+    def _transaction_hashes(self, first: int, last: int) -> list[str]:
+        blocks = (self._body(hex(number)) for number in range(first, last + 1))
+        return [to_hex(sent.hash) for block in blocks for sent in block.transactions]
+
+    def _fee_history(self, count: str | int, newest: str, percentiles: list[float] | None = None) -> dict[str, Any]:
+        """The base fees of some blocks and of the next. A block has one transaction, whose tip is every percentile."""
+        if len(percentiles or []) > MAX_PERCENTILES:
+            raise ValueError(f"ask for at most {MAX_PERCENTILES} percentiles")
+        last = self._header("latest" if newest == "pending" else newest)
+        wanted = min(MAX_FEE_HISTORY, count if isinstance(count, int) else int(count, 16))
+        first = max(0, last.block_number + 1 - wanted)
+        headers = [self._header(hex(number)) for number in range(first, last.block_number + 1)]
+        following = self._header("pending" if last == self._chain.head else hex(last.block_number + 1))
+        history: dict[str, Any] = {
+            "oldestBlock": hex(first),
+            "baseFeePerGas": [hex(header.base_fee_per_gas or 0) for header in (*headers, following)],
+            "gasUsedRatio": [header.gas_used / header.gas_limit for header in headers],
+        }
+        if percentiles:
+            history["reward"] = [[hex(self._tip(header))] * len(percentiles) for header in headers]
+        return history
+
+    def _tip(self, header: BlockHeaderAPI) -> int:
+        prices = [int(receipt["effectiveGasPrice"], 16) for receipt in self._receipts(hex(header.block_number))]
+        return prices[0] - (header.base_fee_per_gas or 0) if prices else 0
 
     def _simulate(self, call: dict[str, str], tag: str) -> tuple[ComputationAPI, int]:
         computation, gas = self._chain.simulate(
