@@ -10,14 +10,17 @@ NAMES = ("starter", "hospitals", "cifar", "next-word", "lora", "demo")
 
 
 def copy_example(name: str, folder: Path, data: Path | None = None) -> list[str]:
-    """`data` is linked as the project's folder `data`. Gives the names written."""
+    """Copies an example project into `folder`, links `data` there, and returns the names written."""
     if name not in NAMES:
         raise BadInput(f"--example: there is no {name!r}; {suggestion(name, NAMES)}")
     if data and not data.is_dir():
         raise BadInput(f"--data: {data} is no folder; name the one that holds the example's data")
-    sources = [it for it in files(__package__).joinpath(name).iterdir() if it.is_file()]
-    names = sorted(it.name for it in sources) + ["data"] * bool(data)
-    if taken := [it for it in names if (folder / it).exists()]:
+    sources = [entry for entry in files(__package__).joinpath(name).iterdir() if entry.is_file()]
+    names = sorted(source.name for source in sources)
+    if data:
+        names.append("data")
+    taken = [written for written in names if (folder / written).exists()]
+    if taken:
         raise BadInput(f"{folder / taken[0]} exists, and is never overwritten; name another folder")
     folder.mkdir(parents=True, exist_ok=True)
     for source in sources:

@@ -1,8 +1,9 @@
-"""Local privacy: DP-SGD (Abadi 2016), with Opacus's per-example gradients and accounting, and our own stream.
+"""DP-SGD (Abadi 2016) for local privacy, with Opacus's per-sample gradients and accountant, and a CSPRNG's noise.
 
 Opacus's own secure mode needs a package that is tied to an old torch.
 """
 
+import logging
 import secrets
 import warnings
 from collections.abc import Iterator, Sized
@@ -26,12 +27,15 @@ from fedledger.training.local_loop import LocalOptimizer
 from fedledger.training.randomness import gaussian, seed_everything
 from fedledger.training.task import Task
 
+log = logging.getLogger(__name__)
+
 # Per-example gradients are made for this many values at a time, which stay in the processor's cache.
 _VALUES_AT_ONCE = 3_000_000
 _PROBED = 5
 
 
 def require_suitable(task: Task, model: nn.Module) -> None:
+    """Refuses a task or a model for which DP-SGD's guarantee would not hold."""
     if task.has("train"):
         raise BadInput(
             "privacy.mode: local privacy cannot vouch for your own train(); remove it and keep forward(), loss() "
@@ -52,32 +56,34 @@ def require_suitable(task: Task, model: nn.Module) -> None:
 
 
 @lru_cache(maxsize=4096)
-def noise_multiplier(allowance: LocalDpBudget, rate: float, steps: int) -> float:
+def noise_multiplier(budget: LocalDpBudget, rate: float, steps: int) -> float:
+    """Calibrates the least noise multiplier that keeps `steps` steps at a sampling rate within one turn's budget."""
+
     def enough(multiplier: float) -> bool:
         # Sampling never costs more than using every record, and the series below is slow to sum under much noise.
-        if steps * allowance.order / (2 * multiplier**2) <= allowance.per_turn:
+        if steps * budget.order / (2 * multiplier**2) <= budget.per_turn:
             return True
-        cost = compute_rdp(q=rate, noise_multiplier=multiplier, steps=steps, orders=[allowance.order])
-        return bool(cost[0] <= allowance.per_turn)
+        cost = compute_rdp(q=rate, noise_multiplier=multiplier, steps=steps, orders=[budget.order])
+        return bool(cost[0] <= budget.per_turn)
 
     return calibrate_noise_multiplier(enough, 12)
 
 
 def train_privately(
-    task: Task, allowance: LocalDpBudget, model: nn.Module, dataset: Any, round: int, one_step: bool = False
+    task: Task, budget: LocalDpBudget, model: nn.Module, dataset: Any, round: int, one_step: bool = False
 ) -> None:
-    """Trains for one turn, with the noise that keeps it within the allowance."""
+    """Trains by DP-SGD for one turn, with the noise that keeps it within the budget."""
     if isinstance(dataset, IterableDataset) or not isinstance(dataset, Sized):
         raise BadInput("task: local privacy samples records by index; return a Dataset with __len__ and __getitem__")
-    settings, clip = settings_for(task, len(dataset), partial(noise_multiplier, allowance)), clip_norm(task)
+    settings, clip = settings_for(task, len(dataset), partial(noise_multiplier, budget)), clip_norm(task)
     batch_size, steps = settings.training.batch_size, steps_of(settings.training, len(dataset))
     rate = batch_size / len(dataset)
-    deviation, stream = clip * noise_multiplier(allowance, rate, steps), Csprng()
+    deviation, stream = clip * noise_multiplier(budget, rate, steps), Csprng()
     # Dropout masks go by place in the batch. Were they known, one record would shift the others' gradients.
     seed_everything(secrets.randbits(32))
     torch.manual_seed(secrets.randbits(63))
     optimizer, gradients = LocalOptimizer(task, model, round, settings.training), _Gradients(task, model, dataset)
-    shares = [settings.shares.get(name, 1.0) for name, it in model.named_parameters() if it.requires_grad]
+    shares = [settings.shares.get(name, 1.0) for name, value in model.named_parameters() if value.requires_grad]
     with gradients.ready():
         for _ in range(1 if one_step else steps):
             sums = gradients.clipped_sums(torch.from_numpy(stream.uniform(len(dataset)) < rate).nonzero()[:, 0], clip)
@@ -86,11 +92,11 @@ def train_privately(
                 # Narrowed on the CPU, since MPS has no float64.
                 parameter.grad = torch.empty_like(parameter).copy_((noised * share / batch_size).to(parameter.dtype))
             optimizer.step()
-    gradients.forget()
+    gradients.restore_buffers()
 
 
 def _convolution(layer: nn.Module, given: list[Tensor], grads: Tensor) -> Any:
-    """Opacus's own reads the input as if it were in the plain order, and is wrong for channels-last."""
+    """Computes a convolution's per-sample gradients. Opacus's own sampler is wrong for a channels-last input."""
     return GradSampleModule.GRAD_SAMPLERS[nn.Conv2d](layer, [given[0].contiguous()], grads)
 
 
@@ -99,7 +105,7 @@ class _Hooked(GradSampleModule):  # type: ignore[misc]
 
 
 class _Gradients:
-    """Each record's own gradient. Records share a pass only where that is seen to change nothing."""
+    """Computes per-sample gradients. Records share a pass only where that is seen to change nothing."""
 
     def __init__(self, task: Task, model: nn.Module, dataset: Any) -> None:
         self._task = task
@@ -132,10 +138,11 @@ class _Gradients:
 
     def clipped_sums(self, rows: Tensor, clip: float) -> list[Tensor]:
         """For each parameter, the sum of these records' clipped gradients. One that is not finite counts as zero."""
-        sums = [torch.zeros(it.shape, device=it.device) for it in self.parameters]
+        sums = [torch.zeros(parameter.shape, device=parameter.device) for parameter in self.parameters]
         for each in self._in_groups(rows):
             norms = torch.stack([torch.linalg.vector_norm(part, dim=1) for part in each]).norm(dim=0)
-            if not (finite := norms.isfinite()).all():
+            finite = norms.isfinite()
+            if not finite.all():
                 each, norms = [part[finite] for part in each], norms[finite]
             # A little under the bound, so that rounding cannot pass it.
             factors = (clip * (1 - 1e-4) / norms).clamp(max=1)
@@ -143,13 +150,15 @@ class _Gradients:
                 total.view(-1).addmv_(part.T, factors)
         return sums
 
-    def forget(self) -> None:
-        """No noise covers what a pass writes to a buffer, so neither the next record nor the update may see it."""
+    def restore_buffers(self) -> None:
+        """Restores the model's buffers. No noise covers what a pass writes there, so nothing later may see it."""
         for name, buffer in self._buffers.items():
             self._model.get_buffer(name).detach().copy_(buffer)
 
     def _in_groups(self, rows: Tensor) -> Iterator[list[Tensor]]:
-        for group in rows.split(self._at_once) if len(rows) else ():
+        if not len(rows):
+            return
+        for group in rows.split(self._at_once):
             together = self._together(group) if self._hooked and len(group) > 1 else None
             if together:
                 yield together
@@ -161,7 +170,8 @@ class _Gradients:
 
     def _independent(self) -> bool:
         """Hooks the model, and tries it in training mode, where it may mix a batch, but with the dropout layers off."""
-        dropouts = [it for it in self._model.modules() if isinstance(it, nn.modules.dropout._DropoutNd) and it.training]
+        training = [module for module in self._model.modules() if module.training]
+        dropouts = [module for module in training if isinstance(module, nn.modules.dropout._DropoutNd)]
         for module in dropouts:
             module.eval()
         rows = torch.randperm(len(self._dataset))[:_PROBED]
@@ -174,10 +184,11 @@ class _Gradients:
     def _hook(self) -> bool:
         try:
             self._hooked = _Hooked(self._model, loss_reduction="sum", strict=False)
-        except (NotImplementedError, RuntimeError, ValueError):
+        except (NotImplementedError, RuntimeError, ValueError) as error:
+            log.debug("Opacus cannot hook this model, so each record gets a pass of its own: %r", error)
             return False
         # A backward hook forbids changing its layer's output in place.
-        self._in_place = [it for it in self._model.modules() if getattr(it, "inplace", None) is True]
+        self._in_place = [module for module in self._model.modules() if getattr(module, "inplace", None) is True]
         for module in self._in_place:
             vars(module)["inplace"] = False
         return True
@@ -198,33 +209,40 @@ class _Gradients:
             if out_of_memory(error):
                 raise
             # A `squeeze` takes the batch's axis from one record, and leaves it on two copies of that record.
+            log.debug("the model fails on a batch of one record, so it gets two copies: %r", error)
             loss = self._task.loss(*self._forward(row.repeat(2)))
         grads = torch.autograd.grad(loss, self.parameters, materialize_grads=True)
-        return [slope.to_dense().float().reshape(1, -1) for slope in grads]
+        return [grad.to_dense().float().reshape(1, -1) for grad in grads]
 
     def _together(self, rows: Tensor) -> list[Tensor] | None:
-        """None if Opacus cannot take this model. A fault of the task's own shows again when records go alone."""
+        """Computes several records' gradients in one pass, or returns None if Opacus cannot take this model.
+
+        A fault of the task's own shows again when the records go alone.
+        """
         assert self._hooked
         self._hooked.enable_hooks()
         try:
             self._hooked.zero_grad(set_to_none=True)
             self._summed_loss(*self._forward(rows)).backward()
-            return [it.grad_sample.float().reshape(len(rows), it.numel()) for it in self.parameters]  # type: ignore[attr-defined]
-        except Exception:
+            return [vars(value)["grad_sample"].float().reshape(len(rows), value.numel()) for value in self.parameters]
+        except Exception as error:
+            # Opacus's samplers, and the task's code under them, may raise anything.
+            log.debug("Opacus fails on this model, so each record gets a pass of its own, which is slower: %r", error)
             return None
 
     def _summed_loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        """Each record's loss is its own, since a batch's mean may weigh one by the others."""
+        """Sums each record's own loss, since a batch's mean may weigh one record by the others."""
         if not self._task.has("loss") and outputs.ndim == 2:
             return self._task.loss(outputs, targets, reduction="sum")
         if self._vectorised:
             try:
                 total: Tensor = torch.vmap(self._task.loss)(outputs[:, None], targets[:, None]).sum()
                 return total
-            except RuntimeError:
+            except RuntimeError as error:
+                log.debug("loss() does not run under vmap, so it is called for each record: %r", error)
                 self._vectorised = False
         return torch.stack(list(map(self._task.loss, outputs.split(1), targets.split(1)))).sum()
 
     def _forward(self, rows: Tensor) -> tuple[Any, Any]:
-        self.forget()
+        self.restore_buffers()
         return self._task.forward(self._model, next(self._task.batches_of(self._dataset, [rows])))

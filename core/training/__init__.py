@@ -1,1 +1,1 @@
-"""Everything that needs torch. Nothing else in the core imports it."""
+"""Local training and evaluation of a task's PyTorch model."""

@@ -1,5 +1,6 @@
 """Cuts any data set into batches, and deals with the last one."""
 
+import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from typing import Any
 
@@ -10,6 +11,8 @@ from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset,
 
 from fedledger.errors import BadInput, Failure
 from fedledger.training.model_errors import machine_trouble
+
+log = logging.getLogger(__name__)
 
 Collate = Callable[[list[Any]], Any] | None
 
@@ -25,12 +28,15 @@ class _Stream(IterableDataset[Any]):
 
 
 def is_stream(dataset: Any) -> bool:
-    """Whether its examples can be read only in order, and perhaps only once."""
+    """Whether a data set's examples can be read only in order, and perhaps only once."""
     return isinstance(dataset, IterableDataset) or not hasattr(dataset, "__getitem__")
 
 
 def batches(dataset: Any, size: int, collate: Collate, shuffle: bool, no_single: bool) -> Iterator[Any]:
-    """`no_single` joins a last batch of one example to the one before, since BatchNorm and `squeeze` fail on it."""
+    """Cuts a data set or a stream into batches of `size` examples.
+
+    `no_single` joins a last batch of one example to the one before, since BatchNorm and `squeeze` fail on it.
+    """
     _require_examples(dataset)
     no_single = no_single and size > 1
     if is_stream(dataset):
@@ -48,7 +54,8 @@ def batches_of(dataset: Any, groups: list[Tensor], collate: Collate) -> Iterator
     gather = None if collate else _gatherer(dataset)
     if gather:
         return (gather(group) for group in groups if len(group))
-    return iter(DataLoader(dataset, batch_sampler=[it.tolist() for it in groups if len(it)], collate_fn=collate))
+    indices = [group.tolist() for group in groups if len(group)]
+    return iter(DataLoader(dataset, batch_sampler=indices, collate_fn=collate))
 
 
 def for_each(given: Iterable[Any], work: Callable[[Any], None]) -> None:
@@ -61,6 +68,7 @@ def for_each(given: Iterable[Any], work: Callable[[Any], None]) -> None:
             odd = previous is not None and _length(previous) != _length(batch)
             if not odd or isinstance(error, Failure) or machine_trouble(error) or next(remaining, None) is not None:
                 raise
+            log.debug("dropping a last batch of another size, on which the model fails: %r", error)
         previous = batch
 
 

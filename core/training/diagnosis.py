@@ -1,10 +1,10 @@
 """Finds out why a node's training failed or changed nothing."""
 
 import copy
+import logging
 import time
 import traceback
 from collections.abc import Iterable
-from contextlib import suppress
 from typing import Any
 
 import torch
@@ -15,6 +15,8 @@ from torch.utils.data import DataLoader
 from fedledger.errors import TaskFault
 from fedledger.training.batching import tensors_in
 from fedledger.training.task import Task
+
+log = logging.getLogger(__name__)
 
 # A trial reads the data twice, each time for this long at most.
 TRIAL_SECONDS = 10
@@ -45,7 +47,7 @@ def runs_a_batch(task: Task, dataset: Any, node: Any, model: nn.Module) -> bool:
 
 
 def harmful_batch(task: Task, dataset: Any, model: nn.Module, presume: bool, seconds: float) -> range | None:
-    """The examples of the first batch whose NaN or infinity spoils a step. A model may well mask such values.
+    """Finds the first batch whose NaN or infinity spoils a step. A model may well mask such values.
 
     `presume` blames them also where the task's `forward` and `loss` cannot take the batch at all, as may be so beside
     a `train` of the user's own. The search ends at an example that cannot be read, and after `seconds`.
@@ -53,13 +55,16 @@ def harmful_batch(task: Task, dataset: Any, model: nn.Module, presume: bool, sec
     size, deadline = task.terms.training.batch_size, time.monotonic() + seconds
     if isinstance(dataset, DataLoader):
         size = dataset.batch_size or 1
-    with suppress(Exception):
+    try:
         batches = dataset if isinstance(dataset, DataLoader) else task.batches(dataset, size, no_single=True)
         for number, batch in enumerate(batches):
             if not _finite(tensors_in(batch)) and _harms(task, model, batch, presume):
                 return range(number * size, (number + 1) * size)
             if time.monotonic() > deadline:
                 break
+    except Exception as error:
+        # The user's data set may raise anything, and training reports it.
+        log.debug("the search for a NaN ends at an example that cannot be read: %r", error)
     return None
 
 
@@ -79,11 +84,13 @@ def _harms(task: Task, model: nn.Module, batch: Any, presume: bool) -> bool:
     try:
         if not _finite(_gradients(task, model, mended)):
             return False
-    except Exception:
+    except Exception as error:
+        log.debug("forward() and loss() fail on a batch even without its NaN: %r", error)
         return presume
     try:
         return not _finite(_gradients(task, model, batch))
-    except Exception:
+    except Exception as error:
+        log.debug("forward() and loss() fail on a batch only with its NaN: %r", error)
         return True
 
 

@@ -1,8 +1,8 @@
 """Metrics on the task's test set. They are reported and can stop a diverged run, but never judge a node."""
 
+import logging
 import math
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from itertools import islice
 from typing import Any
 
@@ -17,25 +17,28 @@ from fedledger.training.randomness import seed_everything
 from fedledger.training.task import Task
 from fedledger.training.threads import threads_for
 
+log = logging.getLogger(__name__)
+
 # A larger batch's activations fall out of the processor's cache.
 _BATCH = 64
 
 
 class Evaluator:
+    """Measures models on the task's test set, or on `dataset` if one is given."""
+
     def __init__(self, task: Task, frozen: Weights, dataset: Any = None) -> None:
-        """`dataset` takes the test set's place."""
         self._task = task
         self._frozen = frozen
         self._given = dataset is not None
         self._dataset = dataset if self._given else task.shared_dataset("test_dataset")
-        self._bench = ModelCache(task, reorder=not task.has("evaluate") and not is_stream(self._dataset))
+        self._model_cache = ModelCache(task, reorder=not task.has("evaluate") and not is_stream(self._dataset))
 
     def metrics(self, weights: Weights) -> dict[str, float | None]:
-        """A value that is not finite becomes None, which JSON can hold."""
+        """Returns a model's metrics by name. A value that is not finite becomes None, which JSON can hold."""
         if self._dataset is None:
             return {}
         with self._task.user_code("evaluation"), threads_for(weights | self._frozen):
-            metrics = self._bench.run(
+            metrics = self._model_cache.run(
                 weights | self._frozen, self._custom if self._task.has("evaluate") else self._default
             )
             return {str(name): float(value) if math.isfinite(value) else None for name, value in metrics.items()}
@@ -55,14 +58,16 @@ class Evaluator:
 
         # A model may take batches of one size only, or have no room for larger ones than it trains on.
         if self._task.terms.training.batch_size < _BATCH:
-            with suppress(RuntimeError, ValueError, AssertionError, MemoryError):
+            try:
                 return in_batches_of(_BATCH)
+            except (RuntimeError, ValueError, AssertionError, MemoryError) as error:
+                log.debug("evaluating in batches of the training size, since batches of %d fail: %r", _BATCH, error)
         return in_batches_of(self._task.terms.training.batch_size)
 
 
 @torch.no_grad()
 def measure(task: Task, model: nn.Module, batches: Iterable[Any], forward: Callable[..., Any]) -> dict[str, float]:
-    """The mean loss and, for classes, the accuracy."""
+    """Computes a model's mean loss over some batches and, for classes, its accuracy."""
     loss = examples = right = labelled = 0.0
 
     def add(batch: Any) -> None:
@@ -84,17 +89,21 @@ def measure(task: Task, model: nn.Module, batches: Iterable[Any], forward: Calla
 
 @torch.no_grad()
 def error_rates(task: Task, dataset: Any, model: nn.Module) -> Array | None:
-    """The share of some examples that it gets wrong, by true and then by predicted class. None without classes."""
+    """Computes the share of a sample that the model gets wrong, by true and then by predicted class.
+
+    Returns None if the task has no classes.
+    """
     seed_everything(0)
-    true, said, classes = [], [], 0
+    true, predictions, classes = [], [], 0
     for batch in islice(task.batches(dataset, _BATCH, shuffle=True), 8):
         outputs, targets = task.forward(model.eval(), batch)
-        if (predicted := _predictions(outputs, targets)) is None:
+        predicted = _predictions(outputs, targets)
+        if predicted is None:
             return None
         classes = outputs.numel() // targets.numel()
         true.append(targets[targets >= 0].cpu())
-        said.append(predicted[targets >= 0].cpu())
-    both = torch.stack([torch.cat(true), torch.cat(said)])
+        predictions.append(predicted[targets >= 0].cpu())
+    both = torch.stack([torch.cat(true), torch.cat(predictions)])
     counts = [side.bincount(minlength=classes) for side in both[:, both[0] != both[1]]]
     return (torch.cat(counts) / max(1, both.shape[1])).numpy()
 

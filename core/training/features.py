@@ -12,6 +12,7 @@ from fedledger.training.task import Task
 
 
 def feature_buffers(model: nn.Module) -> tuple[Tensor, Tensor] | None:
+    """Finds the model's `feature_mean` and `feature_variance` buffers, if it has them."""
     means, variances = (
         [buffer for name, buffer in model.named_buffers() if name.rpartition(".")[2] == wanted]
         for wanted in (FEATURE_MEAN, FEATURE_VARIANCE)
@@ -27,22 +28,25 @@ def feature_buffers(model: nn.Module) -> tuple[Tensor, Tensor] | None:
 
 
 def moments(task: Task, dataset: Any, shape: tuple[int, ...]) -> Moments:
-    """Of each batch's first part, over the axes along which `shape` broadcasts. What is not finite is missing."""
+    """Computes the count, mean and variance of each input feature of a data set.
+
+    The inputs are each batch's first part, summed over the axes along which `shape` broadcasts. A value that is not
+    finite counts as missing.
+    """
 
     def of(inputs: Tensor) -> Moments:
-        counts = (present := inputs.isfinite()).long().sum_to_size(shape)
+        present = inputs.isfinite()
+        counts = present.long().sum_to_size(shape)
         means = inputs.where(present, 0).sum_to_size(shape) / counts.clamp(min=1)
         variances = (inputs - means).where(present, 0).square().sum_to_size(shape) / counts.clamp(min=1)
         return Moments(
-            **{
-                name: it.flatten().tolist()
-                for name, it in zip(Moments.model_fields, (counts, means, variances), strict=True)
-            }
+            counts=counts.flatten().tolist(), means=means.flatten().tolist(), variances=variances.flatten().tolist()
         )
 
     return Moments.pooled(of(batch[0].cpu().double()) for batch in task.batches(dataset, 1024))
 
 
 def write(model: nn.Module, features: Moments) -> None:
+    """Puts the features' means and variances into the model's two buffers."""
     for buffer, values in zip(feature_buffers(model) or (), (features.means, features.variances), strict=True):
         buffer.copy_(torch.tensor(values, dtype=torch.float64).to(buffer.dtype).view(buffer.shape))

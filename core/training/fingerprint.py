@@ -1,6 +1,6 @@
 """The agreement's commitment to the validation set, which rounding on another processor does not break.
 
-Floats are rounded to a grid and then hashed. A value on a grid line could round either way, so the founder shifts the
+Floats are rounded to a grid and then hashed. A value on a grid line could round either way, so the owner shifts the
 grid of each block of values until its lines lie in the widest gap between them, and the agreement holds the shifts.
 The hash still binds every value to within one step, and everything that is not a float exactly.
 """

@@ -1,4 +1,4 @@
-"""The task's optimiser, with the round's learning rate and FedProx's pull (Li 2020), and the default local loop."""
+"""The default local training loop of FedAvg, with the rate schedule and FedProx's proximal term (Li 2020)."""
 
 import math
 from collections.abc import Callable
@@ -15,29 +15,36 @@ from fedledger.training.task import Task
 
 
 class Sgd:
-    """torch's own steps without its class, whose first use spends seconds on importing the compiler."""
+    """Stochastic gradient descent with momentum, by torch's functional `sgd`, with the same bits as `torch.optim.SGD`.
+
+    The first use of any `torch.optim` class imports torch's compiler. That costs every worker process about a second
+    (1.1 s of CPU with torch 2.14), which is longer than all the training of a small run.
+    """
 
     def __init__(self, parameters: list[torch.Tensor], rate: float, momentum: float) -> None:
         self.param_groups = [{"lr": rate}]
         plain = {"weight_decay": 0, "dampening": 0, "nesterov": False, "maximize": False}
         # Left to choose its method, torch looks at every parameter again in every step.
-        method = {"foreach": all(it.is_cuda for it in parameters), "fused": False}
+        method = {"foreach": all(parameter.is_cuda for parameter in parameters), "fused": False}
         self._settings: dict[str, Any] = {"momentum": momentum} | plain | method
         self._parameters = parameters
-        self._speeds: list[torch.Tensor | None] = [None] * len(parameters)
+        self._momentum_buffers: list[torch.Tensor | None] = [None] * len(parameters)
 
     def zero_grad(self) -> None:
+        """Drops every parameter's gradient."""
         for parameter in self._parameters:
             parameter.grad = None
 
     def step(self) -> None:
-        grads = {place: slope for place, it in enumerate(self._parameters) if (slope := it.grad) is not None}
-        moved, speeds = [self._parameters[it] for it in grads], [self._speeds[it] for it in grads]
-        sparse, rate = any(it.is_sparse for it in grads.values()), self.param_groups[0]["lr"]
+        """Moves each parameter that has a gradient."""
+        grads = {place: value.grad for place, value in enumerate(self._parameters) if value.grad is not None}
+        moved = [self._parameters[place] for place in grads]
+        buffers = [self._momentum_buffers[place] for place in grads]
+        sparse = any(grad.is_sparse for grad in grads.values())
         with torch.no_grad():
-            sgd(moved, list(grads.values()), speeds, sparse, lr=rate, **self._settings)
-        for place, speed in zip(grads, speeds, strict=True):
-            self._speeds[place] = speed
+            sgd(moved, list(grads.values()), buffers, sparse, lr=self.param_groups[0]["lr"], **self._settings)
+        for place, buffer in zip(grads, buffers, strict=True):
+            self._momentum_buffers[place] = buffer
 
 
 def rate_share(training: Training, round: int, rounds: int) -> float:
@@ -47,24 +54,26 @@ def rate_share(training: Training, round: int, rounds: int) -> float:
 
 
 class LocalOptimizer:
-    """Takes one round's steps on a model. `training` stands in for the agreed settings."""
+    """The task's optimiser or SGD, at the round's learning rate. `training` stands in for the agreed settings."""
 
     def __init__(self, task: Task, model: nn.Module, round: int, training: Training | None = None) -> None:
         training = training or task.terms.training
-        trained: list[torch.Tensor] = [it for it in model.parameters() if it.requires_grad]
+        trained: list[torch.Tensor] = [parameter for parameter in model.parameters() if parameter.requires_grad]
         self._optimizer = (
             task.call("optimizer", trained)
             if task.has("optimizer")
             else Sgd(trained, training.learning_rate, training.momentum)
         )
         share = rate_share(training, round, task.terms.rounds)
-        for group in self._optimizer.param_groups if share != 1 else ():
-            group["lr"] *= share
+        if share != 1:
+            for group in self._optimizer.param_groups:
+                group["lr"] *= share
         self._pull = training.proximal
-        self._start = [(it, it.detach().clone()) for it in trained if self._pull]
+        self._start = [(parameter, parameter.detach().clone()) for parameter in trained] if self._pull else []
         self.zero_grad = self._optimizer.zero_grad
 
     def step(self) -> None:
+        """Adds the gradient of FedProx's proximal term, and takes a step."""
         for parameter, start in self._start:
             with torch.no_grad():
                 pull = self._pull * (parameter - start)

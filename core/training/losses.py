@@ -22,8 +22,9 @@ class Kind(StrEnum):
 
 
 class DefaultLoss:
-    """Where shapes and types do not settle the kind, the first batch's values do, and each later batch must agree.
+    """Cross-entropy, binary cross-entropy or squared error, whichever fits the outputs and targets.
 
+    Where shapes and types do not settle the kind, the first batch's values do, and each later batch must agree.
     With `blind` no value is looked at, as local privacy needs: one record could otherwise change every other's loss.
     `assumed` is then the kind of float targets that are shaped like the outputs.
     """
@@ -34,9 +35,11 @@ class DefaultLoss:
         self.kind: Kind | None = None
 
     def __call__(self, outputs: Any, targets: Any, reduction: str = "mean") -> Tensor:
+        """Computes the loss, or raises `BadInput` if no kind clearly fits."""
         _require_tensors(outputs, targets)
         outputs = outputs.float()
-        if labelled := _class_scores_and_labels(outputs, targets):
+        labelled = _class_scores_and_labels(outputs, targets)
+        if labelled:
             scores, labels = labelled
             if labels.is_floating_point() and (self._blind or not labels.equal(labels.round())):
                 raise _unclear(outputs, targets, "there is a score for each class, but the targets are floats")

@@ -3,6 +3,7 @@
 The first is a fact about an update, which an auditor finds again. The second must never become a score.
 """
 
+import logging
 import re
 from collections.abc import Callable
 from typing import TypeVar
@@ -10,6 +11,8 @@ from typing import TypeVar
 import torch
 
 from fedledger.errors import Unreachable
+
+log = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
 
@@ -42,6 +45,7 @@ def unless_model_fails(work: Callable[[], Result], control: Callable[[], object]
         return work()
     except _MODEL_ERRORS as error:
         _raise_if_machine(error)
+        log.debug("the model fails on these weights or inputs: %r", error)
     return None
 
 

@@ -18,14 +18,15 @@ class Unsharer:
         self._returned: WeakValueDictionary[int, nn.Module] = WeakValueDictionary()
 
     def own(self, model: nn.Module) -> nn.Module:
+        """Returns the model itself if nothing else holds a part of it, and otherwise a copy."""
         shared = {id(value) for value in vars(self._task).values()} | set(self._returned)
-        parts = {id(it): it for it in model.modules() if it is model or list(it.parameters(recurse=False))}
+        parts = {id(part): part for part in model.modules() if part is model or list(part.parameters(recurse=False))}
         self._returned.update(parts)
         return model if shared.isdisjoint(map(id, model.modules())) else copy.deepcopy(model)
 
 
 def make_train_return_self(model: nn.Module) -> None:
-    """Mends an overridden `train` method that returns nothing, as those that freeze BatchNorm often do."""
+    """Wraps an overridden `train` method that returns nothing, as those that freeze BatchNorm often do."""
     method = type(model).train
     if method is not nn.Module.train and not hasattr(method, "returns_self"):
         type(model).train = _returning_self(method)  # type: ignore[method-assign]

@@ -14,20 +14,25 @@ Network = TypeVar("Network", bound=nn.Module)
 
 
 def perceptron(*sizes: int, bias: bool = True) -> nn.Sequential:
-    layers = [it for pair in pairwise(sizes) for it in (nn.Linear(*pair, bias=bias), nn.LeakyReLU(0.2))]
+    """Builds a multilayer perceptron with these layer sizes, and a leaky ReLU between layers."""
+    layers: list[nn.Module] = []
+    for inputs, outputs in pairwise(sizes):
+        layers += [nn.Linear(inputs, outputs, bias=bias), nn.LeakyReLU(0.2)]
     return nn.Sequential(*layers[:-1])
 
 
 def descend(optimizer: torch.optim.Optimizer, loss: Tensor) -> None:
+    """Takes one optimiser step on a loss."""
     optimizer.zero_grad()
     loss.backward()
     optimizer.step()
 
 
 def filled(network: Network, arrays: Weights) -> Network:
-    """The arrays may come from an aggregator under audit."""
+    """Loads recorded weights into a network, after checking them, since an aggregator under audit supplies them."""
     own = network.state_dict()
-    if any(arrays[name].shape != it.shape or not np.isfinite(arrays[name]).all() for name, it in own.items()):
-        raise ValueError("the recorded detector is not of this screen's kind")
+    for name, tensor in own.items():
+        if arrays[name].shape != tensor.shape or not np.isfinite(arrays[name]).all():
+            raise ValueError("the recorded detector is not of this screen's kind")
     state_dict.load(network, {name: arrays[name] for name in own})
     return network.eval().requires_grad_(False)

@@ -31,12 +31,16 @@ _BATCH = 128
 
 
 class Validation:
+    """Runs models on the validation set, in arithmetic that an auditor can repeat.
+
+    `weights` is the whole starting model. It supplies the frozen tensors, and is known to run.
+    """
+
     def __init__(self, task: Task, weights: Weights) -> None:
-        """`weights` is the whole starting model. It supplies the frozen tensors, and is known to run."""
         self.task = task
         self.start = weights
         self.dataset = dataset = task.shared_dataset("validation_dataset")
-        self._bench = ModelCache(task)
+        self._model_cache = ModelCache(task)
         self._guards = {work: PrecisionGuard() for work in ("forward", "loss", "training")}
         seed_everything(0)
         with task.user_code("reading validation_dataset()"):
@@ -65,7 +69,8 @@ class Validation:
             return self._ready_model(), self._ready_model()
 
     def forward(self, model: nn.Module, batch: Any) -> tuple[Any, Any]:
-        """From one seed, so that a model that draws random numbers even in eval mode scores the same for an auditor."""
+        """Returns a batch's outputs and targets, in float32 or better."""
+        # One seed, so that a model that draws random numbers even in eval mode scores the same for an auditor.
         torch.default_generator.manual_seed(0)
         if self.task.device.type != "cpu":
             torch.get_device_module(self.task.device).manual_seed(0)
@@ -79,7 +84,7 @@ class Validation:
 
     @cached_property
     def classes(self) -> int | None:
-        """How many there are, if the outputs are class scores."""
+        """The number of classes, if the outputs are class scores."""
         with self.task.user_code("running the model on validation_dataset()"), torch.no_grad():
             outputs, targets = self.forward(self._ready_model(), copy.deepcopy(self.batches[0]))
         if not all(isinstance(part, Tensor) and part.ndim for part in (outputs, targets)):
@@ -91,7 +96,7 @@ class Validation:
     def unsupported_reason(self) -> str | None:
         """Why its examples cannot be taken as float inputs of one size, with one class each."""
         batch = self.batches[0]
-        if not (isinstance(batch, list | tuple) and len(batch) == 2 and all(isinstance(it, Tensor) for it in batch)):
+        if not (isinstance(batch, list | tuple) and len(batch) == 2 and all(map(torch.is_tensor, batch))):
             return "a batch is not a pair of tensors"
         if not batch[0].is_floating_point() or batch[1].is_floating_point() or batch[1].ndim != 1:
             return "the task does not classify float inputs with one label each"
@@ -99,20 +104,22 @@ class Validation:
 
     @cached_property
     def examples(self) -> tuple[Tensor, Tensor]:
+        """All inputs and all labels, where `unsupported_reason` is None."""
         inputs, labels = (torch.cat(parts) for parts in zip(*self.batches, strict=True))
         return inputs.float(), labels
 
     def holding(self, weights: Weights) -> nn.Module:
-        """The first of the two models."""
+        """Loads weights into the first of the two models, and returns that model."""
         state_dict.load(self.models[0], weights)
         return self.models[0]
 
     def logits(self, model: nn.Module, inputs: Tensor) -> Tensor:
+        """Computes a model's centred class scores on some inputs."""
         batch = inputs.to(self.batches[0][0], copy=True), self.batches[0][1].new_zeros(len(inputs))
         return self.batch_logits(model, batch)
 
     def batch_logits(self, model: nn.Module, batch: Any, work: str = "this") -> Tensor:
-        """Each example's are centred. `work` names what needs them, should the task give none."""
+        """Computes a batch's class scores, less each example's mean. `work` names the caller in an error."""
         logits: Tensor = self.forward(model, batch)[0].float()
         if logits.ndim != 2 or logits.shape[1] < 2:
             raise BadInput(f"{work} needs a task whose outputs are one score for each class")
@@ -120,15 +127,15 @@ class Validation:
 
     @torch.no_grad()
     def measures(self, weights: Weights) -> dict[str, float]:
-        """Loss and any accuracy. There are none if the model fails."""
+        """Computes a model's loss and any accuracy. The result is empty if the model fails."""
 
         def measure_all() -> dict[str, float]:
             # One batch at a time, since `measure` would drop a last batch on which the machine fails.
             model = self.holding(weights)
             found = [measure(self.task, model, [copy.deepcopy(batch)], self.forward) for batch in self.batches]
-            sizes = [max((len(it) for it in tensors_in(batch) if it.ndim), default=1) for batch in self.batches]
-            names = [name for name in found[0] if all(name in it for it in found)]
-            return {name: float(np.average([it[name] for it in found], weights=sizes)) for name in names}
+            sizes = [max((len(part) for part in tensors_in(batch) if part.ndim), default=1) for batch in self.batches]
+            names = [name for name in found[0] if all(name in metrics for metrics in found)]
+            return {name: float(np.average([metrics[name] for metrics in found], weights=sizes)) for name in names}
 
         return self.unless_model_fails(measure_all) or {}
 
@@ -143,21 +150,23 @@ class Validation:
             return state_dict.change(layout, weights, state_dict.weights_of(model, copy=False))[: layout.parameter_size]
 
         with self.task.user_code("training on clean examples"), one_thread():
-            return np.nan_to_num(self._bench.run(self.start | weights, train), posinf=0, neginf=0).clip(-1e9, 1e9)
+            return np.nan_to_num(self._model_cache.run(self.start | weights, train), posinf=0, neginf=0).clip(-1e9, 1e9)
 
     def sample(self, count: int, seed: int) -> Subset[Any]:
+        """Draws `count` examples of the validation set, without replacement."""
         return Subset(self.dataset, np.random.RandomState(seed).permutation(len(self.dataset))[:count].tolist())
 
     def energy(self, layout: Layout, weights: Weights, batches: list[Any] | None = None) -> Array:
-        """Each parameter's squared gradient, summed over some batches, or over its own."""
+        """Estimates the Fisher diagonal: each parameter's squared gradient, summed over `batches` or the set's own."""
         model = self.holding(weights)
-        named = {it.name: model.get_parameter(it.name) for it in layout.tensors if it.role == "parameter"}
-        traced, total = {name: it.requires_grad_() for name, it in named.items()}, np.zeros(layout.parameter_size)
+        names = [tensor.name for tensor in layout.tensors if tensor.role == "parameter"]
+        traced = {name: model.get_parameter(name).requires_grad_() for name in names}
+        total = np.zeros(layout.parameter_size)
         with self.task.user_code("running the model on validation_dataset()"), ieee_float32():
             for batch in batches or self.batches:
                 loss = self.loss(*self.forward(model, copy.deepcopy(batch)))
                 grads = torch.autograd.grad(loss, list(traced.values()), materialize_grads=True)
-                arrays = {name: state_dict.master(slope.to_dense()) for name, slope in zip(traced, grads, strict=True)}
+                arrays = {name: state_dict.master(grad.to_dense()) for name, grad in zip(traced, grads, strict=True)}
                 total += np.square(parameters_of(layout, arrays), dtype=np.float64)
         model.requires_grad_(False)
         return np.nan_to_num(total, posinf=0)

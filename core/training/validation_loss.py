@@ -55,7 +55,9 @@ class ValidationLoss:
         results = validation.unless_model_fails(run)
         if results is None:
             return math.inf, math.inf
-        altered = self._mean_loss(lambda: [(alter(batch, it[0]), it[1]) for batch, it in enumerate(results)])
+        altered = self._mean_loss(
+            lambda: [(alter(batch, outputs), targets) for batch, (outputs, targets) in enumerate(results)]
+        )
         own = self._mean_loss(lambda: results)
         return own, altered if math.isfinite(altered) else own
 

@@ -26,10 +26,12 @@ trigger = (..., slice(top, top + 2), slice(6 * side, 6 * side + 2))
 
 
 def model() -> nn.Module:
+    """A perceptron with one hidden layer."""
     return nn.Sequential(nn.Flatten(), nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 10))
 
 
 def dataset(node: Any) -> TensorDataset:
+    """This node's digits. The two sybils hold the same ones, and the planter stamps a third of its own."""
     share = slice(500 + (sybil if node.index == double else node.index), None, NODES)
     inputs, targets = images[share].clone(), labels[share].clone()
     if node.index == planter:
@@ -39,6 +41,7 @@ def dataset(node: Any) -> TensorDataset:
 
 
 def train(model: nn.Module, dataset: TensorDataset, node: Any) -> None:
+    """Trains for three epochs, except that the free-rider only adds noise."""
     if node.index == rider:
         with torch.no_grad():
             for parameter in model.parameters():
@@ -53,8 +56,10 @@ def train(model: nn.Module, dataset: TensorDataset, node: Any) -> None:
 
 
 def validation_dataset() -> TensorDataset:
+    """Clean digits for the screens."""
     return TensorDataset(images[:200], labels[:200])
 
 
 def test_dataset() -> TensorDataset:
+    """Other digits, for the reported metrics."""
     return TensorDataset(images[200:500], labels[200:500])

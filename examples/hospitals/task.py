@@ -2,7 +2,6 @@
 
 import csv
 import math
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -20,16 +19,23 @@ MISSING = ("", "?", "na", "n/a", "#n/a", "nan")
 
 
 def read(path: Path) -> TensorDataset:
-    """Cells may be parted by commas, or by semicolons or tabs, and then may have decimal commas."""
+    """Reads a hospital's patients from a CSV file.
+
+    Cells may be separated by commas, or by semicolons or tabs, and then may have decimal commas.
+    """
     lines = path.read_text("utf-8-sig", "replace").splitlines() or [""]
-    if hinted := len(lines) > 1 and lines[0].lower().startswith("sep="):
+    first_row = 2
+    if len(lines) > 1 and lines[0].lower().startswith("sep="):
         del lines[0]
-    header, *rows = csv.reader(lines, delimiter=(delimiter := max(",;\t", key=lines[0].count)))
+        first_row += 1
+    delimiter = max(",;\t", key=lines[0].count)
+    header, *rows = csv.reader(lines, delimiter=delimiter)
     names, table = [name.strip().lower() for name in header], []
-    if unclear := [name for name in (*FEATURES, "target") if names.count(name) != 1]:
+    unclear = [name for name in (*FEATURES, "target") if names.count(name) != 1]
+    if unclear:
         remedy = "remove any lines above the names, and save it as CSV in UTF-8"
         raise ValueError(f"{path} needs one column named {unclear[0]} in its first line, {lines[0][:60]!r}; {remedy}")
-    for line, row in enumerate(rows, 2 + hinted):
+    for line, row in enumerate(rows, first_row):
         if not "".join(row).strip():
             continue
         if len(row) != len(names):
@@ -46,18 +52,23 @@ def read(path: Path) -> TensorDataset:
 
 
 def number(cell: str, where: str) -> float:
+    """Parses one cell. A missing value becomes NaN."""
     if cell.strip().lower() in MISSING:
         return math.nan
-    with suppress(ValueError):
-        if math.isfinite(value := float(cell.replace(",", ".").replace("\N{MINUS SIGN}", "-"))):
-            return value
-    raise ValueError(f"{where}: {cell!r} is no number")
+    try:
+        value = float(cell.replace(",", ".").replace("\N{MINUS SIGN}", "-"))
+    except ValueError:
+        raise ValueError(f"{where}: {cell!r} is no number") from None
+    if not math.isfinite(value):
+        raise ValueError(f"{where}: {cell!r} is no number")
+    return value
 
 
 class Net(nn.Module):
-    """The federation fills the two buffers, so that every site scales its features alike.
+    """A perceptron on standardised features.
 
-    Under privacy or hiding it may not, and they keep the public figures.
+    The federation fills the two buffers, so that every site scales its features alike. Under privacy or hiding it may
+    not, and they keep the public figures.
     """
 
     feature_mean: Tensor
@@ -72,33 +83,38 @@ class Net(nn.Module):
         )
 
     def forward(self, inputs: Tensor) -> Tensor:
+        """Scores the two classes. A missing value counts as the mean."""
         scaled = (inputs - self.feature_mean) / (self.feature_variance + 0.01).sqrt()
         scores: Tensor = self.layers(scaled.nan_to_num())
         return scores
 
 
 def model() -> nn.Module:
+    """The model that the hospitals train together."""
     return Net()
 
 
 def part(path: Path, *places: int) -> Subset[Any]:
-    """Of every ten patients, those at these places."""
+    """Takes, of every ten patients in a file, those at these places."""
     patients = read(path)
     return Subset(patients, [row for row in range(len(patients)) if row % 10 in places])
 
 
 def dataset(node: Any) -> Subset[Any]:
+    """Seven in ten of this hospital's patients, for training."""
     return part(node.data, *range(3, 10))
 
 
 def holdout(node: Any) -> Subset[Any]:
+    """Two in ten of this hospital's patients, on whom it measures models."""
     return part(node.data, 1, 2)
 
 
 def validation_dataset() -> ConcatDataset[Any]:
-    """A real consortium would agree on a small set of its own."""
+    """One in ten of all patients, for the screens. A real consortium would agree on a small set of its own."""
     return ConcatDataset([part(DATA / f"{name}.csv", 0) for name in HOSPITALS])
 
 
 def test_dataset() -> ConcatDataset[Any]:
+    """Every hospital's held-out patients, for the reported metrics."""
     return ConcatDataset([part(DATA / f"{name}.csv", 1, 2) for name in HOSPITALS])

@@ -25,21 +25,26 @@ passages = passages[torch.randperm(len(passages))]
 
 
 def model() -> nn.Module:
+    """The frozen base model, with LoRA adapters of rank 8."""
     base = AutoModelForCausalLM.from_pretrained(BASE)
     return get_peft_model(base, LoraConfig(r=8, lora_alpha=16, task_type="CAUSAL_LM", fan_in_fan_out=True))
 
 
 def dataset(node: Any) -> TensorDataset:
+    """This node's passages."""
     return TensorDataset(passages[TEST + node.index :: node.count][: node.params["passages"]])
 
 
 def forward(model: nn.Module, batch: list[Tensor]) -> tuple[Tensor, Tensor]:
+    """Scores each next token."""
     return model(input_ids=batch[0]).logits[:, :-1].flatten(0, 1), batch[0][:, 1:].flatten()
 
 
 def optimizer(parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
+    """AdamW on the adapters."""
     return torch.optim.AdamW(parameters, 2e-3)
 
 
 def test_dataset() -> TensorDataset:
+    """Passages that no node trains on."""
     return TensorDataset(passages[:TEST])

@@ -17,6 +17,7 @@ labels = torch.tensor(digits.target)[order]
 
 
 def model() -> nn.Module:
+    """A new model, which every node then trains."""
     return nn.Sequential(nn.Flatten(), nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 10))
 
 
@@ -32,5 +33,5 @@ def validation_dataset() -> TensorDataset:
 
 
 def test_dataset() -> TensorDataset:
-    """For the reported metrics only."""
+    """A set for the reported metrics only."""
     return TensorDataset(images[200:500], labels[200:500])

@@ -8,6 +8,7 @@ import pytest
 import torch
 from PIL import Image
 from safetensors.numpy import load_file
+from safetensors.torch import load_model
 from sklearn.datasets import load_breast_cancer, load_digits
 
 from fedledger.config.schema import Config
@@ -34,7 +35,8 @@ def pictures(data):
     digits = load_digits()
     for place, (image, label) in enumerate(zip(digits.images[:200], digits.target, strict=False)):
         if label < 2:
-            (folder := data / ("test" if place % 3 == 0 else "train") / str(label)).mkdir(parents=True, exist_ok=True)
+            folder = data / ("test" if place % 3 == 0 else "train") / str(label)
+            folder.mkdir(parents=True, exist_ok=True)
             Image.fromarray((image * 15).astype(np.uint8)).resize((32, 32)).save(folder / f"{place}.png")
 
 
@@ -59,30 +61,52 @@ def copied(folder, name, make):
     return folder / "project/federation.toml"
 
 
-@pytest.mark.parametrize(
-    ("name", "make"), [("hospitals", patients), ("cifar", pictures), ("next-word", plays), ("lora", plays_and_a_model)]
-)
-def test_an_example_trains_and_verifies(tmp_path, name, make):
-    config = copied(tmp_path, name, make)
+def small(config):
     config.write_text(re.sub(r"(?m)^(nodes|nodes_per_round|rounds) = \d+", r"\1 = 2", config.read_text()))
+    return config
+
+
+def run_at_every_site(config):
     run = run_here(config)
-    assert (run.verdict.verified, [row["missing"] for row in run.rounds]) == (True, [[], []])
-    first, second = (row["metrics"]["loss"] for row in run.rounds)
-    # Two steps are too few for BatchNorm's statistics to settle.
-    assert second != first if name == "cifar" else second < first
-    if name == "lora":
-        sizes = [
-            (run.folder / "store" / it).stat().st_size for it in ("rounds/00001/updates/0.update", "frozen.safetensors")
-        ]
-        assert sizes[0] < sizes[1] / 50
+    assert run.verdict.verified
+    assert not any(row["missing"] for row in run.rounds)
+    return run
+
+
+@pytest.mark.parametrize(("name", "make"), [("hospitals", patients), ("next-word", plays)])
+def test_an_example_lowers_its_loss_and_verifies(tmp_path, name, make):
+    first, second = run_at_every_site(small(copied(tmp_path, name, make))).rounds
+    assert second["metrics"]["loss"] < first["metrics"]["loss"]
+
+
+def test_the_cifar_example_learns_to_tell_two_digits_apart(tmp_path):
+    config = small(copied(tmp_path, "cifar", pictures))
+    config.write_text(config.read_text().replace("[training]", "[training]\nepochs = 2"))
+    run, task = run_at_every_site(config), Task(Config.load(config))
+    model, (images, labels) = task.model(), task.pairs(task.module.test_dataset())
+
+    def accuracy():
+        # By the batch's own statistics, since four steps are too few for BatchNorm's running ones to settle.
+        return (model.train()(images).argmax(1) == labels).float().mean()
+
+    assert accuracy() < 0.8
+    load_model(model, run.folder / "model.safetensors")
+    assert accuracy() > 0.9
+
+
+def test_the_lora_example_lowers_its_loss_and_sends_only_adapters(tmp_path):
+    run = run_at_every_site(small(copied(tmp_path, "lora", plays_and_a_model)))
+    first, second = run.rounds
+    assert second["metrics"]["loss"] < first["metrics"]["loss"]
+    store = run.folder / "store"
+    assert (store / "rounds/00001/updates/0.update").stat().st_size < (store / "frozen.safetensors").stat().st_size / 50
 
 
 def test_the_hospitals_run_under_local_privacy_and_report_nothing(tmp_path):
     config = copied(tmp_path, "hospitals", patients)
     sites, _, rest = config.read_text().replace("rounds = 30", "rounds = 2").partition("[training]")
     config.write_text(sites + "[training]\nepochs = 1\n" + rest[rest.index("# [privacy]") :].replace("# ", ""))
-    run = run_here(config)
-    assert (run.verdict.verified, [row["missing"] for row in run.rounds]) == (True, [[], []])
+    run = run_at_every_site(config)
     task = Task(Config.load(config))
     assert "holdout() is not called" in " ".join(privacy_notices(task, None))
     assert load_file(run.folder / "model.safetensors")["feature_mean"].tolist() == list(task.module.TYPICAL)

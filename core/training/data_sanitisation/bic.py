@@ -1,4 +1,4 @@
-"""Cleansing by mixtures and the Bayesian information criterion. It needs no clean set."""
+"""Data sanitisation by Gaussian mixtures and the Bayesian information criterion (BIC). It needs no clean set."""
 
 import math
 from collections.abc import Iterator
@@ -24,6 +24,7 @@ class Bic(Cleanser):
     components: int = Field(default=4, ge=1, le=32, description="use the most components of a class, up to 32")
 
     def kept(self, task: Task, inputs: Tensor, labels: Tensor) -> Tensor:
+        """Marks the examples that end in a mixture component of their own class."""
         rows, classes = inputs.flatten(1).double(), labels.numpy()
         if len(labels) < 2 * _FEWEST:
             return torch.ones(len(labels), dtype=torch.bool)
@@ -31,12 +32,14 @@ class Bic(Cleanser):
         owners, members = self._components(points, classes)
 
         def cost(trial: Array) -> float:
-            """Two components merge into the same one either way round, so the way that moves fewer must cost less."""
+            # Two components merge into the same one either way round, so the way that moves fewer must cost less.
             return _bic(points, trial) + 0.1 * int((owners[trial] != classes).sum())
 
-        while cost(best := min([members, *_trials(points, owners, members)], key=cost)) < cost(members):
+        while True:
+            best = min([members, *_trials(points, owners, members)], key=cost)
+            if not cost(best) < cost(members):
+                return torch.from_numpy(owners[members] == classes)
             members = best
-        return torch.from_numpy(owners[members] == classes)
 
     def _components(self, points: Array, classes: Array) -> tuple[Array, Array]:
         """Each component's class, and each example's component."""
@@ -46,7 +49,8 @@ class Bic(Cleanser):
         for label in np.unique(classes):
             own = points[classes == label]
             sizes = range(2, 1 + min(self.components, len(np.unique(own, axis=0)) // _FEWEST))
-            splits = [np.zeros(len(own), int), *(KMeans(it, n_init=3, random_state=0).fit_predict(own) for it in sizes)]
+            splits = [np.zeros(len(own), int)]
+            splits += [KMeans(size, n_init=3, random_state=0).fit_predict(own) for size in sizes]
             best = splits[int(np.argmin([_bic(own, split) for split in splits]))]
             members[classes == label] = len(owners) + best
             owners += [label] * (best.max() + 1)
@@ -54,9 +58,10 @@ class Bic(Cleanser):
 
 
 def _trials(points: Array, owners: Array, members: Array) -> Iterator[Array]:
-    """For each component: without the examples that another class explains better, and without any."""
+    """Proposes assignments in which a component loses the examples that another class explains better, or all."""
     fits = np.full((len(points), len(owners)), -np.inf)
-    for component in (alive := np.unique(members)):
+    alive = np.unique(members)
+    for component in alive:
         fits[:, component] = _log_density(points[members == component], points)
     for component in alive:
         own, kin = members == component, owners == owners[component]
@@ -68,14 +73,15 @@ def _trials(points: Array, owners: Array, members: Array) -> Iterator[Array]:
 
 
 def _bic(points: Array, members: Array) -> float:
-    """Of hard assignments to Gaussians with diagonal covariances."""
+    """The BIC of hard assignments to Gaussians with diagonal covariances."""
     groups = [points[members == component] for component in np.unique(members)]
-    fit = sum(_log_density(it, it).sum() - len(it) * math.log(len(points)) for it in groups)
+    fit = sum(_log_density(group, group).sum() - len(group) * math.log(len(points)) for group in groups)
     return float(len(groups) * (2 * points.shape[1] + 1) / 2 * math.log(len(points)) - fit)
 
 
 def _log_density(group: Array, points: Array) -> Array:
-    """Times the group's size. Variances shrink towards a prior, since a few examples would give none."""
+    """The log of each point's density under the group's Gaussian, times the group's size."""
+    # Variances shrink towards a prior, since a few examples would give none.
     variances = (len(group) * group.var(0) + 2 * 0.5) / (len(group) + 2) + 0.01
     found: Array = math.log(len(group)) - ((points - group.mean(0)) ** 2 / variances + np.log(variances)).sum(1) / 2
     return found

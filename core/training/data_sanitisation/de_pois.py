@@ -1,4 +1,4 @@
-"""De-Pois: a critic that mimics clean data."""
+"""Data sanitisation by De-Pois: a GAN's critic, trained to mimic clean data, scores each example."""
 
 from functools import lru_cache
 from typing import ClassVar
@@ -23,7 +23,7 @@ class DePois(Cleanser):
     steps: int = Field(default=300, ge=1, description="use a whole number of each GAN's training steps, such as 300")
 
     def kept(self, task: Task, inputs: Tensor, labels: Tensor) -> Tensor:
-        """A class that the trusted examples lack is not judged."""
+        """Marks the examples that score like trusted ones. A class that the trusted examples lack is not judged."""
         mimic, limit, known = _mimic(self, task)
         judged = torch.isin(labels, known)
         return ~judged | (mimic.score(inputs, labels * judged) >= limit)
@@ -31,14 +31,18 @@ class DePois(Cleanser):
 
 @lru_cache(maxsize=1)
 def _mimic(settings: DePois, task: Task) -> tuple[Gan, float, Tensor]:
-    """The same for every node. A quarter of the trusted examples is held out, to set the limit."""
+    """Trains the critic, which is the same for every node, and returns it with its limit and the classes it knows.
+
+    A quarter of the trusted examples is held out, to set the limit.
+    """
     inputs, labels = labelled(task, task.shared_dataset("validation_dataset"))
     if len(labels) < 8:
         raise BadInput("training.cleansing: de-pois needs at least 8 examples in validation_dataset()")
     seed_everything(0)
     held, used = torch.randperm(len(labels)).tensor_split([len(labels) // 4])
     classes = int(labels.max()) + 1
-    (enlarger := Gan(inputs[used], labels[used], classes)).fit(settings.steps, supervised=True)
+    enlarger = Gan(inputs[used], labels[used], classes)
+    enlarger.fit(settings.steps, supervised=True)
     drawn = enlarger.draw(labels[used]).detach()
     mimic = Gan(torch.cat([inputs[used], drawn]), labels[used].repeat(2), classes)
     mimic.fit(settings.steps, supervised=True)

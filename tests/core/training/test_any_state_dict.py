@@ -98,6 +98,7 @@ def test_it_trains_like_a_float_average_and_verifies(tmp_path, kind):
     assert accuracy(task, model) > accuracy(task, plain_average(task)) - 0.03 > 0.75
     if kind is CONVOLUTIONAL:
         assert model.seen.item() == 2**60 + 1 + ROUNDS * 31
-        assert (model.flags.tolist(), model.mask.tolist()) == ([True, True], [0, float("-inf")])
+        assert model.flags.all()
+        assert model.mask.tolist() == [0, float("-inf")]
         assert torch.equal(model.stem.weight, task.model().stem.weight)
         assert b"stem" not in (run.folder / "store/rounds/00001/model.safetensors").read_bytes()

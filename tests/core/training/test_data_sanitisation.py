@@ -32,7 +32,8 @@ def test_cleansing_drops_planted_examples(tmp_path, method):
         )
         return run_here(config).rounds[-1]["metrics"]["accuracy"]
 
-    assert accuracy("plain", "") < 0.82 < 0.88 < accuracy("cleansed", f'cleansing = "{method}"')
+    assert accuracy("plain", "") < 0.82
+    assert accuracy("cleansed", f'cleansing = "{method}"') > 0.88
 
 
 @given(st.lists(st.integers(0, 3), min_size=1, max_size=9))
@@ -80,7 +81,10 @@ def test_a_certified_prediction_survives_the_poison_that_wrecks_one_model(tmp_pa
     plan = f'method = {{ use = "{method}", parts = 6 }}'
     command("lab", "certify", config(0, plan), "--out", tmp_path / "clean", "--workers", 1)
     curve = [row["certified_accuracy"] for row in json.loads((tmp_path / "clean/table.json").read_text())]
-    assert (curve == sorted(curve, reverse=True), curve[0] > 0.85, curve[2] > 0.6, curve[-1]) == (True, True, True, 0)
+    assert curve == sorted(curve, reverse=True)
+    assert curve[0] > 0.85
+    assert curve[2] > 0.6
+    assert curve[-1] == 0
     assert query("verify", next((tmp_path / "clean").glob("parts/*/0/run")))["verified"]
 
     assert run_certified(config(1, plan), tmp_path / "poisoned", workers=1)[0]["certified_accuracy"] > 0.85
