@@ -37,7 +37,7 @@ def main(results):
         shutil.copytree(attacked / "run", run)
         save_file({"inputs": stamped[:SHOWN], "labels": labels[labels != cast.target][:SHOWN]}, wrong)
         named = sorted(map(int, json.loads(audit("trace", run, wrong, "--json"))["named"]))
-        print(f"named {named}; the authors are {sorted(cast.players)}")
+        print(f"named {named}; the authors are {sorted(cast.nodes)}")
         audit("repair", run, *named, "--out", repaired)
         files = {"attacked": run / "model.safetensors", "repaired": repaired, "clean": clean / "run/model.safetensors"}
         for name, file in files.items():

@@ -82,7 +82,7 @@ def test_foolsgold_stops_a_majority_of_sybils(folder):
         "from fedledger.lab.attacks.poisoning import TargetedFlip\n"
         "class Sybils(TargetedFlip):\n"
         "    def poison(self, scene, node):\n"
-        "        return super().poison(scene, scene.cast.players[0])\n"
+        "        return super().poison(scene, scene.attackers.nodes[0])\n"
     )
     plain, defended = both(folder, "foolsgold", "sybils.py:Sybils", hostile=7)
     assert (plain.attack_success > 0.5, defended.attack_success < 0.1, defended.cheaters_left_out) == (True, True, 1)

@@ -52,7 +52,7 @@ def test_triggered_inputs_are_flagged_and_traced_to_their_authors(infected, tmp_
     assert len(load_file(tmp_path / "flagged")["inputs"]) == len(flagged)
     for method in ("gain", "blockfla"):
         named = query("trace", run, tmp_path / "flagged", "--method", method)["named"]
-        assert sorted(map(int, named)) == sorted(cast.players)
+        assert sorted(map(int, named)) == sorted(cast.nodes)
     refused = command("audit", "trace", run, tmp_path / "flagged", "--method", "blockfla", "--charge", status=2)
     assert "calibrated evidence" in refused.stderr
 
