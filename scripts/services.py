@@ -3,6 +3,7 @@
 import logging
 import threading
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -28,13 +29,14 @@ from fedledger.scripts.options import (
     node_folder,
     on_device,
     target,
-    unlock,
 )
 
 if TYPE_CHECKING:
     from eth_account.signers.local import LocalAccount
 
+    from fedledger.auditor.locator import FederationLocator
     from fedledger.contracts.ledger import Ledger
+    from fedledger.transport.http_server import Listener
 
 log = logging.getLogger("fedledger.aggregator")
 app = commands()
@@ -81,25 +83,41 @@ def aggregator(
     ] = False,
 ) -> None:
     """Run the rounds, then go on serving models and the audit trail until stopped."""
+    from fedledger.transport.http_server import Listener
+
+    listener = Listener(host, port, tls_cert, tls_key)
+    with on_device(device):
+        run_aggregator(target(rpc, None, key, folder), config, listener, url, tensorboard, accept_auditors)
+
+
+def run_aggregator(
+    named: "FederationLocator",
+    config: Path,
+    listener: "Listener",
+    url: str | None,
+    tensorboard: Path | None,
+    accept_auditors: bool,
+) -> None:
+    """Runs the aggregator whose key and folder `named` has, until it is stopped."""
     from fedledger.aggregator.round_loop import Aggregator
     from fedledger.aggregator.service import await_overturn, run_rounds, serving
     from fedledger.aggregator.tensorboard import Scalars
     from fedledger.config.schema import Config
     from fedledger.reporting.log_file import AGGREGATOR_LOG, logged_to
-    from fedledger.storage.run_directory import RunDirectory
     from fedledger.training.task import Task
-    from fedledger.transport.http_server import Listener
+    from fedledger.transport.addresses import without_pin
     from fedledger.transport.retry import retry_until_reachable
 
-    listener, own, signer = Listener(host, port, tls_cert, tls_key), RunDirectory(folder), unlock(key)
-    with on_device(device):
-        task, scalars = Task(Config.load(config)), Scalars(tensorboard) if tensorboard else None
-    ledger = retry_until_reachable(target(rpc, None, None, folder).ledger)
+    own, signer = named.folder, named.key
+    assert own and signer
+    task = Task(Config.load(config))
+    scalars = Scalars(tensorboard) if tensorboard else None
+    ledger = retry_until_reachable(named.ledger)
     with own.claim(), logged_to(own.private / AGGREGATOR_LOG):
         running = retry_until_reachable(lambda: Aggregator(task, ledger, own, signer))
         running.scalars = scalars
         with serving(running, signer, listener, url) as announced:
-            say(f"aggregator at {announced}")
+            say(f"aggregator at {without_pin(announced)}")
             retry_until_reachable(running.post_bond)
             if accept_auditors:
                 _accept(ledger, signer)
@@ -133,17 +151,24 @@ def node(
     device: Device = None,
 ) -> None:
     """Stake, then train in every round until the federation has finished."""
+    named = replace(target(rpc, address, key), home=node_folder(key, folder))
+    with on_device(device):
+        run_node(named, config, data, relay, accept_auditors)
+
+
+def run_node(named: "FederationLocator", config: Path, data: Path | None, relay: bool, accept_auditors: bool) -> None:
+    """Runs the node whose key and home `named` has, until the federation has finished."""
     from fedledger.config.schema import Config
     from fedledger.node.service import NodeService
     from fedledger.transport.retry import retry_until_reachable
 
-    own, signer = Config.load(config), unlock(key)
-    ledger = retry_until_reachable(target(rpc, address, None).ledger)
-    with on_device(device):
-        site = NodeService(own, ledger, signer, node_folder(key, folder), data, relay)
-        if accept_auditors and signer.address in ledger.node_at:
-            _accept(ledger, signer)
-        site.run()
+    own, signer = Config.load(config), named.key
+    assert signer and named.home
+    ledger = retry_until_reachable(named.ledger)
+    site = NodeService(own, ledger, signer, named.home, data, relay)
+    if accept_auditors and signer.address in ledger.node_at:
+        _accept(ledger, signer)
+    site.run()
 
 
 def _accept(ledger: "Ledger", signer: "LocalAccount") -> None:
