@@ -33,7 +33,7 @@ def main(grid, context):
         grid, ArrayRecord(model.state_dict()), workload.compared_at, evaluate_fn=lambda *_: ends.append(time.time())
     )
     model.load_state_dict(result.arrays.to_torch_state_dict())
-    workloads.report(ends[1:], model, upload=sum(len(array.data) for array in result.arrays.values()))
+    workloads.report(workload, ends[1:], model, upload=sum(len(array.data) for array in result.arrays.values()))
 
 
 if __name__ == "__main__":

@@ -43,4 +43,4 @@ FederatedAveraging().run(
     callbacks=[Clock()],
     send_metrics_to_platform=False,
 )
-workloads.report(ends, model)
+workloads.report(workload, ends, model)

@@ -16,5 +16,7 @@ def dataset(node):
     return TensorDataset(*workloads.share(workload, node.index))
 
 
-def validation_dataset():
-    return TensorDataset(*workloads.examples("t10k", slice(500)))
+if workload.learns:
+
+    def validation_dataset():
+        return TensorDataset(*workloads.examples("t10k", slice(500)))
