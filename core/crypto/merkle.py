@@ -7,6 +7,11 @@ from collections.abc import Iterable, Sequence
 from hashlib import sha256
 from typing import NamedTuple
 
+import numpy as np
+
+from fedledger.crypto.sha256_batch import DIGEST_SIZE, digests
+from fedledger.protocol.layout import Array
+
 SALT_SIZE = 16
 
 
@@ -34,25 +39,48 @@ def open_chunk(chunks: Sequence[bytes], index: int) -> Opening:
     return Opening(index, bytes(SALT_SIZE), chunks[index], proof(leaves(chunks), index))
 
 
-def root(leaves: Sequence[bytes]) -> bytes:
+def chunk_leaves(tags: Array, values: Array, starts: Array, first_index: int = 0) -> Array:
+    """The leaf hashes of a vector's chunks, one a row. A leaf's content is its row of `tags`, then its values' bytes.
+
+    `starts` holds where each chunk starts in `values`, then where the last one ends.
+    """
+    heads = np.zeros((len(tags), 5 + tags.shape[1]), np.uint8)
+    heads[:, 1:5] = np.arange(first_index, first_index + len(tags), dtype=">u4")[:, None].view(np.uint8)
+    heads[:, 5:] = tags
+    return digests(heads, np.ascontiguousarray(values).view(np.uint8), starts * values.itemsize)
+
+
+def root(leaves: Sequence[bytes] | Array) -> bytes:
     """The root over these leaf hashes. An empty tree's is all zeros."""
-    level = leaves or [bytes(32)]
+    level = as_rows(leaves)
     while len(level) > 1:
         level = _parents(level)
-    return level[0]
+    return level.tobytes() or bytes(DIGEST_SIZE)
 
 
-def proof(leaves: Sequence[bytes], index: int) -> list[bytes]:
+def proof(leaves: Sequence[bytes] | Array, index: int) -> list[bytes]:
     """The siblings on the way from one leaf to the root."""
-    path = []
-    while len(leaves) > 1:
-        if index ^ 1 < len(leaves):
-            path.append(leaves[index ^ 1])
-        leaves, index = _parents(leaves), index // 2
+    level, path = as_rows(leaves), []
+    while len(level) > 1:
+        if index ^ 1 < len(level):
+            path.append(level[index ^ 1].tobytes())
+        level, index = _parents(level), index // 2
     return path
 
 
-def _parents(level: Sequence[bytes]) -> list[bytes]:
-    pairs = zip(level[::2], level[1::2], strict=False)
-    parents = [sha256(b"\x01" + (a + b if a < b else b + a)).digest() for a, b in pairs]
-    return [*parents, level[-1]] if len(level) % 2 else parents
+def as_rows(hashes: Sequence[bytes] | Array) -> Array:
+    """Hashes as a matrix of bytes, with one in each row."""
+    return (
+        hashes if isinstance(hashes, np.ndarray) else np.frombuffer(b"".join(hashes), np.uint8).reshape(-1, DIGEST_SIZE)
+    )
+
+
+def _parents(level: Array) -> Array:
+    count = len(level) // 2
+    # As byte strings of one length, numpy orders hashes as Solidity does.
+    pairs = level[: 2 * count].view(f"S{DIGEST_SIZE}").reshape(count, 2)
+    pairs = np.where(pairs[:, :1] < pairs[:, 1:], pairs, pairs[:, ::-1])
+    parents = digests(
+        np.ones((count, 1), np.uint8), pairs.view(np.uint8).reshape(-1), np.arange(count + 1) * 2 * DIGEST_SIZE
+    )
+    return np.concatenate([parents, level[2 * count :]])

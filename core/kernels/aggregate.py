@@ -1,6 +1,7 @@
 """Combines a round's updates into its aggregate: the FedAvg mean, a Byzantine-robust rule or a noisy sum."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -68,10 +69,11 @@ class Aggregate:
             for index, (start, stop) in enumerate(self.layout.bounds)
         ]
 
-    @property
+    @cached_property
     def root(self) -> str:
         """The Merkle root that goes on chain."""
-        return to_hex(merkle.root(merkle.leaves(self.chunks())))
+        tags = self.exponents.view(np.uint8)[:, None]
+        return to_hex(merkle.root(merkle.chunk_leaves(tags, self.values, self.layout.starts)))
 
 
 def combine(updates: Updates, plan: AggregationPlan, custom: Update | None = None) -> Aggregate:

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from functools import cache
-from itertools import pairwise
 from typing import TypeVar
 
 import numba
@@ -20,21 +19,29 @@ _VALUES_PER_THREAD = 2**21
 _MAPPED_VALUES = 2**25
 
 
+def in_stretches(work: Callable[[int, int], Result], items: range, size: int, passes: int = 1) -> list[Result]:
+    """Calls `work(first, stop)` on stretches of `items`, on as many threads as `size` values are worth.
+
+    Each thread takes `passes` stretches.
+    """
+    threads = max(1, min(numba.config.NUMBA_NUM_THREADS, len(items), size // _VALUES_PER_THREAD))  # type: ignore[attr-defined]
+    if threads * passes == 1:
+        return [work(items.start, items.stop)]
+    cuts = np.linspace(items.start, items.stop, threads * passes + 1).astype(int).tolist()
+    with ThreadPoolExecutor(threads) as pool:
+        return list(pool.map(work, cuts[:-1], cuts[1:]))
+
+
 def over_chunks(work: Callable[[int, int], Result], chunks: range, updates: Updates) -> list[Result]:
     """Calls `work(first, stop)` on stretches of `chunks`. Of mapped updates, only a stretch is in memory at a time."""
     values = updates.values.size * len(chunks) // updates.layout.chunks
-    threads = max(1, min(numba.config.NUMBA_NUM_THREADS, len(chunks), values // _VALUES_PER_THREAD))  # type: ignore[attr-defined]
-    stretches = threads * (1 + values // _MAPPED_VALUES if updates.mapping else 1)
-    if stretches == 1:
-        return [work(chunks.start, chunks.stop)]
 
-    def on(stretch: tuple[int, int]) -> Result:
-        result = work(*stretch)
+    def work_and_release(first: int, stop: int) -> Result:
+        result = work(first, stop)
         updates.release()
         return result
 
-    with ThreadPoolExecutor(threads) as pool:
-        return list(pool.map(on, pairwise(np.linspace(chunks.start, chunks.stop, stretches + 1).astype(int).tolist())))
+    return in_stretches(work_and_release, chunks, values, 1 + values // _MAPPED_VALUES if updates.mapping else 1)
 
 
 def one_blas_thread() -> AbstractContextManager[object]:
