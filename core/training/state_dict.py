@@ -31,7 +31,7 @@ def starting_model(task: Task) -> nn.Module:
 def split(model: nn.Module) -> tuple[Layout, Weights, Weights]:
     """A model's layout, the weights that change, and those that are frozen."""
     state = tensors(model)
-    frozen = {name for name, tensor in state.items() if isinstance(tensor, nn.Parameter) and not tensor.requires_grad}
+    frozen = {name for name, tensor in state.items() if is_frozen(tensor)}
     weights = {name: master(tensor) for name, tensor in state.items()}
     described = [
         Tensor(name=name, shape=array.shape, dtype=array.dtype.name, role=_role(name, state[name]))
@@ -58,6 +58,11 @@ def tensors(model: nn.Module) -> dict[str, torch.Tensor]:
         identity = (tensor.data_ptr(), tensor.shape, tensor.stride()) if tensor.numel() else name
         distinct.setdefault(identity, (name, tensor))
     return dict(distinct.values())
+
+
+def is_frozen(tensor: torch.Tensor) -> bool:
+    """Whether a tensor of the state dict is a parameter that is not trained."""
+    return isinstance(tensor, nn.Parameter) and not tensor.requires_grad
 
 
 def weights_of(model: nn.Module, copy: bool = True) -> Weights:
