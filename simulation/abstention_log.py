@@ -13,12 +13,16 @@ log = logging.getLogger(__name__)
 
 
 class Reply(Document):
-    """A worker's word on a turn. `abstain_reason` is why the node abstained or, if `fatal`, why the worker stops."""
+    """A worker's word on a turn. `abstain_reason` is why the node abstained or, if `fatal`, why the worker stops.
+
+    A worker that has trained on a GPU tells how many `workers_fit` on the cards.
+    """
 
     abstain_reason: str | None = None
     cause: Cause = Cause.OTHER
     trace: str | None = None
     fatal: bool = False
+    workers_fit: int | None = None
 
     @classmethod
     def of(cls, abstain_reason: BaseException | None, fatal: bool = False) -> Self:

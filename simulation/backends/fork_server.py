@@ -121,6 +121,8 @@ def serve(handle: int, forks: bool) -> None:
     gc.disable()
     for module in _PRELOADED if forks else ():
         importlib.import_module(module)
+    if forks:
+        importlib.import_module("fedledger.kernels.quantise").load_kernel()
     gc.freeze()
     gc.enable()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)

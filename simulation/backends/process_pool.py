@@ -50,20 +50,29 @@ class _Worker:
 
 
 class ProcessPoolBackend:
-    """Trains the nodes in worker processes on this machine, and replaces any that dies or hangs."""
+    """Trains the nodes in worker processes on this machine, and replaces any that dies or hangs.
 
-    def __init__(self, fork_server: ForkServer, config: Config, count: int) -> None:
+    With `fit_cards`, on GPUs, one worker starts on each card. Its first turn shows how many of `count` the cards hold.
+    """
+
+    def __init__(self, fork_server: ForkServer, config: Config, count: int, fit_cards: bool = False) -> None:
         self._fork_server = fork_server
         self._config = config
-        self._workers = [_Worker(fork_server, config, index) for index in range(count)]
+        self._fit_cards = fit_cards
+        self._unstarted = deque(_Worker(fork_server, config, index) for index in range(count))
+        self._workers: list[_Worker] = []
+        self._queues: list[deque[int]] = []
         self._failed_starts = 0
 
     def start(self, aggregator: "Aggregator", folder: RunDirectory, url: str) -> None:
         """Points the workers to the federation."""
+        # Imported here, so that the fork server is started before this process loads torch.
+        from fedledger.training.devices import card_count
+
         self._hosted = HostedNodes(aggregator, folder)
         self._worker_init = WorkerInit(folder=folder.path, url=url)
-        for worker in self._workers:
-            worker.send(self._worker_init.encode())
+        cards = card_count() if self._fit_cards else 0
+        self._grow_to(cards or len(self._unstarted))
 
     def gather(self, round: RoundState) -> None:
         """Collects a round's submissions. Each node gets the whole deadline, as on a machine of its own."""
@@ -73,7 +82,7 @@ class ProcessPoolBackend:
         self._crashed: set[int] = set()
         deadline = self._config.terms.deadline_seconds
         while any(self._queues) or any(worker.nodes for worker in self._workers):
-            for index in range(count):
+            for index in range(len(self._workers)):
                 self._assign(index, round)
             time_left = [worker.started + deadline - time.monotonic() for worker in self._workers if worker.nodes]
             readable = connection.wait([worker.pipe for worker in self._workers], min([*time_left, 3600]))
@@ -86,8 +95,16 @@ class ProcessPoolBackend:
 
     def stop(self) -> None:
         """Ends the workers."""
-        while self._workers:
-            self._workers.pop().stop()
+        for workers in (self._workers, self._unstarted):
+            while workers:
+                workers.pop().stop()
+
+    def _grow_to(self, count: int) -> None:
+        """Starts workers until there are `count`, or no more."""
+        while self._unstarted and len(self._workers) < count:
+            self._workers.append(self._unstarted.popleft())
+            self._workers[-1].send(self._worker_init.encode())
+            self._queues.append(deque())
 
     def _assign(self, index: int, round: RoundState) -> None:
         """Gives a worker its next turns. A round's last are not promised ahead, so that whoever is free takes them."""
@@ -110,6 +127,11 @@ class ProcessPoolBackend:
         if not worker.ready:
             self._failed_starts = 0
         worker.ready, worker.started = True, time.monotonic()
+        if reply.workers_fit and self._unstarted:
+            self._grow_to(reply.workers_fit)
+            log.info("the GPUs' memory holds %d workers; --workers sets another number", len(self._workers))
+            while self._unstarted:
+                self._unstarted.pop().stop()
         if submission is not None:
             node = worker.nodes.popleft()
             self._assign(index, round)

@@ -15,10 +15,15 @@ from fedledger.simulation.abstention_log import Reply
 from fedledger.simulation.backends.process_pool import TrainTask, WorkerInit
 from fedledger.simulation.keyring import Keyring, account
 from fedledger.storage.run_directory import RunDirectory
+from fedledger.training import devices
 from fedledger.training.task import Task
 
 
 def _work(pipe: Pipe, config: Config) -> None:
+    on_gpu = devices.card_count() > 0
+    if on_gpu:
+        # Loading the task takes memory on the card, and the pool may find that it has none for this worker.
+        pipe.poll(None)
     task = Task(config)
     worker_init = WorkerInit.decode(pipe.recv_bytes())
     folder = RunDirectory(worker_init.folder)
@@ -31,7 +36,10 @@ def _work(pipe: Pipe, config: Config) -> None:
         if asked.round > len(ledger.rounds):
             ledger.refresh()
         result = participant.submission(account(keys[asked.node]), asked.node, config.data_of(asked.node), asked.round)
-        pipe.send_bytes(Reply.of(result.abstain_reason).encode())
+        reply = Reply.of(result.abstain_reason)
+        if on_gpu and not result.abstain_reason:
+            reply = Reply(workers_fit=devices.workers_that_fit())
+        pipe.send_bytes(reply.encode())
         pipe.send_bytes(result.submission.encode())
 
 
