@@ -18,7 +18,7 @@ class AbsenceLog:
 
     def __init__(self, verified_store: VerifiedStore, reasons: Reasons) -> None:
         self._ledger = verified_store.ledger
-        self._terms = verified_store.agreement.terms
+        self._verified_store = verified_store
         self._reasons = reasons
         self._seen = self._ledger.tip
         self._said: set[tuple[int, Turnout, str]] = set()
@@ -58,4 +58,4 @@ class AbsenceLog:
             log.warning("round %d: %s: %s", round, self._label(node), reason)
 
     def _label(self, index: int) -> str:
-        return node_label(index, self._terms.site_name(index))
+        return node_label(index, self._verified_store.agreement.terms.site_name(index))

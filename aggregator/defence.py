@@ -14,12 +14,12 @@ from fedledger.aggregator.screens.custom import CustomScreen
 from fedledger.aggregator.screens.reweighting import ReweightingScreen
 from fedledger.aggregator.screens.screen import Screen
 from fedledger.aggregator.server_optimizers import OPTIMIZERS, ServerOptimizer
+from fedledger.config.compatibility import Feature, require_compatible
 from fedledger.config.methods import Kind, Method
 from fedledger.config.schema import Terms
 from fedledger.errors import BadInput
 from fedledger.protocol.baffle import review_of
 from fedledger.protocol.layout import Layout
-from fedledger.protocol.round_record import Kernel
 
 if TYPE_CHECKING:
     from fedledger.training.validation import Validation
@@ -43,17 +43,13 @@ class Defence:
         """`folder` holds the caller's copy of the user's own methods. Without it they cannot be run."""
         named = terms.aggregation
         method = named.rule or Method(use=DEFAULT_RULE)
-        if terms.central and named.rule and method.use != "mean":
-            raise BadInput(
-                f'aggregation.rule: central privacy is not proven for {method.use}; use "mean" or leave it out'
-            )
-        if named.hiding and (named.screens or (named.rule and method.use != "mean")):
-            raise BadInput(
-                "aggregation.hiding: screens and robust rules cannot see hidden updates; remove hiding, or leave out "
-                "screens and rule"
-            )
+        if named.rule and method.use != "mean":
+            require_compatible(terms, Feature.ROBUST_RULE, method.use)
+        if named.screens:
+            require_compatible(terms, Feature.SCREENS)
         rule = _build(method, "aggregation.rule", _RULES, CustomRule, folder, arguments=("view", "weights"))
-        default = [] if named.rule or named.hiding else [Method(use=name) for name in DEFAULT_SCREENS]
+        hidden = terms.capabilities.hides_updates
+        default = [] if named.rule or hidden else [Method(use=name) for name in DEFAULT_SCREENS]
         methods = default if named.screens is None else named.screens
         screens = {
             it.use: _build(it, "aggregation.screens", _SCREENS, CustomScreen, folder, arguments=("view",))
@@ -75,12 +71,6 @@ class Defence:
         return cls(
             rule, screens, named.optimizer.build(OPTIMIZERS, "aggregation.optimizer") if named.optimizer else None
         )
-
-    def kernel(self, terms: Terms) -> Kernel:
-        """What the chain is told of every round that is not skipped."""
-        if terms.central or terms.aggregation.hiding:
-            return Kernel.NOISY_SUM if terms.central else Kernel.HIDDEN_SUM
-        return Kernel.SMOOTHED if self.optimizer or terms.aggregation.review else self.rule.kernel
 
     def require_suited(self, layout: Layout, validation: "Validation | None") -> None:
         for name, screen in self.screens.items():
@@ -108,8 +98,8 @@ def _require_fit(terms: Terms, key: str, defender: DefenceMethod) -> None:
         )
     if terms.round_size > defender.most_nodes:
         raise BadInput(f"{key} takes at most {defender.most_nodes} nodes a round; lower nodes_per_round")
-    if terms.central and isinstance(defender, ReweightingScreen) and not isinstance(defender, CustomScreen):
-        raise BadInput(f"{key} changes only weights, which central privacy fixes; remove it")
+    if isinstance(defender, ReweightingScreen) and not isinstance(defender, CustomScreen):
+        require_compatible(terms, Feature.REWEIGHTING_SCREEN, key)
 
 
 def _build(

@@ -6,75 +6,53 @@ from collections.abc import Sequence
 from eth_account.signers.local import LocalAccount
 
 from fedledger.aggregator.defence import Defence
+from fedledger.aggregator.schemes.factory import kernel_for, mechanism_for, scheme_for
+from fedledger.algorithms.algorithm import Project
+from fedledger.algorithms.factory import algorithm_for
 from fedledger.contracts.abi_types import Hashes
 from fedledger.contracts.connection import Connection
 from fedledger.contracts.federation import Federation
 from fedledger.crypto.seeds import Secrets
 from fedledger.errors import BadInput
-from fedledger.privacy.accounting import CentralDpMechanism
-from fedledger.privacy.notices import privacy_notices
 from fedledger.protocol.agreement import Agreement, Policy
 from fedledger.protocol.document import sha256
-from fedledger.protocol.layout import parameters_of
 from fedledger.protocol.model_file import encode_weights, model_hash
 from fedledger.protocol.versions import PROTOCOL
-from fedledger.secure_aggregation import homomorphic
 from fedledger.storage import store
 from fedledger.storage.run_directory import Deployment, RunDirectory
-from fedledger.training import state_dict
-from fedledger.training.evaluation import Evaluator
-from fedledger.training.fingerprint import validation_fingerprint
-from fedledger.training.suitability import (
-    require_fitting_data,
-    require_fitting_loss,
-    require_screenable,
-    require_trainable,
-)
-from fedledger.training.task import Task
-from fedledger.training.validation import Validation
 from fedledger.user_code.loading import code_hash
 
 log = logging.getLogger(__name__)
 
 
 class FederationDeployer:
-    """Making one checks the config and the task, and writes nothing."""
+    """Draws up a new federation's agreement, and deploys it. Making one checks the project, and writes nothing."""
 
-    def __init__(self, task: Task, auditors_close_windows: bool = False) -> None:
-        config = self._config = task.config
+    def __init__(self, project: Project, auditors_close_windows: bool = False) -> None:
+        config = project.config
         terms, defence = config.terms, Defence.of(config.terms, config.path.parent)
-        layout, weights, frozen = state_dict.split(model := state_dict.starting_model(task))
-        require_trainable(task, model)
-        require_fitting_data(task, weights | frozen)
-        validated = defence.uses_validation and task.has("validation_dataset")
-        if validated:
-            require_screenable(task, model)
-        require_fitting_loss(task, weights | frozen, validated)
-        defence.require_suited(layout, Validation(task, weights | frozen) if validated else None)
-        if terms.aggregation.hiding == "homomorphic":
-            homomorphic.library()
-        # A fault found after the deployment could not be mended, since the agreement hashes the code.
-        Evaluator(task, frozen).metrics(weights)
-        task.require_unedited()
-        self._files = {store.round_file(0, store.MODEL): (first := encode_weights(weights))}
-        if frozen:
-            self._files[store.FROZEN] = encode_weights(frozen)
-        fingerprint = validation_fingerprint(task)
+        algorithm = algorithm_for(terms)
+        start = algorithm.starting_point(project, defence)
+        first_model = encode_weights(start.weights)
+        self._files = {store.round_file(0, store.MODEL): first_model}
+        if start.frozen:
+            self._files[store.FROZEN] = encode_weights(start.frozen)
         self.agreement = Agreement(
             protocol=PROTOCOL,
             terms=terms,
             code=code_hash(config.code_files),
-            validation=fingerprint.hash,
-            validation_grid=fingerprint.grid,
-            layout=layout,
-            first_model_file=sha256(first),
-            frozen_file=sha256(self._files[store.FROZEN]) if frozen else None,
+            validation=start.validation,
+            validation_grid=start.validation_grid,
+            layout=start.layout,
+            first_model_file=sha256(first_model),
+            frozen_file=sha256(self._files[store.FROZEN]) if start.frozen else None,
             policy=Policy(),
-            mechanism=CentralDpMechanism.for_terms(terms, parameters_of(layout, weights)),
-            kernel=defence.kernel(terms),
+            mechanism=mechanism_for(terms, start),
+            kernel=kernel_for(terms, defence),
             auditors_close_windows=auditors_close_windows,
         )
-        for notice in privacy_notices(task, self.agreement.mechanism):
+        scheme_for(self.agreement, defence).require_ready()
+        for notice in algorithm.notices(project, self.agreement):
             log.warning("%s", notice)
         self._files[store.AGREEMENT] = self.agreement.encode()
         self._hashes = Hashes(
@@ -82,7 +60,7 @@ class FederationDeployer:
             config=config.terms.hash,
             code=self.agreement.code,
             validation=self.agreement.validation,
-            first_model=model_hash(layout, weights),
+            first_model=model_hash(start.layout, start.weights),
         )
 
     def deploy(
@@ -94,7 +72,10 @@ class FederationDeployer:
         auditors: Sequence[str],
         secrets: Secrets | None = None,
     ) -> Federation:
-        """Without `secrets` the aggregator draws its own, which the owner then never sees."""
+        """Writes the first files and creates the contract.
+
+        Without `secrets` the aggregator draws its own, which the owner then never sees.
+        """
         if folder.deployed or folder.store.holds(store.round_file(1, store.RECORD)):
             raise BadInput(f"{folder.path} already holds a federation; name a new folder")
         for name, data in self._files.items():

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable
-from functools import cache, cached_property
+from functools import cache
 from typing import TYPE_CHECKING
 
 from fedledger.contracts.attendance import inactive_in, public_reason, turnouts
@@ -10,6 +10,7 @@ from fedledger.contracts.indexer import NodeState, RoundState
 from fedledger.contracts.ledger import Ledger
 from fedledger.contracts.verified_store import VerifiedStore
 from fedledger.errors import Failure
+from fedledger.protocol.agreement import Agreement
 from fedledger.protocol.versions import PROTOCOL
 from fedledger.reporting.absence import Reason, Turnout
 from fedledger.storage.store import NotStored
@@ -89,30 +90,30 @@ class Reasons:
     def _left_out(
         self, verified_store: VerifiedStore, round: RoundState, nodes: dict[int, Turnout]
     ) -> dict[int, Reason]:
-        terms, protocol = verified_store.agreement.terms, self._ledger.federation.protocol
-        if terms.central or terms.aggregation.hiding:
+        agreement = verified_store.agreement_at(round.number)
+        terms, protocol = agreement.terms, self._ledger.federation.protocol
+        if not terms.capabilities.weighs_updates:
             return {}
         excluded = [node for node, turnout in nodes.items() if turnout is Turnout.LEFT_OUT]
         if protocol != PROTOCOL:
             text = f"The rule or a screen of protocol version {protocol} gave it too little weight to count."
             return dict.fromkeys(excluded, Reason(turnout=Turnout.LEFT_OUT, text=text))
         found = dict.fromkeys(excluded, _by_rule(terms.aggregation.rule.use if terms.aggregation.rule else "default"))
-        screens = self._defence.screens
+        screens = _defence_of(agreement).screens
         measurements = verified_store.private_record(round.number).measurements if screens else {}
         # In reverse, so that the first screen to object is the one that is named.
         for name in reversed([name for name in screens if name in measurements]):
-            for node, text in screens[name].reasons(measurements[name], verified_store.agreement.policy).items():
+            for node, text in screens[name].reasons(measurements[name], agreement.policy).items():
                 if node in nodes:
                     found[node] = Reason(turnout=Turnout.LEFT_OUT, source=f"the {name} screen", text=text)
         return found
 
-    @cached_property
-    def _defence(self) -> "Defence":
-        # Imported here, since the rules load a compiler that most queries do not need.
-        from fedledger.aggregator.defence import Defence
 
-        assert self._verified_store
-        return Defence.of(self._verified_store.agreement.terms, None)
+def _defence_of(agreement: Agreement) -> "Defence":
+    # Imported here, since the rules load a compiler that most queries do not need.
+    from fedledger.aggregator.defence import Defence
+
+    return Defence.of(agreement.terms, None)
 
 
 def _public(round: RoundState) -> dict[int, Reason]:

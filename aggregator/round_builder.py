@@ -1,26 +1,36 @@
 """Computes a closed round, writes its files, and prepares the transaction that finalises it."""
 
+from collections.abc import Collection
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING
+
 from eth_account.signers.local import LocalAccount
 
-from fedledger.aggregator.abstentions import count_abstentions
 from fedledger.aggregator.halting import AggregatorHalted
-from fedledger.aggregator.round_computation import RoundComputation, RoundSubmissions, restored
-from fedledger.aggregator.secure_aggregation import SecureAggregation
+from fedledger.aggregator.round import RoundResult, compute_round
+from fedledger.aggregator.round_computation import RoundComputation
+from fedledger.algorithms.algorithm import ModelEvaluator
 from fedledger.contracts import polls
 from fedledger.contracts.abi_types import Outcome, SealedEvidence
 from fedledger.contracts.indexer import RoundState
+from fedledger.contracts.privacy_spending import epsilon_spent
 from fedledger.contracts.verified_store import VerifiedStore
 from fedledger.crypto.seeds import RoundSeeds, derive
-from fedledger.kernels.model_step import next_model
+from fedledger.protocol.channel import RecordedChannel
 from fedledger.protocol.document import NO_HASH, Document, from_hex, sha256, to_hex
 from fedledger.protocol.layout import Weights
 from fedledger.protocol.model_file import encode_weights, model_hash, read_weights
-from fedledger.protocol.round_record import Entry, Evidence, PrivateRoundRecord, RoundRecord, UpdateStatus
-from fedledger.protocol.submission import Submission, hidden_updates, metadata_of
+from fedledger.protocol.round_context import RoundContext
+from fedledger.protocol.round_record import Entry, Evidence, PrivateRoundRecord, RoundRecord
+from fedledger.protocol.submission import Submission
+from fedledger.protocol.update import Updates
+from fedledger.secure_aggregation.fixed_point import OpenedSum
 from fedledger.storage import store
 from fedledger.storage.run_directory import RunDirectory
-from fedledger.training.evaluation import Evaluator
-from fedledger.training.validation import Validation
+
+if TYPE_CHECKING:
+    from fedledger.training.validation import Validation
 
 
 class PreparedRound(Document):
@@ -32,126 +42,137 @@ class PreparedRound(Document):
     evidence: list[Evidence]
 
 
-class RoundBuilder:
-    """Turns a round's answers into its files in the store and a `PreparedRound`."""
+@dataclass(frozen=True)
+class RoundTools:
+    """What the aggregator builds from one agreement and its own copy of the project."""
 
-    def __init__(
-        self,
-        verified_store: VerifiedStore,
-        folder: RunDirectory,
-        key: LocalAccount,
-        evaluator: Evaluator,
-        validation: Validation | None,
-    ) -> None:
+    computation: RoundComputation
+    evaluator: ModelEvaluator
+    validation: "Validation | None"
+
+
+@dataclass(frozen=True)
+class _LiveInputs:
+    """The inputs of a round that the aggregator has just closed."""
+
+    context: RoundContext
+    history: VerifiedStore
+    commitments: dict[int, bytes]
+    submissions: dict[int, Submission]
+    total: OpenedSum | None
+    transcript: Weights
+    seeds: RoundSeeds
+    validation: "Validation | None"
+    earlier_state: Weights
+
+    @cached_property
+    def updates(self) -> Updates:
+        return self.history.updates(self.submissions)
+
+    def epsilon(self, included: Collection[int]) -> int:
+        return epsilon_spent(self.history.ledger, self.context.agreement, self.context.number, included)
+
+
+class RoundBuilder:
+    """Turns a round's submissions into its files in the store and a `PreparedRound`."""
+
+    def __init__(self, verified_store: VerifiedStore, folder: RunDirectory, key: LocalAccount) -> None:
         self._verified_store = verified_store
         self._folder = folder
         self._key = key
-        self._evaluator = evaluator
-        self._validation = validation
 
     def prepared(
         self,
-        step: RoundComputation,
+        tools: RoundTools,
         round: RoundState,
         on_chain: dict[int, bytes],
         submissions: dict[int, Submission],
         seeds: RoundSeeds,
-        hiding: SecureAggregation,
+        channel: RecordedChannel,
     ) -> PreparedRound:
         """Computes a round once for the same inputs, even across a restart.
 
         A transaction that a killed process sent may still be mined, and the files that it names must then be there.
         """
         commitments = on_chain | {node: submission.root for node, submission in submissions.items()}
-        inputs = sha256(repr((round.opening_hash, sorted(commitments.items()), sorted(submissions))).encode())
+        digest = sha256(repr((round.opening_hash, sorted(commitments.items()), sorted(submissions))).encode())
         path = self._folder.private / "prepared-round.json"
         earlier = PreparedRound.decode(path.read_bytes()) if path.is_file() else None
-        if earlier and earlier.inputs == inputs:
+        if earlier and earlier.inputs == digest:
             return earlier
         path.unlink(missing_ok=True)
-        total, transcript = hiding.reveal(round, submissions)
-        hidden_senders = frozenset(hidden_updates(submissions))
-        round_submissions = RoundSubmissions(
-            len(round.selected), commitments, frozenset(submissions), hidden_senders, total, metadata_of(submissions)
+        context = self._verified_store.context(round.number)
+        total, transcript = tools.computation.scheme.collect(context, submissions, channel)
+        inputs = _LiveInputs(
+            context=context,
+            history=self._verified_store,
+            commitments=commitments,
+            submissions=submissions,
+            total=total,
+            transcript=transcript,
+            seeds=seeds,
+            validation=tools.validation,
+            earlier_state=self.state_after(round.parent),
         )
-        outcome, entries, evidence = self._compute(step, round, submissions, round_submissions, seeds, transcript)
-        prepared = PreparedRound(inputs=inputs, outcome=outcome, entries=entries, evidence=evidence)
+        prepared = self._publish(compute_round(tools.computation, inputs), round, tools.evaluator, digest)
         self._folder.write(path, prepared.encode())
         return prepared
 
     def state_after(self, round: int) -> Weights:
-        """What the screens, the rule and the optimiser carried out of a round."""
+        """Returns what the screens, the rule and the optimiser carried out of a round."""
         return read_weights(self._folder.state(round)) if round else {}
 
-    def _compute(
-        self,
-        step: RoundComputation,
-        round: RoundState,
-        submissions: dict[int, Submission],
-        round_submissions: RoundSubmissions,
-        seeds: RoundSeeds,
-        transcript: Weights,
-    ) -> tuple[Outcome, list[Entry], list[Evidence]]:
-        """Runs the screens and the rule, and writes the round's files over any from an earlier attempt."""
-        verified_store, agreement, number = self._verified_store, self._verified_store.agreement, round.number
-        updates, state = verified_store.updates(submissions), self.state_after(round.parent)
-        view = step.view(number, updates, verified_store, self._validation, seeds)
-        screening = step.judge(view, state)
-        findings = screening.findings | transcript
-        view = step.masked(view, findings)
-        recipe = step.recipe(view.updates, round_submissions, screening.measurements)
-        aggregate, carried = step.combined(view, round_submissions, recipe, from_hex(seeds.noise), state)
-        entries, evidence = step.entries(updates, round_submissions, recipe), step.evidence(screening.measurements)
-        abstentions, counts = count_abstentions(agreement, verified_store, number, entries, updates.nodes, state)
-        reports = step.reports(round_submissions, entries)
-        weights = restored(verified_store, number, reports) or next_model(view.model, aggregate)
-        epsilon = self._epsilon(number, entries)
+    def _publish(self, result: RoundResult, round: RoundState, evaluator: ModelEvaluator, digest: str) -> PreparedRound:
+        """Writes a round's files over any from an earlier attempt."""
+        verified_store, number = self._verified_store, round.number
+        model, findings, epsilon = result.model, result.findings, self._within_budget(number, result.epsilon)
 
-        self._folder.write(self._folder.state(number), encode_weights(screening.state | carried | counts))
+        self._folder.write(self._folder.state(number), encode_weights(result.next_state()))
         self._folder.store.remove(store.round_file(number, store.FINDINGS))
         private_record = PrivateRoundRecord(
-            salt=to_hex(derive(from_hex(seeds.screens), "salt")),
-            measurements=screening.measurements,
-            recipe=recipe,
+            salt=to_hex(derive(from_hex(result.inputs.seeds.screens), "salt")),
+            measurements=result.measurements,
+            recipe=result.plan,
             findings_file=self._store(number, store.FINDINGS, encode_weights(findings)) if findings else None,
-            abstentions=abstentions,
+            abstentions=result.abstentions,
         )
         record = RoundRecord(
             round=number,
-            model_file=self._store(number, store.MODEL, encode_weights(weights)),
-            aggregate_file=self._store(number, store.AGGREGATE, aggregate.encode()),
+            model_file=self._store(number, store.MODEL, encode_weights(model)),
+            aggregate_file=self._store(number, store.AGGREGATE, result.aggregate.encode()),
             workings_file=self._store(number, store.WORKINGS, private_record.encode()),
-            metrics=self._evaluator.metrics(weights),
-            starting_metrics={} if round.parent else self._evaluator.metrics(verified_store.model(0)),
-            reports=reports,
-            poll=polls.post(verified_store.ledger, self._key, number, round_submissions.notes)
-            if reports.votes
-            else None,
+            metrics=evaluator.metrics(model),
+            starting_metrics={} if round.parent else evaluator.metrics(verified_store.model(0)),
+            reports=result.reports,
+            poll=self._post_votes(number, result),
         )
-        private = agreement.mechanism is not None
+        evidence, evidence_root = result.evidence, NO_HASH
+        if verified_store.capabilities.conceals_contributions:
+            evidence_root = SealedEvidence(number, private_record.salt, evidence, result.abstentions).root
+            evidence = []
         outcome = Outcome(
             round=number,
-            kernel=step.kernel(recipe),
-            parameter=recipe.parameter,
+            kernel=result.computation.kernel(result.plan),
+            parameter=result.plan.parameter,
             epsilon=epsilon,
-            aggregate_root=aggregate.root,
-            model_hash=model_hash(agreement.layout, weights),
+            aggregate_root=result.aggregate.root,
+            model_hash=model_hash(verified_store.layout, model),
             record_hash=self._store(number, store.RECORD, record.encode()),
-            evidence_root=SealedEvidence(number, private_record.salt, evidence, abstentions).root
-            if private
-            else NO_HASH,
+            evidence_root=evidence_root,
         )
-        return outcome, entries, [] if private else evidence
+        return PreparedRound(inputs=digest, outcome=outcome, entries=result.entries, evidence=evidence)
+
+    def _post_votes(self, round: int, result: RoundResult) -> str | None:
+        if not result.reports.votes:
+            return None
+        return polls.post(self._verified_store.ledger, self._key, round, result.submissions.notes)
 
     def _store(self, round: int, name: str, data: bytes) -> str:
         """Writes one of a round's files, and returns its hash."""
         self._folder.store.write(store.round_file(round, name), data)
         return sha256(data)
 
-    def _epsilon(self, round: int, entries: list[Entry]) -> int:
-        spent = self._verified_store.spent(
-            round, {entry.node for entry in entries if entry.part is UpdateStatus.INCLUDED}
-        )
+    def _within_budget(self, round: int, spent: int) -> int:
         budget = self._verified_store.ledger.federation.terms.epsilon
         # This machine may round the budget's last millionth the other way than the owner's did.
         if spent > budget + 1:

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from eth_account.signers.local import LocalAccount
 
@@ -15,10 +15,10 @@ from fedledger.aggregator.evidence import report_conflicts, reveal_streaks, with
 from fedledger.aggregator.halting import AggregatorHalted, public_reason_for
 from fedledger.aggregator.inbox import Inbox
 from fedledger.aggregator.reasons import Reasons
-from fedledger.aggregator.round_builder import RoundBuilder
+from fedledger.aggregator.round_builder import RoundBuilder, RoundTools
 from fedledger.aggregator.round_computation import RoundComputation
-from fedledger.aggregator.secure_aggregation import Ask, SecureAggregation
 from fedledger.aggregator.tensorboard import Scalars
+from fedledger.algorithms.algorithm import Project
 from fedledger.contracts import selection
 from fedledger.contracts.abi_types import StakeState, Status
 from fedledger.contracts.federation import Reverted
@@ -29,6 +29,8 @@ from fedledger.contracts.signed_state import HANDED_OVER, sign_state
 from fedledger.contracts.verified_store import VerifiedStore
 from fedledger.crypto.seeds import RoundSeeds, Secrets
 from fedledger.errors import BadInput, Failure, Stalled, Unreachable
+from fedledger.protocol.agreement import Agreement, PerAgreement
+from fedledger.protocol.channel import Channel, RecordedChannel
 from fedledger.protocol.document import NO_HASH
 from fedledger.protocol.versions import PROTOCOL, require_current
 from fedledger.reporting.improvement import DIVERGED_FROM, diverged, in_words
@@ -36,10 +38,6 @@ from fedledger.reporting.progress import Progress
 from fedledger.storage import store
 from fedledger.storage.run_directory import Deployment, RunDirectory
 from fedledger.storage.write_ahead_log import WriteAheadLog
-from fedledger.training.evaluation import Evaluator
-from fedledger.training.fingerprint import is_agreed_validation
-from fedledger.training.task import Task
-from fedledger.training.validation import Validation
 from fedledger.transport.retry import Poller
 
 log = logging.getLogger(__name__)
@@ -66,19 +64,17 @@ class Aggregator:
     # An experiment expects absences and wrecked models, so it logs none and stops for none.
     in_experiment = False
 
-    def __init__(self, task: Task, ledger: Ledger, folder: RunDirectory, key: LocalAccount) -> None:
+    def __init__(self, project: Project, ledger: Ledger, folder: RunDirectory, key: LocalAccount) -> None:
         if not ledger.finished:
             require_current(ledger.federation.protocol, "going on with it")
         ledger.require_aggregator(key.address)
-        self.task = task
+        # Of the type that the algorithm loads: for FedAvg, a `Task`.
+        self.task: Any = project
         self.ledger = ledger
         self.verified_store = VerifiedStore(ledger, folder.store)
         self.inbox = Inbox(self.verified_store, folder, key)
-        agreement = self.verified_store.agreement
-        agreement.require(task.config)
-        self.mailbox = Mailbox(agreement.terms.deadline_seconds)
-        if not is_agreed_validation(task, agreement):
-            raise BadInput("validation_dataset() does not give the agreed validation set; restore its data")
+        self.compute_with(RoundComputation)
+        self.mailbox = Mailbox(self.verified_store.agreement.terms.deadline_seconds)
         if not ledger.rounds and folder.secrets() is None:
             folder.keep_secrets(Secrets.generate())
         if (secrets := folder.secrets()) is None:
@@ -86,16 +82,35 @@ class Aggregator:
         self._secrets = secrets
         self.folder = folder
         self._key = key
-        self.step = RoundComputation(agreement, Defence.of(agreement.terms, task.config.path.parent))
         self.reasons = Reasons(ledger, self.verified_store)
         self.absences = AbsenceLog(self.verified_store, self.reasons)
-        used = self.step.defence.uses_validation and agreement.validation != NO_HASH
-        validation = Validation(task, self.verified_store.model(0) | self.verified_store.frozen) if used else None
-        self._builder = RoundBuilder(
-            self.verified_store, folder, key, Evaluator(task, self.verified_store.frozen), validation
+        self._builder = RoundBuilder(self.verified_store, folder, key)
+
+    def compute_with(self, build: Callable[[Agreement, Defence], RoundComputation]) -> None:
+        """Sets what builds each agreement's computation, and checks the project against the agreement in force."""
+        self._tools = PerAgreement(
+            self.verified_store.agreement_at, lambda agreement: self._tools_for(agreement, build)
         )
+        self._tools.at(self.verified_store.current_round)
+
+    def computation_at(self, round: int) -> RoundComputation:
+        """Returns the computation of a round's agreement."""
+        return self._tools.at(round).computation
+
+    def _tools_for(self, agreement: Agreement, build: Callable[[Agreement, Defence], RoundComputation]) -> RoundTools:
+        project, verified_store = self.task, self.verified_store
+        agreement.require(project.config)
+        computation = build(agreement, Defence.of(agreement.terms, project.config.path.parent))
+        algorithm = computation.algorithm
+        if not algorithm.holds_agreed_validation(project, agreement):
+            raise BadInput("validation_dataset() does not give the agreed validation set; restore its data")
+        validation = None
+        if computation.defence.uses_validation and agreement.validation != NO_HASH:
+            validation = algorithm.validation(project, verified_store.model(0) | verified_store.frozen)
+        return RoundTools(computation, algorithm.evaluator(project, verified_store.frozen), validation)
 
     def post_bond(self) -> None:
+        """Stakes the aggregator's bond, unless it is staked or the run is over."""
         if not self.ledger.bonded and not self.ledger.finished:
             self.ledger.federation.send(self._key, "postBond", value=self.ledger.federation.terms.bond)
             self.ledger.refresh()
@@ -110,10 +125,11 @@ class Aggregator:
             raise store.NotStored(f"the state after round {round}")
         return sign_state(self.ledger, self._key, HANDED_OVER, round, self._builder.state_after(round))
 
-    def run(self, gather: Callable[[RoundState], None], progress: Progress, ask: Ask | None = None) -> None:
-        """`gather` returns once every selected node's answer is in the inbox, or its deadline has passed.
+    def run(self, gather: Callable[[RoundState], None], progress: Progress, channel: Channel | None = None) -> None:
+        """Runs rounds until the federation has finished.
 
-        `ask` carries the stages of hiding, if the parties do not fetch them from the board.
+        `gather` returns once every selected node's submission is in the inbox, or its deadline has passed. `channel`
+        carries a round's other steps, if the parties do not fetch them from the mailbox.
         """
         ledger, unchanged, resumed_after = self.ledger, 0, self.ledger.tip
         if ledger.federation.protocol < PROTOCOL and ledger.finished:
@@ -121,13 +137,11 @@ class Aggregator:
             return
         require_current(ledger.federation.protocol, "going on with it")
         if not ledger.rounds:
-            storage_estimate.announce(self.verified_store.agreement, self.verified_store.frozen, self.folder)
+            storage_estimate.announce(self.computation_at(1).scheme, self.verified_store.frozen, self.folder)
         if ledger.halted and ledger.open_round:
             # Only a new round clears the reason by itself, and the nodes must answer this one.
             self._announce_halt("")
-        hiding = SecureAggregation(
-            self.verified_store, WriteAheadLog(self.folder.private / "stages"), ask or self.mailbox.ask
-        )
+        write_ahead_log = WriteAheadLog(self.folder.private / "stages")
         while True:
             ledger.refresh()
             if ledger.aggregator != self._key.address:
@@ -153,7 +167,10 @@ class Aggregator:
             try:
                 round = ledger.open_round or self._open()
                 if round:
-                    hiding.prepare(round)
+                    context = self.verified_store.context(round.number)
+                    self.mailbox.deadline_seconds = context.agreement.terms.deadline_seconds
+                    recorded = RecordedChannel(channel or self.mailbox, write_ahead_log, round.number)
+                    self.computation_at(round.number).scheme.prepare(context, recorded)
                     if not self.inbox.closed(round):
                         gather(round)
                     self.inbox.close(round)
@@ -161,7 +178,7 @@ class Aggregator:
                     self.await_submissions(round)
                     seen = ledger.block
                     if round is ledger.open_round:
-                        unchanged = 0 if self._finalise(round, hiding) else unchanged + 1
+                        unchanged = 0 if self._finalise(round, recorded) else unchanged + 1
             except Reverted as refusal:
                 # A late commitment, an overturn or a reorganisation came between reading the chain and writing to it.
                 ledger.refresh()
@@ -173,7 +190,7 @@ class Aggregator:
                     raise
 
     def await_submissions(self, round: RoundState) -> None:
-        """The contract takes a round with answers missing only after its deadline."""
+        """Waits for every submission or for the deadline, before which the contract takes no incomplete round."""
         ledger, poller = self.ledger, Poller(longest=5.0)
         while round is ledger.open_round:
             answered = len(self.inbox.submissions(round))
@@ -203,7 +220,7 @@ class Aggregator:
         """Halts if the last few rounds since this start all left a wrecked model, unless privacy noise may have."""
         verified_store, line = self.verified_store, self.ledger.line
         last = [round.number for round in line[-MAX_SKIPPED:] if round.number > resumed_after]
-        if len(last) < MAX_SKIPPED or self.in_experiment or verified_store.agreement.terms.privacy:
+        if len(last) < MAX_SKIPPED or self.in_experiment or verified_store.capabilities.adds_noise:
             return
         start = verified_store.record(line[0].number).starting_metrics
         if all(diverged(start, verified_store.record(number).metrics) for number in last):
@@ -256,14 +273,15 @@ class Aggregator:
                 self._secrets = secrets
         return self._secrets.of_round(number, appointment)
 
-    def _finalise(self, round: RoundState, hiding: SecureAggregation) -> bool:
+    def _finalise(self, round: RoundState, channel: RecordedChannel) -> bool:
         """Computes and records a round. Returns whether it changed the model."""
         submissions = self.inbox.close(round)
         on_chain = dict(round.commitments)
-        prepared = self._builder.prepared(self.step, round, on_chain, submissions, self.seeds(round), hiding)
+        tools = self._tools.at(round.number)
+        prepared = self._builder.prepared(tools, round, on_chain, submissions, self.seeds(round), channel)
         relayed = {node: submissions[node].signature for node in submissions.keys() - on_chain.keys()}
         self.ledger.federation.finalise(self._key, prepared.outcome, prepared.entries, relayed, prepared.evidence)
-        if self.verified_store.agreement.mechanism and not self.in_experiment:
+        if self.verified_store.capabilities.conceals_contributions and not self.in_experiment:
             abstained = {
                 node for node, submission in submissions.items() if not (submission.update or submission.left_in_store)
             }
@@ -281,9 +299,9 @@ class Aggregator:
         undo_void_rounds(ledger, self._key)
         if ledger.federation.terms.penalties:
             report_conflicts(ledger, self._key, self.inbox.conflicts)
-            if self.verified_store.agreement.mechanism and ledger.tip:
-                reveal_streaks(self.verified_store, self._key, self.step)
-                withhold_pay(self.verified_store, self._key, self.step)
+            if self.verified_store.capabilities.conceals_contributions and ledger.tip:
+                reveal_streaks(self.verified_store, self._key, self.computation_at)
+                withhold_pay(self.verified_store, self._key, self.computation_at(ledger.tip))
         folder.write(folder.model, self.verified_store.model_file(ledger.tip))
         if not self.in_experiment:
             self.absences.catch_up()

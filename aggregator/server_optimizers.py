@@ -16,8 +16,8 @@ class ServerOptimizer(Section):
         """`state` starts empty, and is changed in place."""
         raise NotImplementedError
 
-    def smooth(self, aggregate: Aggregate, state: Weights) -> Aggregate:
-        """Buffers stay as they are."""
+    def apply(self, aggregate: Aggregate, state: Weights) -> Aggregate:
+        """Returns the aggregate with its parameters replaced by the optimiser's step. Buffers stay as they are."""
         floats, size = aggregate.floats(), aggregate.layout.parameter_size
         floats[:size] = self.step(floats[:size], state)
         return Aggregate.nearest(aggregate.layout, floats)

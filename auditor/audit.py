@@ -1,13 +1,16 @@
 """What the checks work on. Asking for something that the caller does not hold skips the check."""
 
-from dataclasses import dataclass, field
+import weakref
+from collections.abc import Collection
+from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING
 
 from fedledger.aggregator.defence import Defence
-from fedledger.aggregator.round_computation import RoundComputation, RoundSubmissions
-from fedledger.aggregator.view import RoundView
-from fedledger.auditor.decryptor import Decryptor
+from fedledger.aggregator.round import RoundResult, compute_round
+from fedledger.aggregator.round_computation import RoundComputation
+from fedledger.algorithms.factory import algorithm_for
+from fedledger.auditor.decryptor import reopen_protocol_1
 from fedledger.auditor.locator import FederationLocator
 from fedledger.auditor.verdict import NOT_ACCEPTED, PRUNED
 from fedledger.config.schema import Config
@@ -15,21 +18,30 @@ from fedledger.contracts import access
 from fedledger.contracts.abi_types import Outcome
 from fedledger.contracts.indexer import RoundState
 from fedledger.contracts.ledger import Ledger
+from fedledger.contracts.privacy_spending import epsilon_spent
 from fedledger.contracts.pruning import Pruned
 from fedledger.contracts.signed_state import HANDED_OVER, open_signed_state
 from fedledger.contracts.verified_store import VerifiedStore
 from fedledger.crypto.seeds import RoundSeeds
 from fedledger.errors import Corrupted, Failure, Malformed
 from fedledger.kernels.aggregate import Aggregate
-from fedledger.protocol.document import NO_HASH, from_hex
+from fedledger.protocol.agreement import Agreement, PerAgreement
+from fedledger.protocol.document import NO_HASH
 from fedledger.protocol.layout import Weights
-from fedledger.protocol.round_record import Evidence, Kernel, PrivateRoundRecord, RoundMetadata, UpdateStatus
-from fedledger.protocol.submission import Submission, hidden_updates, metadata_of
+from fedledger.protocol.round_context import RoundContext
+from fedledger.protocol.round_record import (
+    AggregationPlan,
+    Entry,
+    Evidence,
+    Kernel,
+    PrivateRoundRecord,
+    ScreenScores,
+)
+from fedledger.protocol.submission import Submission, hidden_updates
 from fedledger.protocol.update import Updates
 from fedledger.protocol.versions import EARLIER_RELEASES, PROTOCOL
 from fedledger.secure_aggregation.fixed_point import OpenedSum
-from fedledger.secure_aggregation.masking_server import Transcript
-from fedledger.storage.store import NotStored, update_file
+from fedledger.storage.store import NotStored
 from fedledger.transport.http_client import AggregatorClient
 
 if TYPE_CHECKING:
@@ -70,10 +82,14 @@ class Audit:
         self.latest_model = latest_model
         self.state: Weights = {}
         self._config = config
+        self._computations = PerAgreement(self.agreement_at, self._computation_for)
+        self._validations = PerAgreement(self.agreement_at, self._validation_for)
 
     @cached_property
     def verified_store(self) -> VerifiedStore:
-        if verified_store := self.target.verified_store(self.ledger):
+        """The federation's files, as far as a member may read them."""
+        verified_store = self.target.verified_store(self.ledger)
+        if verified_store:
             return verified_store
         raise MissingInput("needs a member's key")
 
@@ -139,49 +155,60 @@ class Audit:
             raise Corrupted(f"{name} is that of round {signed_for}")
         return state
 
-    def require_own_screens(self) -> None:
+    def require_own_screens(self, round: int) -> None:
         """Skips a check that rests on screens of another protocol version. Only that version's release has them."""
         protocol = self.ledger.federation.protocol
-        if protocol != PROTOCOL and self.step.defence.screens:
+        if protocol != PROTOCOL and self.computation_at(round).defence.screens:
             raise Skipped(f"needs the screens of protocol version {protocol}; {EARLIER_RELEASES[protocol]} runs them")
 
     @property
     def config(self) -> Config:
+        """The caller's own copy of the config."""
         if self._config is None:
             raise MissingInput("needs the auditor's own copy of the config and task; give --config")
         return self._config
 
-    @cached_property
+    def agreement_at(self, round: int) -> Agreement:
+        """Returns the agreement under which a round ran."""
+        return self.verified_store.agreement_at(round)
+
+    def computation_at(self, round: int) -> RoundComputation:
+        """Returns the computation of a round's agreement."""
+        return self._computations.at(round)
+
+    @property
     def step(self) -> RoundComputation:
-        agreement = self.verified_store.agreement
-        return RoundComputation(
-            agreement, Defence.of(agreement.terms, self._config.path.parent if self._config else None)
-        )
+        """The computation of the latest standing round."""
+        return self.computation_at(self.ledger.tip)
 
-    @cached_property
-    def validation(self) -> "Validation | None":
-        """What the agreed defence was given."""
-        if self.step.defence.runs_users_code:
-            self.verified_store.agreement.require(self.config)
-        return self.any_validation if self.step.defence.uses_validation else None
+    def validation_at(self, round: int) -> "Validation | None":
+        """Returns the validation set that a round's defence was given."""
+        defence = self.computation_at(round).defence
+        if defence.runs_users_code:
+            self.agreement_at(round).require(self.config)
+        return self._validations.at(round) if defence.uses_validation else None
 
-    @cached_property
+    @property
     def any_validation(self) -> "Validation | None":
-        """torch is loaded here or not at all."""
-        verified_store = self.verified_store
-        if verified_store.agreement.validation == NO_HASH:
-            return None
-        config = self.config
-        from fedledger.training.fingerprint import is_agreed_validation
-        from fedledger.training.task import Task
-        from fedledger.training.validation import Validation
+        """The latest standing round's validation set, whether or not its defence used it."""
+        return self._validations.at(self.ledger.tip)
 
-        task = Task(config)
-        require(is_agreed_validation(task, verified_store.agreement), "the validation set is not the agreed one")
-        return Validation(task, verified_store.model(0) | verified_store.frozen)
+    def _computation_for(self, agreement: Agreement) -> RoundComputation:
+        folder = self._config.path.parent if self._config else None
+        return RoundComputation(agreement, Defence.of(agreement.terms, folder))
+
+    def _validation_for(self, agreement: Agreement) -> "Validation | None":
+        """The project, and so torch, is loaded here or not at all."""
+        if agreement.validation == NO_HASH:
+            return None
+        algorithm = algorithm_for(agreement.terms)
+        project = algorithm.load(self.config)
+        require(algorithm.holds_agreed_validation(project, agreement), "the validation set is not the agreed one")
+        return algorithm.validation(project, self.verified_store.model(0) | self.verified_store.frozen)
 
     @cached_property
     def pruned(self) -> Pruned:
+        """How far the aggregator has pruned updates."""
         verified_store = self.private_store
         if self.ledger.line and not any(self.target.reads_round(self.ledger, round) for round in self.ledger.line):
             raise Skipped(NOT_ACCEPTED)
@@ -190,103 +217,142 @@ class Audit:
     def evidence(self, round: int) -> list[Evidence]:
         """The evidence that follows from a round's recorded scores."""
         verified_store = self.require_open(round)
-        self.require_own_screens()
-        return self.step.evidence(verified_store.private_record(round).measurements)
+        self.require_own_screens(round)
+        return self.computation_at(round).evidence(verified_store.private_record(round).measurements)
 
 
-@dataclass
+@dataclass(frozen=True)
 class Replay:
-    """One finalised round, as the checks work on it. `state` gathers what it carries into the next."""
+    """One finalised round as it is stored: the inputs of `compute_round`, and what the aggregator published.
+
+    Reading a part changes nothing, so the checks may run in any order.
+    """
 
     audit: Audit
     round: RoundState
     outcome: Outcome
-    state: Weights = field(default_factory=dict)
-    pruned: bool = False
 
     @cached_property
-    def private_record(self) -> PrivateRoundRecord:
-        return self.verified_store.private_record(self.round.number)
+    def result(self) -> RoundResult:
+        """The round as this auditor computes it."""
+        # Through a proxy, so that a round's updates are freed with this object and not by a later garbage collection.
+        stored = weakref.proxy(self)
+        return compute_round(self.audit.computation_at(self.round.number), stored, published=stored)
+
+    @property
+    def aggregate(self) -> Aggregate:
+        """The aggregate that the stored updates and plan give."""
+        return self.result.aggregate
+
+    def next_state(self) -> Weights:
+        """Returns as much of what the round carries into the next as the caller can work out."""
+        try:
+            if self.is_pruned:
+                return self.audit.pruned.state
+        except Skipped:
+            # The checks have reported it.
+            return {}
+        return self.result.next_state(without=(Skipped,))
 
     @cached_property
     def verified_store(self) -> VerifiedStore:
+        """The store, if the caller may read this round's private files."""
         return self.audit.require_open(self.round.number)
 
     @cached_property
-    def seeds(self) -> RoundSeeds:
-        return self.audit.seeds(self.round)
+    def context(self) -> RoundContext:
+        """The round's public facts."""
+        return self.audit.verified_store.context(self.round.number)
 
-    @cached_property
-    def earlier_state(self) -> Weights:
-        return self.audit.state_after(self.round.parent)
+    @property
+    def history(self) -> VerifiedStore:
+        """The earlier rounds."""
+        return self.audit.verified_store
+
+    @property
+    def commitments(self) -> dict[int, bytes]:
+        """The nodes' roots on chain."""
+        return self.round.commitments
+
+    @property
+    def is_pruned(self) -> bool:
+        """Whether the aggregator has removed updates of this round."""
+        self.audit.require_open(self.round.number)
+        return self.round.number <= self.audit.pruned.through
 
     @cached_property
     def submissions(self) -> dict[int, Submission]:
-        """Of a pruned round, it checks the updates that are left, once."""
-        if self.pruned:
+        """The stored submissions, each checked against its commitment."""
+        if self.is_pruned:
             raise Skipped(PRUNED)
-        verified_store, pruned, round = self.verified_store, self.audit.pruned, self.round
-        if round.number > pruned.through:
-            return verified_store.submissions(round.number)
-        for entry in round.entries:
-            present = update_file(round.number, entry.node) in (self.audit.names or ())
-            if entry.part is not UpdateStatus.MISSING and (
-                present or not pruned.removes(verified_store.ledger, round.number, entry.node)
-            ):
-                verified_store.submission(round.number, entry.node)
-        self.state, self.pruned = pruned.state, True
-        raise Skipped(PRUNED)
+        return self.verified_store.submissions(self.round.number)
 
     @cached_property
     def updates(self) -> Updates:
+        """The plain updates among the submissions."""
         return self.verified_store.updates(self.submissions)
 
     @cached_property
-    def round_submissions(self) -> RoundSubmissions:
-        round, hidden_senders = self.round, frozenset(hidden_updates(self.submissions))
-        return RoundSubmissions(
-            len(round.selected),
-            round.commitments,
-            frozenset(self.submissions),
-            hidden_senders,
-            self.total,
-            metadata_of(self.submissions),
-        )
+    def total(self) -> OpenedSum | None:
+        """The sum of the round's hidden updates, opened again."""
+        if self.outcome.kernel is Kernel.SKIPPED:
+            return None
+        context, hidden = self.context, hidden_updates(self.submissions)
+        if context.agreement.protocol > 1 or not self.history.capabilities.needs_decryptor:
+            return self.audit.computation_at(context.number).scheme.open(context, hidden, self.findings)
+        folder = self.audit.target.holder_folder
+        opened = reopen_protocol_1(folder, context.graph, hidden, self.history.layout.size) if folder else None
+        if opened is None:
+            raise MissingInput("needs the first auditor's sum key")
+        return context.encoder.total(*opened)
+
+    @property
+    def transcript(self) -> Weights:
+        """The findings, among which the scheme's transcript is stored."""
+        return self.findings
 
     @cached_property
-    def reports(self) -> RoundMetadata:
-        return self.audit.step.reports(self.round_submissions, self.round.entries)
+    def seeds(self) -> RoundSeeds:
+        """The round's secret seeds."""
+        return self.audit.seeds(self.round)
+
+    @property
+    def validation(self) -> "Validation | None":
+        """The validation set, if the defence uses one."""
+        return self.audit.validation_at(self.round.number)
+
+    @cached_property
+    def earlier_state(self) -> Weights:
+        """What the round before carried into this one."""
+        return self.audit.state_after(self.round.parent)
+
+    def epsilon(self, included: Collection[int]) -> int:
+        """Returns the epsilon spent, in millionths, once these nodes' updates are used."""
+        return epsilon_spent(self.audit.ledger, self.context.agreement, self.round.number, included)
+
+    @cached_property
+    def private_record(self) -> PrivateRoundRecord:
+        """What the aggregator recorded for the auditors."""
+        return self.verified_store.private_record(self.round.number)
+
+    @property
+    def measurements(self) -> dict[str, ScreenScores]:
+        """The recorded scores. Those of another protocol version's screens cannot be built on."""
+        recorded = self.private_record.measurements
+        self.audit.require_own_screens(self.round.number)
+        return recorded
 
     @cached_property
     def findings(self) -> Weights:
+        """The recorded findings."""
         return self.verified_store.findings(self.round.number)
 
-    @cached_property
-    def total(self) -> OpenedSum | None:
-        """The sum of a round's hidden updates, opened again."""
-        verified_store, number, target = self.audit.verified_store, self.round.number, self.audit.target
-        hiding = verified_store.agreement.terms.aggregation.hiding
-        if hiding is None or self.outcome.kernel is Kernel.SKIPPED:
-            return None
-        graph, hidden = verified_store.graph(number), hidden_updates(self.submissions)
-        if hiding == "masking":
-            nodes, sums = Transcript.within(self.findings).unmask(graph, hidden, verified_store.agreement.layout.size)
-        elif opened := Decryptor.replay(target.holder_folder, verified_store, graph, hidden):
-            nodes, sums = opened
-        else:
-            raise MissingInput("needs the first auditor's sum key")
-        return verified_store.grid(number).total(nodes, sums)
+    @property
+    def plan(self) -> AggregationPlan:
+        """The recorded weights and clip factors."""
+        return self.private_record.recipe
 
-    def view(self, screening: bool) -> RoundView:
-        audit, updates = self.audit, self.updates
-        seeds, validation = (self.seeds, audit.validation) if screening else (None, None)
-        return audit.step.view(self.round.number, updates, audit.verified_store, validation, seeds)
-
-    @cached_property
-    def aggregate(self) -> Aggregate:
-        recipe = self.private_record.recipe
-        noise = from_hex(self.seeds.noise) if recipe.kernel is Kernel.NOISY_SUM else b""
-        view = self.audit.step.masked(self.view(recipe.kernel is Kernel.CUSTOM), self.findings)
-        aggregate, carried = self.audit.step.combined(view, self.round_submissions, recipe, noise, self.earlier_state)
-        self.state |= carried
-        return aggregate
+    @property
+    def entries(self) -> list[Entry]:
+        """The entries on chain."""
+        return self.round.entries

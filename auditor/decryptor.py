@@ -8,13 +8,14 @@ from eth_account.signers.local import LocalAccount
 from fedledger.contracts.verified_store import VerifiedStore
 from fedledger.crypto.eip712 import SIGNATURE_SIZE
 from fedledger.errors import BadInput, Malformed
+from fedledger.protocol.channel import REFUSAL
 from fedledger.protocol.layout import Array
 from fedledger.protocol.model_file import unpack
 from fedledger.protocol.submission import Slot, hidden_updates
 from fedledger.secure_aggregation import homomorphic
 from fedledger.secure_aggregation.graph import SecAggGraph
 from fedledger.secure_aggregation.signed_sum import SignedSum
-from fedledger.secure_aggregation.stages import REFUSAL, Party, SecAggStage
+from fedledger.secure_aggregation.stages import Party, SecAggStage
 from fedledger.storage.atomic import write_durably
 from fedledger.storage.write_ahead_log import WriteAheadLog
 
@@ -29,26 +30,11 @@ class Decryptor(Party):
     opening_stage = SecAggStage.DECRYPT
 
     def __init__(self, folder: Path, verified_store: VerifiedStore, key: LocalAccount, round: int) -> None:
-        graph = verified_store.graph(round)
+        graph = verified_store.context(round).graph
         stages = {SecAggStage.ADVERTISE: self._advertise, SecAggStage.DECRYPT: self._decrypt}
         super().__init__(graph, WriteAheadLog(folder / f"{graph.domain.name}.stages"), key, stages)
         self._folder = folder
         self._verified_store = verified_store
-
-    @staticmethod
-    def replay(
-        folder: Path | None, verified_store: VerifiedStore, graph: SecAggGraph, hidden: dict[int, bytes]
-    ) -> tuple[list[int], Array] | None:
-        """The nodes and the sum that the aggregator had to use, which are those that the holder signed.
-
-        A round of protocol 1 has no signed sum, so it is opened again, or is None if `folder` lacks its key.
-        """
-        size = verified_store.agreement.layout.size
-        if verified_store.agreement.protocol == 1:
-            return _reopen_protocol_1(folder, graph, hidden, size) if folder else None
-        signed = SignedSum.within(verified_store.findings(graph.round))
-        signed.check(graph, hidden, size)
-        return signed.nodes, signed.sums
 
     def _advertise(self, _: bytes) -> bytes:
         keys = homomorphic.new_key()
@@ -69,7 +55,7 @@ class Decryptor(Party):
             if str(node) in sent
         }
         hidden, name = hidden_updates(submissions), homomorphic.name_of(advertised[SIGNATURE_SIZE:])
-        size = self._verified_store.agreement.layout.size
+        size = self._verified_store.layout.size
         try:
             opened = open_sum(self._folder, name, self.key.address, graph, hidden, size)
             graph.require_enough(opened.nodes)
@@ -98,9 +84,10 @@ def open_sum(
     return SignedSum(name, nodes, sums)
 
 
-def _reopen_protocol_1(
+def reopen_protocol_1(
     folder: Path, graph: SecAggGraph, hidden: dict[int, bytes], size: int
 ) -> tuple[list[int], Array] | None:
+    """Opens a sum of protocol 1, which nobody signed, again. Returns None if `folder` lacks its key."""
     for path in sorted(folder.glob("*.sum-key")):
         try:
             keys = unpack(path.read_bytes())

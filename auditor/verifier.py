@@ -165,14 +165,14 @@ class Verifier:
                 with self._check(check, round.number, of_a_round=True):
                     check(replay)
             self._replayed.append(round)
-            self.audit.state = replay.state
+            self.audit.state = replay.next_state()
             progress("Auditing", len(self._replayed), len(line))
         self._check_openings()
 
     def _check_openings(self) -> None:
         """Sealed evidence is opened after its round, so it may appear after that round was replayed."""
         ledger, last = self.audit.ledger, self.last_round
-        if ledger.federation.terms.kernel != Kernel.NOISY_SUM:
+        if not Kernel(ledger.federation.terms.kernel).seals_evidence:
             return
         cases = [(node, penalty) for node in ledger.nodes for penalty in node.penalties if penalty.grounds]
         for node, penalty in sorted(cases, key=lambda case: case[1].round):

@@ -27,8 +27,8 @@ from fedledger.errors import BadInput, Corrupted, Denied, NotServed, TaskFault, 
 from fedledger.protocol.abstention import out_of_memory
 from fedledger.protocol.versions import require_current
 from fedledger.reporting.progress import Progress
-from fedledger.secure_aggregation.stages import serve_question
 from fedledger.storage.store import NotStored
+from fedledger.transport.responding import serve_request
 from fedledger.transport.retry import Poller, retry_until_reachable
 
 log = logging.getLogger(__name__)
@@ -152,7 +152,7 @@ class Watcher:
         self._patience.clear()
         audit = self._verifier.audit
         if seated and ledger.finished and verdict.replayed(ledger.tip):
-            withhold_pay(audit.verified_store, key, audit.step)
+            withhold_pay(audit.verified_store, key, audit.computation_at(ledger.tip))
         self._settle(verdict)
         _hold_the_key(self._target, audit.verified_store, key)
         if not seated:
@@ -225,9 +225,9 @@ def watch(target: FederationLocator, key: LocalAccount, config: Config, report: 
 
 
 def _hold_the_key(target: FederationLocator, verified_store: VerifiedStore, key: LocalAccount) -> None:
-    ledger, hiding = verified_store.ledger, verified_store.agreement.terms.aggregation.hiding
+    ledger = verified_store.ledger
     round = ledger.open_round
-    if hiding == "homomorphic" and round and key.address == round.auditors[0]:
+    if verified_store.capabilities.needs_decryptor and round and key.address == round.auditors[0]:
         client = target.client(ledger)
         assert client and target.holder_folder
-        serve_question(client, round.number, Decryptor(target.holder_folder, verified_store, key, round.number).respond)
+        serve_request(client, round.number, Decryptor(target.holder_folder, verified_store, key, round.number).respond)

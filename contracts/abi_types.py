@@ -113,7 +113,7 @@ class ChainTerms(NamedTuple):
             "challenge_seconds": money.challenge_seconds,
             "nodes": terms.nodes,
             "open_registration": terms.open_registration,
-            "penalties": terms.privacy.penalties if terms.privacy else True,
+            "penalties": terms.capabilities.allows_penalties,
             "stake": wei(money.stake),
             "bond": wei(money.bond),
             "deposit": wei(money.deposit),

@@ -30,7 +30,8 @@ def has_budget(ledger: Ledger, terms: Terms, node: NodeState, round: int) -> boo
 
     Under local privacy each selection spends a turn, since an update that went unused may have been seen all the same.
     """
-    spent = node.selections if ledger.federation.protocol > 1 and not terms.central else node.turns
+    by_selection = ledger.federation.protocol > 1 and not terms.capabilities.conceals_contributions
+    spent = node.selections if by_selection else node.turns
     return bisect_left(spent, round) < ledger.federation.terms.turns
 
 

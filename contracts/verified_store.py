@@ -1,36 +1,66 @@
 """The store, read through the chain: every file is checked against the hash or commitment that binds it."""
 
-from collections.abc import Collection
 from dataclasses import replace
 from functools import cached_property, lru_cache
 
 from fedledger.contracts.ledger import Ledger
 from fedledger.errors import Corrupted, Malformed
 from fedledger.kernels.aggregate import Aggregate
-from fedledger.protocol.document import from_hex
+from fedledger.protocol.agreement import Agreement
 from fedledger.protocol.layout import Weights
 from fedledger.protocol.model_file import decode_weights, encode_weights, model_hash
 from fedledger.protocol.node_metadata import Moments
-from fedledger.protocol.round_record import EvidenceKind, PrivateRoundRecord, RoundRecord, UpdateStatus
+from fedledger.protocol.round_context import RoundContext
+from fedledger.protocol.round_record import PrivateRoundRecord, RoundRecord, UpdateStatus
 from fedledger.protocol.submission import Slot, Submission
 from fedledger.protocol.update import Update, Updates, fits_memory
-from fedledger.secure_aggregation.fixed_point import FixedPointEncoder
-from fedledger.secure_aggregation.graph import SecAggGraph
 from fedledger.storage import store
-from fedledger.storage.store import NotStored, Source, read_hashed, round_file, update_file
+from fedledger.storage.store import Source, read_hashed, round_file, update_file
 
 
 class VerifiedStore:
+    """A federation's files, each checked as it is read. `layout` and `capabilities` are the same in every round."""
+
     def __init__(self, ledger: Ledger, source: Source) -> None:
         self.ledger = ledger
         self.source = source
-        self.agreement = ledger.agreement(source)
+        self._first_agreement = ledger.agreement(source)
+        self.layout = self._first_agreement.layout
+        self.capabilities = self._first_agreement.terms.capabilities
         # Screens look a few rounds back, but very large models are read again.
-        self._checked_model = lru_cache(maxsize=6 if fits_memory(self.agreement.layout, 4) else 2)(self._model)
+        self._checked_model = lru_cache(maxsize=6 if fits_memory(self.layout, 4) else 2)(self._model)
+
+    def agreement_at(self, round: int) -> Agreement:
+        """Returns the agreement under which a round ran, or will run. Round 0 gives the first one."""
+        return self._first_agreement
+
+    @property
+    def agreement(self) -> Agreement:
+        """The agreement in force now. Do not keep it: what concerns a round takes `agreement_at`."""
+        return self.agreement_at(self.current_round)
+
+    @property
+    def current_round(self) -> int:
+        """The open round, or else the one that would be opened next."""
+        open_round = self.ledger.open_round
+        return open_round.number if open_round else len(self.ledger.rounds) + 1
+
+    def context(self, round: int) -> RoundContext:
+        """Returns the public facts of a round that has been opened."""
+        ledger, opened = self.ledger, self.ledger.rounds[round - 1]
+        return RoundContext(
+            agreement=self.agreement_at(round),
+            domain=ledger.federation.domain,
+            number=round,
+            members={node: ledger.nodes[node].address for node in opened.selected},
+            auditor=opened.auditors[0],
+            parent_model_hash=ledger.model_hash(opened.parent),
+            history=self,
+        )
 
     @cached_property
     def frozen(self) -> Weights:
-        expected = self.agreement.frozen_file
+        expected = self._first_agreement.frozen_file
         return decode_weights(read_hashed(self.source, store.FROZEN, expected)) if expected else {}
 
     def model(self, round: int) -> Weights:
@@ -44,7 +74,7 @@ class VerifiedStore:
         """The aggregator's own, right or wrong."""
         name, outcome = round_file(round, store.AGGREGATE), self.ledger.rounds[round - 1].outcome
         data = read_hashed(self.source, name, self.record(round).aggregate_file)
-        aggregate = Aggregate.decode(self.agreement.layout, data)
+        aggregate = Aggregate.decode(self.layout, data)
         if not outcome or aggregate.root != outcome.aggregate_root:
             raise Malformed(f"{name} is not the aggregate whose root is on chain")
         return aggregate
@@ -57,7 +87,7 @@ class VerifiedStore:
     def features(self) -> Moments | None:
         """As the first round that pooled any has them."""
         pooled = (self.record(it.number).reports.features for it in self.ledger.line)
-        return next(filter(None, pooled), None) if self.agreement.layout.features else None
+        return next(filter(None, pooled), None) if self.layout.features else None
 
     def private_record(self, round: int) -> PrivateRoundRecord:
         expected = self.record(round).workings_file
@@ -67,36 +97,14 @@ class VerifiedStore:
         expected = self.private_record(round).findings_file
         return decode_weights(read_hashed(self.source, round_file(round, store.FINDINGS), expected)) if expected else {}
 
-    def trigger(self, node: int) -> bytes:
-        """The trigger behind the last strike on chain against a node, as a safetensors file."""
-        for round in reversed(self.ledger.line):
-            if any(evidence.test is EvidenceKind.TRIGGER and evidence.node == node for evidence in round.evidence):
-                found = self.findings(round.number)
-                names = {part: f"backdoor|{node}/{part}" for part in ("target", "mask", "pattern")}
-                if found.keys() >= {*names.values()}:
-                    return encode_weights({part: found[name] for part, name in names.items()})
-        raise NotStored(f"a trigger against node {node}")
-
     def model_file(self, round: int) -> bytes:
         """The whole model after a round, frozen tensors too, as `safetensors.torch.load_model` takes it."""
         return encode_weights(self.model(round) | self.frozen)
 
     def decode(self, slot: Slot, data: bytes) -> Submission:
-        hiding = self.agreement.terms.aggregation.hiding is not None
-        return Submission.decode(self.agreement.layout, slot, data, self.ledger.nodes[slot.node].address, hiding)
-
-    def graph(self, round: int) -> SecAggGraph:
-        ledger, opened = self.ledger, self.ledger.rounds[round - 1]
-        members = {node: ledger.nodes[node].address for node in opened.selected}
-        seed = from_hex(ledger.model_hash(opened.parent))
-        return SecAggGraph(ledger.federation.domain, round, members, seed, self.agreement.terms.round_size)
-
-    def grid(self, round: int) -> FixedPointEncoder:
-        last = self.parent(round)
-        before, after = self.model(self.parent(last) if last else 0), self.model(last)
-        return FixedPointEncoder.after(
-            self.agreement.layout, before, after, len(self.ledger.rounds[round - 1].selected)
-        )
+        """Reads a submission, and checks it against its node's signature."""
+        address = self.ledger.nodes[slot.node].address
+        return Submission.decode(self.layout, slot, data, address, self.capabilities.hides_updates)
 
     def signed_answer(self, round: int, node: int) -> Submission:
         name, slot = update_file(round, node), Slot(self.ledger.federation.domain, round, node)
@@ -121,7 +129,8 @@ class VerifiedStore:
 
     def light(self, submission: Submission) -> Submission:
         """Without its update, if a round's updates are too many to hold."""
-        if submission.update is None or fits_memory(self.agreement.layout, self.agreement.terms.round_size):
+        round_size = self.agreement_at(submission.slot.round).terms.round_size
+        if submission.update is None or fits_memory(self.layout, round_size):
             return submission
         return replace(submission, update=None, left_in_store=True)
 
@@ -134,21 +143,10 @@ class VerifiedStore:
             return whole.update
 
         return Updates.gather(
-            self.agreement.layout,
+            self.layout,
             [node for node, it in submissions.items() if it.update or it.left_in_store],
             update_of,
         )
-
-    def spent(self, round: int, included: Collection[int]) -> int:
-        """Epsilon in millionths after a round. Under local privacy an upload that went unused has been seen too.
-
-        No node releases more updates than its budget has turns, however often it is selected.
-        """
-        if (budget := self.agreement.budget) is None:
-            return 0
-        ledger = self.ledger
-        turns = ledger.most_turns(round, included) if self.agreement.mechanism else ledger.most_selections(round)
-        return budget.spent(min(turns, budget.turns))
 
     def turns(self, node: int) -> list[int]:
         return self.ledger.nodes[node].standing_turns
@@ -158,8 +156,8 @@ class VerifiedStore:
 
     def _model(self, round: int, on_chain: str) -> Weights:
         name = round_file(round, store.MODEL)
-        expected = self.record(round).model_file if round else self.agreement.first_model_file
-        weights, layout = decode_weights(read_hashed(self.source, name, expected)), self.agreement.layout
+        expected = self.record(round).model_file if round else self._first_agreement.first_model_file
+        weights, layout = decode_weights(read_hashed(self.source, name, expected)), self.layout
         if len(weights) != len(layout.tensors) or model_hash(layout, weights) != on_chain:
             raise Malformed(f"{name} is not the model whose hash is on chain")
         return weights

@@ -18,23 +18,24 @@ from fedledger.storage.write_ahead_log import WriteAheadLog
 class Outbox:
     """The files that nodes keep about their own answers to one federation."""
 
-    def __init__(self, folder: Path, domain: Domain, layout: Layout, hiding: bool = False) -> None:
+    def __init__(self, folder: Path, domain: Domain, layout: Layout, hidden: bool = False) -> None:
         self._folder = folder / domain.name
-        self._hiding = hiding
+        self._hidden = hidden
         self._domain = domain
         self._layout = layout
 
     @classmethod
     def of(cls, folder: Path, verified_store: VerifiedStore) -> Self:
-        hiding = verified_store.agreement.terms.aggregation.hiding is not None
-        return cls(folder / "outbox", verified_store.ledger.federation.domain, verified_store.agreement.layout, hiding)
+        """Returns the outbox of a federation, under a node's folder."""
+        domain, hidden = verified_store.ledger.federation.domain, verified_store.capabilities.hides_updates
+        return cls(folder / "outbox", domain, verified_store.layout, hidden)
 
     def kept(self, key: LocalAccount, node: int, round: int) -> Submission | None:
         path = self._path(node, round)
         if not path.is_file():
             return None
         slot = Slot(self._domain, round, node)
-        return Submission.decode(self._layout, slot, path.read_bytes(), key.address, self._hiding)
+        return Submission.decode(self._layout, slot, path.read_bytes(), key.address, self._hidden)
 
     def sign(
         self, key: LocalAccount, node: int, round: int, update: Content, notes: NodeMetadata | None = None

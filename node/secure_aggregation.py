@@ -1,13 +1,21 @@
-"""A node's part in hiding a round's updates."""
+"""Builds a node's side of a round's exchanges: secure aggregation, or its algorithm's own."""
+
+from dataclasses import dataclass
+from pathlib import Path
 
 from eth_account.signers.local import LocalAccount
 
+from fedledger.algorithms.algorithm import Project, SiteContext, SiteParty
+from fedledger.algorithms.factory import algorithm_for
+from fedledger.config.compatibility import SchemeKind
 from fedledger.contracts.verified_store import VerifiedStore
 from fedledger.crypto.eip712 import SIGNATURE_SIZE
 from fedledger.errors import Malformed
 from fedledger.node.outbox import Outbox
 from fedledger.protocol.layout import Array
+from fedledger.protocol.round_context import RoundContext
 from fedledger.protocol.submission import Slot
+from fedledger.protocol.update import Update
 from fedledger.secure_aggregation import homomorphic
 from fedledger.secure_aggregation.graph import SecAggGraph
 from fedledger.secure_aggregation.masking_client import SecAggClient
@@ -39,14 +47,43 @@ class Encryptor(Party):
         return b""
 
 
-def secagg_client_for(
-    verified_store: VerifiedStore, outbox: Outbox, key: LocalAccount, node: int, round: int
-) -> SecAggClient | Encryptor | None:
-    """The node's party to a round's secure aggregation, or None if the agreement has none."""
-    hiding = verified_store.agreement.terms.aggregation.hiding
-    if hiding is None:
+@dataclass(frozen=True)
+class _HidingParty:
+    """Submits a node's update through its secure aggregation client."""
+
+    client: SecAggClient | Encryptor
+    context: RoundContext
+
+    @property
+    def ready(self) -> bool:
+        return self.client.ready
+
+    def respond(self, step: str, request: bytes) -> bytes:
+        return self.client.respond(step, request)
+
+    def payload(self, update: Update | None) -> bytes:
+        assert update
+        return self.client.hide(self.context.encoder.encode(update))
+
+
+def party_for(
+    project: Project,
+    verified_store: VerifiedStore,
+    outbox: Outbox,
+    key: LocalAccount,
+    node: int,
+    data: Path | None,
+    round: int,
+) -> SiteParty | None:
+    """Returns a node's party to a round's exchanges, or None if it only uploads a plain update."""
+    if not verified_store.capabilities.hides_updates:
         return None
-    graph, write_ahead_log = verified_store.graph(round), outbox.write_ahead_log(node)
-    if hiding == "masking":
-        return SecAggClient(graph, write_ahead_log, key, node)
-    return Encryptor(graph, write_ahead_log, key, node, verified_store.ledger.rounds[round - 1].auditors[0])
+    context, write_ahead_log = verified_store.context(round), outbox.write_ahead_log(node)
+    match verified_store.capabilities.scheme:
+        case SchemeKind.MASKING:
+            return _HidingParty(SecAggClient(context.graph, write_ahead_log, key, node), context)
+        case SchemeKind.HOMOMORPHIC:
+            return _HidingParty(Encryptor(context.graph, write_ahead_log, key, node, context.auditor), context)
+        case _:
+            site = SiteContext(context, node, data, key, write_ahead_log)
+            return algorithm_for(context.agreement.terms).party(project, site)

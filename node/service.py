@@ -5,6 +5,7 @@ from pathlib import Path
 
 from eth_account.signers.local import LocalAccount
 
+from fedledger.algorithms.factory import algorithm_for, load_project
 from fedledger.config.schema import Config
 from fedledger.contracts import selection
 from fedledger.contracts.abi_types import StakeState, Status
@@ -27,18 +28,16 @@ from fedledger.errors import (
 from fedledger.node.feedback import Feedback
 from fedledger.node.outbox import Outbox
 from fedledger.node.participant import Participant
-from fedledger.node.secure_aggregation import secagg_client_for
+from fedledger.node.secure_aggregation import party_for
 from fedledger.protocol.round_record import UpdateStatus
 from fedledger.protocol.versions import require_current
 from fedledger.reporting.log_file import NODE_LOG, logged_to
-from fedledger.secure_aggregation.stages import serve_question
 from fedledger.storage.atomic import write_durably
 from fedledger.storage.receipts import Receipts
 from fedledger.storage.run_directory import exclusive
 from fedledger.storage.store import NotStored
-from fedledger.training.preflight import check_node
-from fedledger.training.task import Task
 from fedledger.transport.http_client import AggregatorClient
+from fedledger.transport.responding import serve_request
 from fedledger.transport.retry import Poller
 
 log = logging.getLogger(__name__)
@@ -51,7 +50,7 @@ class NodeService:
         self, config: Config, ledger: Ledger, key: LocalAccount, folder: Path, data: Path | None, relay: bool
     ) -> None:
         require_current(ledger.federation.protocol, "training")
-        self._task = Task(config)
+        self._project = load_project(config)
         self._ledger = ledger
         self._key = key
         self._folder = folder
@@ -155,7 +154,7 @@ class NodeService:
         if round.number > self._checked:
             self._checked, self._refused = round.number, True
             try:
-                selection.require_drawn(self._ledger, self._task.terms, round)
+                selection.require_drawn(self._ledger, self._verified_store.agreement_at(round.number).terms, round)
             except Malformed as error:
                 log.warning("round %d: refusing to train: %s", round.number, error)
                 return False
@@ -166,29 +165,33 @@ class NodeService:
         return not self._refused
 
     def _serve(self, index: int, round: RoundState) -> None:
-        secagg_client = secagg_client_for(self._verified_store, self._outbox, self._key, index, round.number)
-        if secagg_client:
-            serve_question(self._client, round.number, secagg_client.respond)
-        if round.number > self._answered and (secagg_client is None or secagg_client.ready):
+        data = self._data_of(index)
+        party = party_for(self._project, self._verified_store, self._outbox, self._key, index, data, round.number)
+        if party and serve_request(self._client, round.number, party.respond):
+            self._poller.reset()
+        if round.number > self._answered and (party is None or party.ready):
             self._take_turn(index, round)
             self._answered = round.number
             self._poller.reset()
+
+    def _data_of(self, index: int) -> Path | None:
+        return self._data or self._project.config.data_of(index)
 
     def _connect(self, url: str) -> None:
         domain = self._ledger.federation.domain
         self._client = AggregatorClient(url, domain, self._key)
         verified_store = self._verified_store = VerifiedStore(self._ledger, self._client)
         self._outbox = Outbox.of(self._folder, verified_store)
-        self._participant = Participant(self._task, verified_store, self._outbox)
+        self._participant = Participant(self._project, verified_store, self._outbox)
         self._url = url
 
     def _join(self, node: NodeState | None) -> None:
         """Stakes, once the contract, the site's data and one training step have been checked."""
-        ledger, config = self._ledger, self._task.config
+        ledger, config = self._ledger, self._project.config
         require_genuine(ledger)
         ledger.require(config)
         index = node.index if node else min(len(ledger.nodes), config.terms.nodes - 1)
-        check_node(self._task, index, self._data or config.data_of(index))
+        algorithm_for(config.terms).check_site(self._project, index, self._data_of(index))
         stake = 0 if node and node.place is StakeState.STAKED else ledger.federation.terms.stake
         ledger.federation.send(self._key, "join", value=stake)
         ledger.refresh()
@@ -201,9 +204,7 @@ class NodeService:
             log.warning("round %d: already answered, from another folder; not answering twice", number)
             return
         try:
-            turn = self._participant.submission(
-                self._key, index, self._data or self._task.config.data_of(index), number
-            )
+            turn = self._participant.submission(self._key, index, self._data_of(index), number)
         except Corrupted:
             raise
         except Malformed as error:

@@ -6,17 +6,17 @@ from pathlib import Path
 
 import numpy as np
 
+from fedledger.algorithms.algorithm import Learner
 from fedledger.contracts.verified_store import VerifiedStore
 from fedledger.protocol.baffle import Baffle
 from fedledger.protocol.layout import Array
-from fedledger.training.trainer import Trainer
 
 
 class Voter:
-    def __init__(self, review: Baffle, verified_store: VerifiedStore, trainer: Trainer) -> None:
+    def __init__(self, review: Baffle, verified_store: VerifiedStore, learner: Learner) -> None:
         self._review = review
         self._verified_store = verified_store
-        self._trainer = trainer
+        self._learner = learner
         self._rates: dict[int, dict[int, Array | None]] = {}
 
     def poisoned(self, node: int, data: Path | None, round: int) -> bool | None:
@@ -26,7 +26,7 @@ class Voter:
         if len(rounds) < needed or rounds[0] != verified_store.parent(round):
             return None
         self._rates[node] = {
-            it: known[it] if it in known else self._trainer.errors(node, data, round, verified_store.model(it))
+            it: known[it] if it in known else self._learner.errors(node, data, round, verified_store.model(it))
             for it in reversed(rounds)
         }
         rates = list(self._rates[node].values())

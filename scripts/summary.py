@@ -68,15 +68,16 @@ def _the_rest(count: int) -> None:
 
 
 def _guarantees(run: "Run") -> None:
-    privacy, hiding, verdict = run.terms.privacy, run.terms.aggregation.hiding, run.verdict
-    if privacy:
-        outside = "; the penalties lie outside it" if privacy.penalties else ""
-        unit = f"whole node{outside}" if run.terms.central else "record"
-        say(f"Privacy:   epsilon {run.rounds[-1]['epsilon']:.4g} at delta {privacy.delta:g} for each {unit}")
+    capabilities, verdict = run.terms.capabilities, run.verdict
+    guarantee = capabilities.guarantee
+    if guarantee:
+        outside = "; the penalties lie outside it" if guarantee.excludes_penalties else ""
+        spent = f"epsilon {run.rounds[-1]['epsilon']:.4g} at delta {guarantee.delta:g}"
+        say(f"Privacy:   {spent} for each {guarantee.unit}{outside}")
     else:
         say("Privacy:   no guarantee; the config has no [privacy] table")
-    if hiding:
-        say(f"Hidden:    hiding = {hiding!r} gives up screens, robust rules, fraud proofs and tracing")
+    if capabilities.hides_updates:
+        say(f"Hidden:    hiding = '{capabilities.scheme}' gives up screens, robust rules, fraud proofs and tracing")
     outcome = "verified" if verdict.verified else "partly checked"
     say(f"Audit:     {outcome}, by {len(verdict.passed)} checks; the chain's head is {verdict.head}")
     for check, reason in verdict.skipped.items():

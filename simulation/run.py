@@ -153,7 +153,7 @@ def run_on(
         stalled = None
         try:
             with aggregator.announcing_failure():
-                aggregator.run(gather, progress, InProcessChannel(folder, aggregator.verified_store).ask)
+                aggregator.run(gather, progress, InProcessChannel(aggregator.task, folder, aggregator.verified_store))
         except Stalled as error:
             stalled = error
         host.stop()
@@ -169,13 +169,13 @@ def run_on(
 
 def _prepare(config: Config, folder: RunDirectory, outputs: OutputOptions, held: ExitStack) -> tuple["Aggregator", str]:
     """Founds the federation if it is new. Gives its aggregator, and the chain's URL."""
-    # Imported here, so that the workers load torch meanwhile.
+    # Imported here, so that the workers start meanwhile.
     from fedledger.aggregator.deployment import FederationDeployer
     from fedledger.aggregator.round_loop import Aggregator
-    from fedledger.training.task import Task
+    from fedledger.algorithms.factory import load_project
 
-    terms, task = config.terms, Task(config)
-    deployer = None if folder.deployed else FederationDeployer(task, auditors_close_windows=True)
+    terms, project = config.terms, load_project(config)
+    deployer = None if folder.deployed else FederationDeployer(project, auditors_close_windows=True)
     held.enter_context(folder.claim())
     held.enter_context(logged_to(folder.private / AGGREGATOR_LOG))
     if deployer:
@@ -188,12 +188,13 @@ def _prepare(config: Config, folder: RunDirectory, outputs: OutputOptions, held:
     connection = Connection(rpc := Rpc(held.enter_context(EmbeddedChain.open(folder.chain))))
     url = held.enter_context(serve(rpc.app(), Listener()))
     if deployer:
-        secrets = Secrets.generate(repeatable=None if terms.privacy else terms.seed)
+        secrets = Secrets.generate(repeatable=None if terms.capabilities.adds_noise else terms.seed)
         deployer.deploy(connection, folder, owner, aggregator_key.address, [auditor.address], secrets)
     federation = Federation(connection, folder.deployment().address)
     require_current(federation.protocol, "going on with it")
     log.info("chain at %s, contract %s", url, federation.address)
-    aggregator = Aggregator(task, ledger := Ledger(federation), folder, aggregator_key)
+    ledger = Ledger(federation)
+    aggregator = Aggregator(project, ledger, folder, aggregator_key)
     aggregator.scalars, aggregator.in_experiment = outputs.scalars, not outputs.report
     remember_project(folder, config.path)
     federation.admit(owner, [address_for(from_hex(key)) for key in keys.nodes[len(ledger.nodes) :]], staked=True)
@@ -237,7 +238,7 @@ def _conclude(aggregator: "Aggregator", verdict: Verdict, page: ReportKeeper) ->
 def _with_local_causes(overview: Overview, aggregator: "Aggregator") -> Overview:
     """Under privacy or hiding a cause stays in its node's own folder. Here that folder is the user's too."""
     ledger = aggregator.ledger
-    if not aggregator.verified_store.agreement.terms.forbids_side_information:
+    if not aggregator.verified_store.capabilities.forbids_side_information:
         return overview
     outbox, sites = Outbox.of(aggregator.folder.private, aggregator.verified_store), []
     standing = {round.number for round in ledger.line}

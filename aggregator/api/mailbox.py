@@ -1,42 +1,47 @@
-"""Where parties that only dial out find the aggregator's question to them, and leave their reply."""
+"""The HTTP channel: where parties that only dial out find the aggregator's request, and leave their response."""
 
 import threading
 
-from fedledger.aggregator.inbox import NotWanted
-from fedledger.secure_aggregation.stages import SecAggStage
+from fedledger.errors import NotWanted
 
-# Three stages come before training, and together leave it half of the round's time.
+# Secure aggregation has three stages before training, which together leave it half of the round's time.
 _SHARE_OF_DEADLINE = 1 / 6
 
 
 class Mailbox:
+    """A `Channel` that holds one step's requests until each is answered, or its share of the deadline has passed."""
+
     def __init__(self, deadline_seconds: int) -> None:
-        self._patience = deadline_seconds * _SHARE_OF_DEADLINE
+        self.deadline_seconds = deadline_seconds
         self._changed = threading.Condition()
         self._asking = 0, ""
         self._waiting: dict[int, bytes] = {}
-        self._replies: dict[int, bytes] = {}
+        self._responses: dict[int, bytes] = {}
 
-    def ask(self, round: int, stage: SecAggStage, questions: dict[int, bytes]) -> dict[int, bytes]:
+    def ask(self, round: int, step: str, requests: dict[int, bytes]) -> dict[int, bytes]:
+        """Posts a request for each party, and returns the responses that came in time."""
         with self._changed:
-            self._asking, self._waiting, self._replies = (round, stage), dict(questions), {}
-            self._changed.wait_for(lambda: not self._waiting, self._patience)
+            self._asking, self._waiting, self._responses = (round, step), dict(requests), {}
+            self._changed.wait_for(lambda: not self._waiting, self.deadline_seconds * _SHARE_OF_DEADLINE)
             self._waiting = {}
-            return self._replies
+            return self._responses
 
     def question(self, round: int, party: int) -> tuple[str, bytes] | None:
+        """Returns the step and the request that wait for a party, if any."""
         with self._changed:
-            return (
-                (self._asking[1], self._waiting[party]) if round == self._asking[0] and party in self._waiting else None
-            )
+            if round != self._asking[0] or party not in self._waiting:
+                return None
+            return self._asking[1], self._waiting[party]
 
-    def require(self, round: int, stage: str, party: int) -> None:
-        if (round, stage) != self._asking or party not in self._waiting:
+    def require(self, round: int, step: str, party: int) -> None:
+        """Raises `NotWanted` unless this party's response to this step is awaited."""
+        if (round, step) != self._asking or party not in self._waiting:
             raise NotWanted(f"round {round} waits for no such reply")
 
-    def take(self, round: int, stage: str, party: int, reply: bytes) -> None:
+    def take(self, round: int, step: str, party: int, response: bytes) -> None:
+        """Takes a party's response."""
         with self._changed:
-            self.require(round, stage, party)
-            self._replies[party] = reply
+            self.require(round, step, party)
+            self._responses[party] = response
             del self._waiting[party]
             self._changed.notify()

@@ -16,14 +16,15 @@ from fedledger.aggregator.api.auth import Authenticator
 from fedledger.aggregator.api.uploads import Uploads
 from fedledger.aggregator.reasons import Reasons
 from fedledger.aggregator.round_loop import Aggregator
+from fedledger.aggregator.triggers import stored_trigger
 from fedledger.contracts import access
 from fedledger.contracts.abi_types import Status
 from fedledger.contracts.indexer import RoundState
 from fedledger.errors import Malformed, NotWanted, Unreachable
 from fedledger.privacy.accounting import MICRO
+from fedledger.protocol.channel import DECRYPTOR_ID
 from fedledger.protocol.document import to_hex
 from fedledger.reporting.absence import OwnReasons
-from fedledger.secure_aggregation.stages import DECRYPTOR_ID, largest_reply, largest_submission
 from fedledger.storage import store
 from fedledger.transport.http_client import PIECE
 from fedledger.transport.http_server import read_body, require_length
@@ -42,11 +43,11 @@ class Server:
 
     def __init__(self, aggregator: Aggregator) -> None:
         self._aggregator = aggregator
-        self._board = aggregator.mailbox
+        self._mailbox = aggregator.mailbox
         self._ledger = aggregator.ledger
-        self._gate = Authenticator(aggregator.ledger, aggregator.folder.private / "nonces.sqlite")
+        self._authenticator = Authenticator(aggregator.ledger, aggregator.folder.private / "nonces.sqlite")
         # Under privacy or hiding a node is told nothing that the chain does not show.
-        forbids_side_information = aggregator.verified_store.agreement.terms.forbids_side_information
+        forbids_side_information = aggregator.verified_store.capabilities.forbids_side_information
         self._reasons = Reasons(aggregator.ledger, None) if forbids_side_information else aggregator.reasons
         self._uploads = Uploads(aggregator.folder.staging)
         self._checking = asyncio.Semaphore(_ANSWERS_IN_MEMORY)
@@ -84,7 +85,7 @@ class Server:
         return Starlette(routes=routes, exception_handlers=dict.fromkeys(_STATUS, _refusal))
 
     def _file(self, request: Request) -> Response:
-        caller, name = self._gate.caller(request), request.path_params["name"]
+        caller, name = self._authenticator.caller(request), request.path_params["name"]
         self._require_readable(caller, name)
         file, wanted = self._aggregator.folder.store.open(name), _RANGE.fullmatch(request.headers.get("range", ""))
         size = file.seek(0, 2)
@@ -114,7 +115,7 @@ class Server:
             if not member and access.is_after_their_time(ledger, caller, round):
                 raise HTTPException(403, f"round {round.number} was opened after this auditor was replaced")
         elif match[3]:
-            self._gate.require_official(caller)
+            self._authenticator.require_official(caller)
             if not access.may_read_update(ledger, caller, self._finalised(int(match[1])), int(match[3])):
                 raise HTTPException(403, f"node {match[3]} has not accepted this auditor for that round")
         else:
@@ -127,7 +128,7 @@ class Server:
         return rounds[number - 1]
 
     def _readable_round(self, caller: str, number: int) -> RoundState:
-        self._gate.require_official(caller)
+        self._authenticator.require_official(caller)
         round = self._finalised(number)
         if not access.may_read_round(self._ledger, caller, round):
             raise HTTPException(403, f"not every node of round {number} has accepted this auditor for it")
@@ -135,72 +136,77 @@ class Server:
 
     def _require_replaying(self, caller: str) -> None:
         """The pruning marker holds the screens' state, so it goes only to an official who may replay some round."""
-        self._gate.require_official(caller)
+        self._authenticator.require_official(caller)
         line = self._ledger.line
         if line and not any(access.may_read_round(self._ledger, caller, round) for round in reversed(line)):
             raise HTTPException(403, "the nodes have not accepted this auditor for any round")
 
     def _names(self, request: Request) -> Response:
-        self._gate.require_official(self._gate.caller(request))
+        self._authenticator.require_official(self._authenticator.caller(request))
         return JSONResponse(list(self._aggregator.folder.store.names()))
 
     def _seeds(self, request: Request) -> Response:
-        round = self._readable_round(self._gate.caller(request), request.path_params["round"])
+        round = self._readable_round(self._authenticator.caller(request), request.path_params["round"])
         return Response(self._aggregator.seeds(round).encode(), media_type="application/json")
 
     def _state(self, request: Request) -> Response:
         round = self._finalised(request.path_params["round"])
-        caller = self._gate.caller(request)
-        self._gate.require_official(caller)
+        caller = self._authenticator.caller(request)
+        self._authenticator.require_official(caller)
         following = (later for later in self._ledger.line if later.parent == round.number)
         if not any(access.may_read_round(self._ledger, caller, later) for later in following):
             raise HTTPException(403, f"the nodes have not accepted this auditor for the round after {round.number}")
         return Response(self._aggregator.signed_state(round.number), media_type="application/octet-stream")
 
     def _trigger(self, request: Request) -> Response:
-        node = self._gate.node(request, in_good_standing=False)
-        return Response(self._aggregator.verified_store.trigger(node.index), media_type="application/octet-stream")
+        node = self._authenticator.node(request, in_good_standing=False)
+        return Response(
+            stored_trigger(self._aggregator.verified_store, node.index), media_type="application/octet-stream"
+        )
 
     def _own_reasons(self, request: Request) -> Response:
-        node = self._gate.node(request, in_good_standing=False)
+        node = self._authenticator.node(request, in_good_standing=False)
         own = OwnReasons(reasons=self._reasons.of_node(node, request.path_params["after"]))
         return Response(own.encode(), media_type="application/json")
 
     def _has_answer(self, request: Request) -> Response:
-        node, round = self._gate.node(request), self._ledger.open_round
+        node, round = self._authenticator.node(request), self._ledger.open_round
         if round is None or round.number != request.path_params["round"]:
             return JSONResponse(True)
         return JSONResponse(node.index in self._aggregator.inbox.submissions(round))
 
     async def _held(self, request: Request) -> Response:
-        node = await run_in_threadpool(self._gate.node, request)
+        node = await run_in_threadpool(self._authenticator.node, request)
         return JSONResponse(self._uploads.held(node.index, request.path_params["name"]))
 
     async def _upload(self, request: Request) -> Response:
         inbox, (round, name, offset) = self._aggregator.inbox, request.path_params.values()
-        node = await run_in_threadpool(self._gate.node, request)
+        node = await run_in_threadpool(self._authenticator.node, request)
         inbox.wanted(round, node)
-        require_length(request, largest_submission(self._aggregator.verified_store.agreement) - offset)
+        require_length(request, self._aggregator.computation_at(round).scheme.largest_submission() - offset)
         await self._uploads.receive(node.index, name, offset, request)
         async with self._checking:
             receipt = await run_in_threadpool(inbox.accept, round, node, self._uploads.take(node.index, request))
         return PlainTextResponse(to_hex(receipt))
 
     def _question(self, request: Request) -> Response:
-        if asked := self._board.question(request.path_params["round"], self._party(request)):
+        asked = self._mailbox.question(request.path_params["round"], self._party(request))
+        if asked:
             return Response(asked[1], headers={"fedledger-stage": asked[0]}, media_type="application/octet-stream")
         return Response(status_code=204)
 
     async def _reply(self, request: Request) -> Response:
         round, stage = request.path_params.values()
-        self._board.require(round, stage, party := await run_in_threadpool(self._party, request))
-        reply = await read_body(request, largest_reply(self._aggregator.verified_store.agreement, party))
-        self._board.take(round, stage, party, reply)
+        party = await run_in_threadpool(self._party, request)
+        self._mailbox.require(round, stage, party)
+        reply = await read_body(request, self._aggregator.computation_at(round).scheme.largest_response(party))
+        self._mailbox.take(round, stage, party, reply)
         return Response(status_code=204)
 
     def _party(self, request: Request) -> int:
-        caller, ledger = self._gate.caller(request), self._ledger
-        if node := ledger.node_at.get(caller):
+        caller, ledger = self._authenticator.caller(request), self._ledger
+        node = ledger.node_at.get(caller)
+        if node:
             return node.index
         if caller != (ledger.open_round or ledger).auditors[0]:
             raise HTTPException(403, "only a node or the first auditor takes part in hiding")

@@ -7,30 +7,25 @@ from fedledger.auditor.audit import Replay, Skipped, UnattributableFault
 from fedledger.errors import BadInput, Malformed
 from fedledger.protocol.round_record import Kernel
 from fedledger.protocol.submission import hidden_updates
-from fedledger.secure_aggregation.aborts import Aborts
 from fedledger.secure_aggregation.signed_sum import SignedSum
 
 
 def hidden_sum(replay: Replay) -> None:
     """A skipped round's hidden sum was not opened, and a homomorphic sum is the one that its key gives."""
-    agreement = replay.audit.verified_store.agreement
-    hiding = agreement.terms.aggregation.hiding
-    if hiding and replay.outcome.kernel is Kernel.SKIPPED:
-        _require_unopened(replay, hiding)
+    verified_store = replay.audit.verified_store
+    if not verified_store.capabilities.hides_updates:
+        return
+    if replay.outcome.kernel is Kernel.SKIPPED:
+        _require_unopened(replay)
     # In protocol 1 the aggregate's own check opens the sum again.
-    elif hiding == "homomorphic" and agreement.protocol > 1:
+    elif verified_store.capabilities.needs_decryptor and replay.context.agreement.protocol > 1:
         _require_true_sum(replay)
 
 
-def _require_unopened(replay: Replay, hiding: str) -> None:
+def _require_unopened(replay: Replay) -> None:
     """Lacking evidence is no fault: replies that the aggregator never got look like replies that it threw away."""
     round = replay.round
-    graph, aborts = replay.audit.verified_store.graph(round.number), Aborts.within(replay.findings)
-    if hiding == "masking":
-        unopened = aborts.rule_out_unmasking(graph)
-    else:
-        unopened = aborts.rule_out_decryption(graph, round.auditors[0])
-    if not unopened:
+    if not replay.result.computation.scheme.stayed_closed(replay.context, replay.transcript):
         raise Skipped(
             f"cannot tell whether the aggregator saw the sum of round {round.number} before it skipped that round: "
             "too few parties signed that they did not help to open it"
@@ -39,7 +34,7 @@ def _require_unopened(replay: Replay, hiding: str) -> None:
 
 def _require_true_sum(replay: Replay) -> None:
     verified_store, folder = replay.audit.verified_store, replay.audit.target.holder_folder
-    graph, size = verified_store.graph(replay.round.number), verified_store.agreement.layout.size
+    graph, size = replay.context.graph, verified_store.layout.size
     hidden, signed = hidden_updates(replay.submissions), SignedSum.within(replay.findings)
     holder = signed.check(graph, hidden, size)
     if folder is None or not decryptor.key_file(folder, signed.key_name).is_file():

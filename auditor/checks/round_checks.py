@@ -1,9 +1,11 @@
-"""The checks on each round, in the order of its computation. Each function's name is the check's name."""
+"""The checks on each round. Most compare one field of `compute_round`'s result with what was published.
+
+Each function's name is the check's name.
+"""
 
 from typing import Any
 
-from fedledger.aggregator.abstentions import count_abstentions
-from fedledger.aggregator.round_computation import ScreeningResult, restored
+from fedledger.aggregator.evidence import find_streak
 from fedledger.auditor.audit import Audit, Replay, UnattributableFault, require
 from fedledger.auditor.checks.hidden_sums import hidden_sum
 from fedledger.contracts import polls
@@ -11,9 +13,9 @@ from fedledger.contracts.abi_types import SealedEvidence
 from fedledger.contracts.indexer import NodeState, Penalty
 from fedledger.contracts.selection import is_public, require_drawn
 from fedledger.errors import Failure, Malformed
-from fedledger.kernels.model_step import next_model
 from fedledger.protocol.model_file import model_hash
 from fedledger.protocol.round_record import ONE, ScreenScores, UpdateStatus, within_tolerance
+from fedledger.storage.store import update_file
 
 SKETCH_BITS_TOLERANCE = 8
 
@@ -39,7 +41,7 @@ def record(replay: Replay) -> None:
 def selection(replay: Replay) -> None:
     """The agreed draw selects these nodes."""
     audit = replay.audit
-    ledger, terms = audit.ledger, audit.verified_store.agreement.terms
+    ledger, terms = audit.ledger, audit.agreement_at(replay.round.number).terms
     if not is_public(ledger):
         require_drawn(ledger, terms, replay.round, replay.seeds)
         return
@@ -52,110 +54,94 @@ def selection(replay: Replay) -> None:
 
 def updates(replay: Replay) -> None:
     """Every update is there, and is the one that its node signed and committed to."""
+    if replay.is_pruned:
+        _read_what_pruning_left(replay)
     require(replay.submissions.keys() <= set(replay.round.selected), "a node that was not selected took part")
 
 
 def screens(replay: Replay) -> None:
     """The screens give the recorded scores, within tolerance."""
-    audit, recorded = replay.audit, replay.private_record.measurements
-    findings = replay.findings
-    audit.require_own_screens()
-    require(recorded.keys() == audit.step.defence.screens.keys(), "other screens ran than the agreed ones")
-    if not recorded:
-        return
+    # A file that does not match its hash is a fault even where the screens cannot be run.
+    _ = replay.findings
+    recorded, agreed = replay.measurements, replay.result.computation.defence.screens
+    require(recorded.keys() == agreed.keys(), "other screens ran than the agreed ones")
     try:
-        own = audit.step.judge(replay.view(True), replay.earlier_state, ScreeningResult(recorded, findings, {}))
+        own = replay.result.measurements
     except (LookupError, ValueError) as error:
         raise Failure(f"a score has no update or finding behind it ({error!r})") from None
-    replay.state |= own.state
-    for name, measurement in own.measurements.items():
+    for name, measurement in own.items():
         require(_agree(measurement, recorded[name]), f"the {name} screen does not give the recorded scores")
 
 
 def weights(replay: Replay) -> None:
     """Weights and clip factors follow exactly from the recorded scores and the agreed rule."""
-    computation, private_record, outcome = replay.audit.step, replay.private_record, replay.outcome
-    masked = computation.masked(replay.view(False), replay.findings).updates
-    recipe = private_record.recipe
-    require(len(recipe.weights) == len(recipe.clips) == len(masked), "the recorded weights are of other updates")
-    entries = computation.entries(replay.updates, replay.round_submissions, recipe)
-    require(entries == replay.round.entries, "the chain was told other weights than were used")
-    replay.audit.require_own_screens()
-    recipe = computation.recipe(masked, replay.round_submissions, private_record.measurements)
-    same = recipe == private_record.recipe and (computation.kernel(recipe), recipe.parameter) == (
-        outcome.kernel,
-        outcome.parameter,
-    )
-    require(same, "the agreed rule does not give the recorded weights and clip factors")
+    recorded, outcome, count = replay.plan, replay.outcome, len(replay.updates)
+    require(len(recorded.weights) == len(recorded.clips) == count, "the recorded weights are of other updates")
+    result = replay.result
+    require(result.entries == replay.entries, "the chain was told other weights than were used")
+    on_chain = result.computation.kernel(result.plan) == outcome.kernel and result.plan.parameter == outcome.parameter
+    require(result.plan == recorded and on_chain, "the agreed rule does not give the recorded weights and clip factors")
 
 
 def aggregate(replay: Replay) -> None:
     """The updates, and under privacy the noise, give the aggregate on chain and in the store, bit for bit."""
     replay.verified_store.aggregate(replay.round.number)
-    require(replay.aggregate.root == replay.outcome.aggregate_root, "the updates do not give the aggregate on chain")
+    own = replay.result.aggregate
+    require(own.root == replay.outcome.aggregate_root, "the updates do not give the aggregate on chain")
 
 
 def step(replay: Replay) -> None:
-    """The aggregate takes the previous model to this one, bit for bit, unless the nodes voted that one out."""
-    verified_store = replay.audit.verified_store
-    aggregate, round = replay.aggregate, replay.round
-    stepped = restored(verified_store, round.number, replay.reports) or next_model(
-        verified_store.model(round.parent), aggregate
-    )
-    require(
-        model_hash(verified_store.agreement.layout, stepped) == replay.outcome.model_hash,
-        "the aggregate gives another model",
-    )
+    """The algorithm takes the previous model to this one, bit for bit, unless the nodes voted that one out."""
+    own = model_hash(replay.history.layout, replay.result.model)
+    require(own == replay.outcome.model_hash, "the aggregate gives another model")
 
 
 def evidence(replay: Replay) -> None:
     """The contract was given the evidence that follows from the recorded scores, and no other."""
-    audit, round = replay.audit, replay.round
-    expected = audit.evidence(round.number)
-    if not audit.verified_store.agreement.mechanism:
+    round, private_record, expected = replay.round, replay.private_record, replay.result.evidence
+    if not replay.history.capabilities.conceals_contributions:
         require(round.evidence == expected, "the evidence on chain does not follow from the scores")
         return
-    private_record = replay.private_record
     root = SealedEvidence(round.number, private_record.salt, expected, private_record.abstentions).root
     require(replay.outcome.evidence_root == root, "the sealed evidence does not follow from the scores")
-    if audit.ledger.federation.protocol > 1:
-        verified_store, updated = audit.verified_store, replay.updates.nodes
-        counted, carried = count_abstentions(
-            verified_store.agreement, verified_store, round.number, round.entries, updated, replay.earlier_state
-        )
-        replay.state |= carried
-        require(private_record.abstentions == counted, "other abstentions are counted than the nodes signed")
+    counted = replay.result.abstentions
+    require(private_record.abstentions == counted, "other abstentions are counted than the nodes signed")
 
 
 def opened_evidence(audit: Audit, node: NodeState, penalty: Penalty) -> None:
-    """Under central privacy, evidence was opened against a node only for a strike in each of its last few turns."""
-    turns = node.turns_since_penalty(penalty.round)
-    streak = audit.step.streak(node.index, penalty.offence, turns, audit.evidence)
+    """Sealed evidence was opened against a node only for a strike in each of its last few turns."""
+    streak = find_streak(audit.agreement_at(penalty.round).policy, node, penalty.offence, penalty.round, audit.evidence)
     require(streak, f"node {node.index} was penalised on scattered evidence")
 
 
 def reports(replay: Replay) -> None:
     """The record gives the nodes' holdout metrics, pooled features and votes as they signed them."""
-    ledger, record = replay.audit.ledger, replay.audit.verified_store.record(replay.round.number)
-    require(record.reports == replay.reports, "the nodes reported other figures")
-    if replay.reports.votes or record.poll:
-        require(
-            polls.holds(ledger, record.poll, replay.round.number, replay.round_submissions.notes),
-            "the votes are not on chain",
-        )
+    number, result = replay.round.number, replay.result
+    record = replay.history.record(number)
+    require(record.reports == result.reports, "the nodes reported other figures")
+    if result.reports.votes or record.poll:
+        on_chain = polls.holds(replay.audit.ledger, record.poll, number, result.submissions.notes)
+        require(on_chain, "the votes are not on chain")
 
 
 def epsilon(replay: Replay) -> None:
     """The epsilon on chain is what the most-used node has spent."""
-    audit, round = replay.audit, replay.round
-    spent = audit.verified_store.spent(round.number, set(round.nodes(UpdateStatus.INCLUDED)))
-    require(abs(replay.outcome.epsilon - spent) <= 1, "the epsilon on chain is not the one spent")
+    require(abs(replay.outcome.epsilon - replay.result.epsilon) <= 1, "the epsilon on chain is not the one spent")
+
+
+def _read_what_pruning_left(replay: Replay) -> None:
+    audit, number = replay.audit, replay.round.number
+    for entry in replay.entries:
+        present = update_file(number, entry.node) in (audit.names or ())
+        kept = present or not audit.pruned.removes(audit.ledger, number, entry.node)
+        if entry.part is not UpdateStatus.MISSING and kept:
+            replay.verified_store.submission(number, entry.node)
 
 
 def _agree(own: ScreenScores, recorded: ScreenScores) -> bool:
     def near(mine: dict[Any, int], theirs: dict[Any, int]) -> bool:
         return mine.keys() == theirs.keys() and all(
-            within_tolerance(it / ONE, theirs[key] / ONE) for key, it in mine.items()
+            within_tolerance(value / ONE, theirs[key] / ONE) for key, value in mine.items()
         )
 
     return (

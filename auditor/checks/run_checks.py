@@ -6,7 +6,6 @@ from fedledger.auditor.audit import Audit, Skipped, require
 from fedledger.contracts.bytecode import require_genuine
 from fedledger.contracts.selection import budget_is_spent
 from fedledger.errors import Failure
-from fedledger.privacy.accounting import MICRO
 from fedledger.protocol.model_file import decode_weights, same_bits
 from fedledger.protocol.round_record import UpdateStatus
 from fedledger.storage import store
@@ -26,12 +25,9 @@ def contract(audit: Audit) -> None:
 
 def agreement(audit: Audit) -> None:
     """The agreement is the one on chain, and its noise keeps within the epsilon that it states."""
-    agreed = audit.verified_store.agreement
-    privacy, mechanism = agreed.terms.privacy, agreed.mechanism
-    require(agreed.terms.central == (mechanism is not None), "the agreement's privacy has no mechanism to match")
-    if privacy and mechanism:
-        within = mechanism.spent(mechanism.turns) <= privacy.epsilon * MICRO + 1
-        require(within and mechanism.delta == privacy.delta, "the agreed noise is too weak for the stated epsilon")
+    unsoundness = audit.computation_at(0).scheme.unsoundness()
+    if unsoundness:
+        raise Failure(unsoundness)
 
 
 def first_model(audit: Audit) -> None:
@@ -41,8 +37,9 @@ def first_model(audit: Audit) -> None:
 
 def task(audit: Audit) -> None:
     """The auditor's own config, code and validation set are the agreed ones."""
-    audit.verified_store.agreement.require(audit.config)
-    _ = audit.validation
+    round = audit.verified_store.current_round
+    audit.agreement_at(round).require(audit.config)
+    audit.validation_at(round)
 
 
 def pruning(audit: Audit) -> None:
@@ -54,7 +51,7 @@ def inventory(audit: Audit) -> None:
     """The store holds nothing that the other checks did not read."""
     verified_store, ledger = audit.private_store, audit.ledger
     known = {store.AGREEMENT, store.PRUNED, store.round_file(0, store.MODEL)}
-    known |= {store.FROZEN} if verified_store.agreement.frozen_file else set()
+    known |= {store.FROZEN} if verified_store.agreement_at(0).frozen_file else set()
     for round in ledger.line:
         findings = (
             [store.FINDINGS] if audit.require_open(round.number).private_record(round.number).findings_file else []
@@ -70,7 +67,8 @@ def inventory(audit: Audit) -> None:
         }
     rest = sorted((audit.names or set()) - known)
     unfinished = tuple(store.round_file(it.number, "") for it in ledger.rounds[ledger.tip :])
-    if stray := [name for name in rest if not name.startswith(unfinished)]:
+    stray = [name for name in rest if not name.startswith(unfinished)]
+    if stray:
         raise StrayFile(stray[0])
     if rest:
         raise Skipped(f"the files of rounds after {ledger.tip} are not checked, since those are open or overturned")

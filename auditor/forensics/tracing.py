@@ -45,7 +45,7 @@ class Gain(Section):
         """For as many strikes as the backdoor screen needs, or for one round at three times the limit."""
         policy, strikes = audit.verified_store.agreement.policy, Strikes()
         for round, updates in rounds:
-            view = audit.step.view(round, updates, audit.verified_store, None, None)
+            view = audit.computation_at(round).view(round, updates, audit.verified_store, None, None)
             blame.start_from(view.model)
             for row, node in enumerate(updates.nodes):
                 if (score := fixed(blame.score(view.model_of(row)))) >= policy.trigger_from:
@@ -65,7 +65,7 @@ class BlockFla(Section):
 
     def named(self, audit: Audit, blame: "Attribution", rounds: Rounds) -> Strikes:
         """A ranking always has a first, so a node must also stand well above the median, on average."""
-        fisher = blame.fisher(audit.verified_store.agreement.layout, audit.verified_store.model(audit.ledger.tip))
+        fisher = blame.fisher(audit.verified_store.layout, audit.verified_store.model(audit.ledger.tip))
         places, scores = np.argsort(-fisher, kind="stable")[: self.parameters], Strikes()
         for round, updates in rounds:
             norms = np.linalg.norm(updates.at(places), axis=1)
@@ -117,9 +117,9 @@ def charge(ledger: Ledger, key: LocalAccount, found: Trace) -> dict[int, str]:
 def with_updates(audit: Audit) -> "Validation":
     """For work that reads every update."""
     with _required():
-        if audit.private_store.agreement.mechanism:
+        if audit.private_store.capabilities.conceals_contributions:
             raise BadInput("this reads single updates, so its result would lie outside the run's epsilon")
-        if audit.verified_store.agreement.terms.aggregation.hiding:
+        if audit.verified_store.capabilities.hides_updates:
             raise BadInput("this reads single updates, and this federation hides them")
         if audit.pruned.through:
             raise BadInput(f"this reads every update, and those through round {audit.pruned.through} are pruned")

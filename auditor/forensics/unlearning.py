@@ -28,10 +28,10 @@ def repair(audit: Audit, nodes: Collection[int], out: Path, progress: Progress) 
     from fedledger.auditor.forensics.distillation import distil
 
     validation, verified_store, ledger = with_updates(audit), audit.verified_store, audit.ledger
-    layout = verified_store.agreement.layout
+    layout = verified_store.layout
     if unknown := [node for node in nodes if not 0 <= node < len(ledger.nodes)]:
         raise BadInput(f"there is no node {unknown[0]}; give indices under {len(ledger.nodes)}")
-    if verified_store.agreement.kernel in (Kernel.CUSTOM, Kernel.SMOOTHED):
+    if any(audit.agreement_at(round.number).kernel in (Kernel.CUSTOM, Kernel.SMOOTHED) for round in ledger.line):
         raise BadInput("repair cannot combine rounds again under this rule or optimizer; it needs provable rounds")
     correction = np.zeros(layout.size)
     for done, round in enumerate(ledger.line, 1):
@@ -56,7 +56,7 @@ def mend(audit: Audit, method: Method, out: Path) -> tuple[str, str]:
     with validation.threads(), validation.task.user_code(f"mending by {method.use}"):
         weights, said = remover.mend(
             validation,
-            verified_store.agreement.layout,
+            verified_store.layout,
             verified_store.model(audit.ledger.tip),
             _sites(audit, validation),
         )
@@ -80,7 +80,7 @@ def _sites(audit: Audit, validation: "Validation") -> list[Any]:
 
 def _written(audit: Audit, weights: Weights, out: Path) -> str:
     write_durably(out, encode_weights(weights | audit.verified_store.frozen))
-    return model_hash(audit.verified_store.agreement.layout, weights)
+    return model_hash(audit.verified_store.layout, weights)
 
 
 def _without(recipe: AggregationPlan, dropped: list[bool]) -> AggregationPlan:

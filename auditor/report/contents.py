@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fedledger.aggregator.triggers import stored_trigger
 from fedledger.auditor.overview import Overview, SiteSummary
 from fedledger.auditor.penalty_explanation import LIFTED, Case
 from fedledger.auditor.queries import Queries
@@ -149,14 +150,14 @@ def _trigger(queries: Queries, node: NodeState) -> TriggerPicture | None:
     verified_store = queries.verified_store
     if (
         verified_store is None
-        or verified_store.agreement.mechanism
+        or verified_store.capabilities.conceals_contributions
         or all(it.offence is not Offence.BACKDOOR for it in node.penalties)
     ):
         return None
     if not queries.target.reads_updates(queries.ledger):
         return None
     try:
-        found = decode_weights(verified_store.trigger(node.index))
+        found = decode_weights(stored_trigger(verified_store, node.index))
     except NotStored:
         # An auditor's own charge has no trigger.
         return None

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
+from fedledger.config.compatibility import FEDAVG, Capabilities, capabilities_of, first_conflict, kept_share_of
 from fedledger.config.loading import read_settings
 from fedledger.config.methods import Method, NamedMethod, Section
 from fedledger.protocol.document import Document, sha256
@@ -14,7 +15,6 @@ MAX_NODES = 100_000
 MAX_NODES_PER_ROUND = 1_000
 # Round numbers have 16 bits, and an overturned round uses one up.
 MAX_ROUNDS = 60_000
-MIN_HIDING_NODES = 3
 DAY = 24 * 3600
 
 
@@ -119,39 +119,35 @@ class Terms(Section):
             raise ValueError(f"nodes_per_round: {self.round_size} is too many; set it to {most} or fewer")
         if (self.quorum or 0) > self.round_size:
             raise ValueError(f"quorum: more than a round's nodes; set it to {self.round_size} or fewer")
-        if self.privacy and self.privacy.mode == "local":
-            for key in (key for key in ("server_rate", "kept_share") if getattr(self.privacy, key) != 1):
-                raise ValueError(f"privacy.{key}: only central privacy has it; remove it")
-        if self.aggregation.hiding and self.central:
-            raise ValueError('aggregation.hiding: central privacy must see updates to clip them; use mode = "local"')
-        if self.aggregation.hiding and self.round_size < MIN_HIDING_NODES:
-            raise ValueError(f"aggregation.hiding: a sum of under {MIN_HIDING_NODES} updates hides none; add nodes")
-        if self.aggregation.examples_cap and self.forbids_side_information:
-            raise ValueError("aggregation.examples_cap: privacy and hiding need equal weights; remove it")
-        if self.aggregation.review and self.forbids_side_information:
-            raise ValueError("aggregation.review: under privacy or hiding, a vote would give data away; remove it")
-        if self.training.cleansing and self.privacy and not self.central:
-            raise ValueError("training.cleansing: it would void local privacy's guarantee; remove it")
+        conflict = first_conflict(self)
+        if conflict:
+            raise ValueError(conflict)
         return self
+
+    @property
+    def algorithm(self) -> str:
+        """The name of what is learnt."""
+        return FEDAVG
+
+    @property
+    def capabilities(self) -> Capabilities:
+        """What the privacy and hiding modes imply."""
+        return capabilities_of(self)
 
     @property
     def forbids_side_information(self) -> bool:
         """Whether a node may give away nothing but its update."""
-        return bool(self.privacy or self.aggregation.hiding)
-
-    @property
-    def central(self) -> bool:
-        return self.privacy is not None and self.privacy.mode == "central"
+        return self.capabilities.forbids_side_information
 
     @property
     def updates_are_perturbed(self) -> bool:
         """Whether honest nodes add noise to their updates, or take parts out."""
-        return bool(self.training.protections) or (self.privacy is not None and not self.central)
+        return bool(self.training.protections) or self.capabilities.trains_privately
 
     @property
     def kept_share(self) -> float:
-        """Of the parameters, those that a round moves."""
-        return self.privacy.kept_share if self.privacy else 1
+        """The share of the parameters that a round moves."""
+        return kept_share_of(self)
 
     @property
     def round_size(self) -> int:

@@ -13,10 +13,10 @@ import torch
 from torch import Tensor, nn
 
 from fedledger.config.schema import Training
+from fedledger.privacy.local_protection import local_protection_for
 from fedledger.training.local_loop import rate_share
 from fedledger.training.task import Task
 
-DEFAULT_CLIP = 1.0
 _BATCHES_AN_EPOCH = 8
 _LARGEST_BATCH = 256
 # Over the whole run a node makes this many passes, or as many as take it through this many examples.
@@ -40,8 +40,7 @@ class Settings:
 
 def clip_norm(task: Task) -> float:
     """The bound on one record's gradient."""
-    assert task.terms.privacy
-    return task.terms.privacy.clip_norm or DEFAULT_CLIP
+    return local_protection_for(task.terms).clip_norm
 
 
 def steps_of(training: Training, records: int) -> int:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 
 from fedledger.config.schema import Terms
-from fedledger.privacy.accounting import CentralDpMechanism
+from fedledger.privacy.accounting import CentralDpMechanism, LocalDpBudget
 from fedledger.privacy.dp_sgd_settings import clip_norm
 from fedledger.training.task import Task
 
@@ -13,10 +13,10 @@ _LEAST_SIGNAL_TO_NOISE = 25
 _SMALL_PRIVATE_STEP = 0.1
 
 
-def privacy_notices(task: Task, mechanism: CentralDpMechanism | None) -> Iterator[str]:
-    """Each follows from the config and the task's code alone."""
+def privacy_notices(task: Task, budget: CentralDpMechanism | LocalDpBudget | None) -> Iterator[str]:
+    """Yields warnings about the privacy settings. Each follows from the config and the task's code alone."""
     terms, training = task.terms, task.terms.training
-    ratio = signal_to_noise(terms, mechanism) if mechanism else math.inf
+    ratio = signal_to_noise(terms, budget) if isinstance(budget, CentralDpMechanism) else math.inf
     if ratio < _LEAST_SIGNAL_TO_NOISE:
         needed = math.ceil(terms.nodes * _LEAST_SIGNAL_TO_NOISE / ratio)
         yield (
@@ -25,7 +25,7 @@ def privacy_notices(task: Task, mechanism: CentralDpMechanism | None) -> Iterato
             'mode = "local", which hides each record'
         )
     rate_is_given = "learning_rate" in training.model_fields_set and not task.has("optimizer")
-    if terms.privacy and not terms.central and rate_is_given:
+    if terms.capabilities.trains_privately and rate_is_given:
         step = training.learning_rate * clip_norm(task) / (1 - training.momentum)
         if step < _SMALL_PRIVATE_STEP:
             yield (

@@ -1,6 +1,7 @@
 """What a federation has agreed to. The contract holds this document's hash."""
 
-from typing import Literal
+from collections.abc import Callable
+from typing import Generic, Literal, TypeVar
 
 from fedledger.config.schema import Config, Terms
 from fedledger.errors import BadInput
@@ -9,6 +10,8 @@ from fedledger.protocol.document import Document, Hash, Hex
 from fedledger.protocol.layout import Layout
 from fedledger.protocol.round_record import Kernel, Offence
 from fedledger.user_code.loading import code_hash
+
+Built = TypeVar("Built")
 
 
 class Policy(Document):
@@ -48,13 +51,20 @@ class Agreement(Document):
 
     @property
     def budget(self) -> CentralDpMechanism | LocalDpBudget | None:
+        """The privacy budget, central or local, if there is one."""
         return self.mechanism or LocalDpBudget.for_terms(self.terms)
+
+    @property
+    def node_budget(self) -> LocalDpBudget | None:
+        """The budget that each node keeps count of itself, under local privacy."""
+        return LocalDpBudget.for_terms(self.terms)
 
     def require(self, config: Config) -> None:
         """Refuses a party's own config or code where it is not what was agreed."""
         # Both pass through JSON, where a TOML date in `params` becomes text.
         agreed, own = (Terms.decode(terms.encode()) for terms in (self.terms, config.terms))
-        if differing := [key for key in Terms.model_fields if getattr(agreed, key) != getattr(own, key)]:
+        differing = [key for key in Terms.model_fields if getattr(agreed, key) != getattr(own, key)]
+        if differing:
             raise BadInput(
                 f"{config.path} differs from this federation's agreement in: {', '.join(differing)}; "
                 "restore the agreed config, or start a new federation"
@@ -64,3 +74,19 @@ class Agreement(Document):
                 f"{config.task}, or a file that it imports, is not the code this federation agreed on; "
                 "restore it, or start a new federation"
             )
+
+
+class PerAgreement(Generic[Built]):
+    """Something that is built from the agreement, and built again for a round that has another one."""
+
+    def __init__(self, agreement_at: Callable[[int], Agreement], build: Callable[[Agreement], Built]) -> None:
+        self._agreement_at = agreement_at
+        self._build = build
+        self._last: tuple[Agreement, Built] | None = None
+
+    def at(self, round: int) -> Built:
+        """Returns what is built from a round's agreement. Only the last one is kept, since it may hold a data set."""
+        agreement, last = self._agreement_at(round), self._last
+        if last is None or not (last[0] is agreement or last[0] == agreement):
+            last = self._last = agreement, self._build(agreement)
+        return last[1]

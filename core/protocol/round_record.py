@@ -73,6 +73,11 @@ class Kernel(IntEnum):
         """Whether no chunk of such a round is ever opened."""
         return self in (Kernel.NOISY_SUM, Kernel.HIDDEN_SUM, Kernel.SMOOTHED)
 
+    @property
+    def seals_evidence(self) -> bool:
+        """Whether the chain holds only a root of such a round's evidence."""
+        return self is Kernel.NOISY_SUM
+
 
 class UpdateStatus(IntEnum):
     """The part that a commitment played in its round."""

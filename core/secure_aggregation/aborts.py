@@ -4,10 +4,11 @@ from typing import Self
 
 import numpy as np
 
+from fedledger.protocol.channel import DECRYPTOR_ID
 from fedledger.protocol.document import Document, Hex, from_hex
 from fedledger.protocol.layout import Weights
 from fedledger.secure_aggregation.graph import SecAggGraph
-from fedledger.secure_aggregation.stages import DECRYPTOR_ID, SecAggStage
+from fedledger.secure_aggregation.stages import SecAggStage
 
 _NAME = "hiding|aborts"
 

@@ -6,20 +6,12 @@ from enum import StrEnum
 
 from eth_account.signers.local import LocalAccount
 
-from fedledger.errors import Denied, Malformed
-from fedledger.protocol import node_metadata
-from fedledger.protocol.agreement import Agreement
-from fedledger.protocol.submission import HEADER_SIZE, submission_size
-from fedledger.secure_aggregation import homomorphic
+from fedledger.errors import Malformed
+from fedledger.protocol.channel import REFUSAL
 from fedledger.secure_aggregation.graph import SecAggGraph
 from fedledger.storage.write_ahead_log import WriteAheadLog
-from fedledger.transport.http_client import AggregatorClient
 
 log = logging.getLogger(__name__)
-
-# Stands for the auditor who holds the homomorphic key, where a node's index would.
-DECRYPTOR_ID = -1
-REFUSAL = b"refused"
 
 
 class SecAggStage(StrEnum):
@@ -95,24 +87,3 @@ class Party:
         if replied or accepted:
             raise Malformed("it cannot sign that it kept the sum closed")
         return self.graph.statement(SecAggStage.ABORT, b"").sign(self.key)
-
-
-def serve_question(client: AggregatorClient, round: int, respond: Callable[[str, bytes], bytes]) -> None:
-    """Fetches the aggregator's question to this party, if it has one, and sends the reply."""
-    try:
-        question = client.question(round)
-        if question:
-            client.reply(round, question[0], respond(*question))
-    except Denied as error:
-        log.warning("round %d: %s", round, error)
-
-
-def largest_submission(agreement: Agreement) -> int:
-    if (hiding := agreement.terms.aggregation.hiding) is None:
-        return submission_size(agreement.layout) + node_metadata.MAX_BYTES
-    size = agreement.layout.size
-    return HEADER_SIZE + (32 + 4 * size if hiding == "masking" else homomorphic.largest(size))
-
-
-def largest_reply(agreement: Agreement, party: int) -> int:
-    return 512 * agreement.terms.round_size + (2**20 + 4 * agreement.layout.size if party == DECRYPTOR_ID else 1024)

@@ -6,10 +6,10 @@ from itertools import islice
 import torch
 from torch import nn
 
+from fedledger.config.compatibility import Feature, require_compatible
 from fedledger.config.schema import Training
 from fedledger.errors import BadInput
-from fedledger.privacy.accounting import LocalDpBudget
-from fedledger.privacy.leakage_defences import protections_of
+from fedledger.privacy.local_protection import local_protection_for
 from fedledger.protocol.layout import Weights
 from fedledger.training.data_sanitisation import cleanser_of
 from fedledger.training.data_sanitisation.cleanser import labelled
@@ -22,29 +22,29 @@ from fedledger.training.task import Task
 
 
 def require_trainable(task: Task, model: nn.Module) -> None:
-    for key in ("schedule", "proximal", "mixed_precision") if task.has("train") else ():
-        if getattr(task.terms.training, key) != getattr(Training(), key):
-            raise BadInput(f"training.{key}: it works inside our own loop; remove it, or train()")
+    """Refuses a task or a model that the agreed training cannot serve."""
+    terms = task.terms
+    if task.has("train"):
+        for key in ("schedule", "proximal", "mixed_precision"):
+            if getattr(terms.training, key) != getattr(Training(), key):
+                raise BadInput(f"training.{key}: it works inside our own loop; remove it, or train()")
     buffers = feature_buffers(model)
-    if buffers and task.terms.central:
-        raise BadInput("task: central privacy would add noise to feature_mean and feature_variance; use constants")
-    if buffers and task.terms.forbids_side_information and (buffers[0] == 0).all() and (buffers[1] == 1).all():
-        raise BadInput(
-            "task: under privacy or hiding, no node fills feature_mean and feature_variance, since that would give "
-            "its data away; have model() fill them with public figures, such as typical values and their spread"
-        )
-    if (cleanser := cleanser_of(task.terms)) and cleanser.needs_validation and not task.has("validation_dataset"):
+    if buffers:
+        require_compatible(terms, Feature.FEATURE_BUFFERS)
+        if (buffers[0] == 0).all() and (buffers[1] == 1).all():
+            require_compatible(terms, Feature.UNFILLED_FEATURE_BUFFERS)
+    cleanser = cleanser_of(terms)
+    if cleanser and cleanser.needs_validation and not task.has("validation_dataset"):
         raise BadInput("training.cleansing: this method learns from trusted examples; add validation_dataset()")
-    if task.terms.kept_share < 1 and not task.has("validation_dataset"):
+    if terms.kept_share < 1 and not task.has("validation_dataset"):
         raise BadInput("privacy.kept_share: the mask comes from public data; add validation_dataset() to the task")
-    local = LocalDpBudget.for_terms(task.terms)
-    if local:
+    if terms.capabilities.trains_privately:
         from fedledger.privacy.dp_sgd import require_suitable
 
         require_suitable(task, model)
-    for method, protection in zip(task.terms.training.protections, protections_of(task.terms), strict=True):
-        if local and protection.reads_data:
-            raise BadInput(f"training.protections: {method.use} would void local privacy's guarantee; remove it")
+    for method, protection in zip(terms.training.protections, local_protection_for(terms).defences, strict=True):
+        if protection.reads_data:
+            require_compatible(terms, Feature.DATA_READING_PROTECTION, method.use)
         if task.has("train") and protection.changes_gradients:
             raise BadInput(f"training.protections: {method.use} works inside our own loop; remove it, or train()")
         protection.check(model)

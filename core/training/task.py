@@ -40,7 +40,7 @@ class Task:
         self._unsharer = Unsharer(self.module)
         # Under local privacy, `require_fitting_loss` confirms on a shared set that float targets are probabilities.
         assumed = Kind.CLASSES if self.shared_set_name else None
-        self.default_loss = DefaultLoss(blind=bool(self.terms.privacy) and not self.terms.central, assumed=assumed)
+        self.default_loss = DefaultLoss(blind=self.terms.capabilities.trains_privately, assumed=assumed)
 
     @property
     def shared_set_name(self) -> str | None:

@@ -12,9 +12,8 @@ from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from fedledger.errors import BadInput, Failure, TaskFault
-from fedledger.privacy.accounting import LocalDpBudget
-from fedledger.privacy.leakage_defences import protections_of
 from fedledger.privacy.leakage_defences.protection import TrainingContext
+from fedledger.privacy.local_protection import local_protection_for
 from fedledger.protocol.abstention import Abstention, Cause, UnreadableData, out_of_memory
 from fedledger.protocol.layout import Array, Layout, Weights
 from fedledger.protocol.model_file import same_bits
@@ -87,8 +86,9 @@ class Trainer:
         self._task = task
         self._layout = layout
         self._frozen = frozen
-        self._allowance = LocalDpBudget.for_terms(task.terms)
-        self._protections = protections_of(task.terms)
+        protection = local_protection_for(task.terms)
+        self._budget = protection.budget
+        self._protections = protection.defences
         self._bench = ModelCache(task, reorder=not task.has("train"))
         self._stream_bench = ModelCache(task, reorder=False)
         self._cleanser = cleanser_of(task.terms)
@@ -150,13 +150,13 @@ class Trainer:
         def require_finite_data(presume: bool, seconds: float) -> None:
             # Local privacy skips such a record, and what a node says must not depend on it.
             search = partial(harmful_batch, self._task, dataset, presume=presume, seconds=seconds)
-            rows = None if self._allowance else on_model(search)
+            rows = None if self._budget else on_model(search)
             if rows is not None:
                 raise Abstention(Cause.NON_FINITE_DATA, f"the first is among examples {rows[0]} to {rows[-1]}")
 
         # On one thread, so that a node's bits do not depend on how many cores its machine has.
         with _reading_data(), self._task.user_code("training"), one_thread():
-            if self._trial and not (self._task.has("train") or self._allowance or is_stream(dataset)):
+            if self._trial and not (self._task.has("train") or self._budget or is_stream(dataset)):
                 read_through(self._task, dataset)
                 require_finite_data(presume=False, seconds=TRIAL_SECONDS)
             try:
@@ -245,11 +245,11 @@ class Trainer:
             if self._trial and not all(it.equal(context.start[name]) for name, it in context.model.named_parameters()):
                 raise Interrupted
 
-        if self._allowance:
+        if self._budget:
             # Imported here, since Opacus takes seconds to load.
             from fedledger.privacy.dp_sgd import train_privately
 
-            train_privately(self._task, self._allowance, context.model, context.dataset, node.round, self._trial)
+            train_privately(self._task, self._budget, context.model, context.dataset, node.round, self._trial)
         elif self._task.has("train"):
             # Only a whole turn shows whether the user's own loop copes with a NaN.
             with register_optimizer_step_post_hook(end_a_trial) if self._may_interrupt(context) else nullcontext():

@@ -2,9 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
-from fedledger.aggregator.round_computation import RoundComputation, RoundSubmissions
+from fedledger.aggregator.round_computation import RoundComputation
 from fedledger.aggregator.round_loop import Aggregator
+from fedledger.aggregator.schemes.scheme import RoundSubmissions
 from fedledger.aggregator.view import RoundView
 from fedledger.kernels.aggregate import Aggregate
 from fedledger.protocol.round_record import AggregationPlan
@@ -39,6 +41,6 @@ class OffByOne(Cheat):
 
 def corruption(cheat: type[Cheat], round: int) -> Callable[[Aggregator], None]:
     def corrupt(aggregator: Aggregator) -> None:
-        aggregator.step = cheat(aggregator.step.agreement, aggregator.step.defence, round)
+        aggregator.compute_with(partial(cheat, round=round))
 
     return corrupt

@@ -43,7 +43,7 @@ class CertificationPlan(Experiment):
 
     @model_validator(mode="after")
     def _repeatable(self) -> Self:
-        if self.privacy or self.training.protections:
+        if self.capabilities.adds_noise or self.training.protections:
             raise ValueError("privacy: a certificate needs training that repeats; remove it, and any protections")
         return self
 

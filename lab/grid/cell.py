@@ -60,7 +60,7 @@ def run_cell(cell: Cell, out: Path) -> None:
     write_project(_home(cell, out), cell.files)
     attack, cast = _parts(cell, out)
     followed = cell.attack.use in ("absent", "none") and not (
-        cast.task.terms.privacy or cast.task.terms.updates_are_perturbed
+        cast.task.terms.capabilities.adds_noise or cast.task.terms.updates_are_perturbed
     )
     turns = SharedTurns(out / "turns" / cell.baseline.name, keep=followed)
     folder = RunDirectory(_home(cell, out) / "run")

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from fedledger.config.compatibility import Guarantee
 from fedledger.config.loading import check_settings, read_settings
 from fedledger.config.methods import Method, NamedMethod, Section
 from fedledger.config.schema import Privacy, Terms
@@ -22,8 +23,11 @@ class DefenceSpec(Section):
     privacy: Privacy | None = Field(default=None, description='use a table, as { mode = "local", epsilon = 8.0 }')
 
     def __str__(self) -> str:
-        guarantee = [f"{self.privacy.mode} epsilon={self.privacy.epsilon:g}"] if self.privacy else []
-        return " + ".join([*map(str, self.protections), *guarantee]) or "none"
+        parts = [str(protection) for protection in self.protections]
+        guarantee = Guarantee.of(self.privacy)
+        if guarantee:
+            parts.append(f"{guarantee.label} epsilon={guarantee.epsilon:g}")
+        return " + ".join(parts) or "none"
 
 
 def _shield(value: Any) -> Any:

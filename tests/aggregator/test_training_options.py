@@ -117,7 +117,7 @@ def test_holdout_metrics_are_shown_and_cannot_be_invented(tmp_path, monkeypatch)
             return RoundMetadata(holdout={0: {"accuracy": 1.0}})
 
     with pytest.raises(VerificationFailed, match="round 1, check reports"):
-        run_here(config, "flattered", lambda it: setattr(it, "step", Flatters(it.step.agreement, it.step.defence)))
+        run_here(config, "flattered", lambda aggregator: aggregator.compute_with(Flatters))
 
 
 PRIVATE = '[privacy]\nmode = "central"\nepsilon = 8.0'

@@ -4,8 +4,9 @@ from unittest.mock import patch
 
 import pytest
 
-from fedledger.aggregator import round_builder
 from fedledger.aggregator.evidence import sealed_evidence
+from fedledger.aggregator.round_computation import RoundComputation
+from fedledger.aggregator.schemes.central_dp import CentralDpScheme
 from fedledger.aggregator.screens.free_riding import FreeRiding
 from fedledger.aggregator.screens.sybil.screen import Sybil
 from fedledger.auditor import VerificationFailed
@@ -54,7 +55,8 @@ def test_scattered_evidence_that_is_opened_after_its_round_was_replayed_is_still
         watcher.step()
         aggregator = live.aggregator
         openings = [
-            sealed_evidence(aggregator.verified_store, aggregator.step, round).opening(0) for round in (1, 2, 4, 5)
+            sealed_evidence(aggregator.verified_store, aggregator.computation_at(round), round).opening(0)
+            for round in (1, 2, 4, 5)
         ]
         live.federation.send(AGGREGATOR, "reveal", 1, openings)
         watcher.step()
@@ -74,14 +76,15 @@ def test_abstaining_earns_nothing_unless_penalties_are_off(tmp_path, penalties):
 
 
 def test_an_invented_abstention_fails_the_audit(tmp_path):
-    honest = round_builder.count_abstentions
+    class ForgetsNode2(CentralDpScheme):
+        def abstentions(self, history, round, entries, updated, state):
+            return super().abstentions(history, round, entries, lambda: set(updated()) - {2}, state)
 
-    def forgetting_node_2(agreement, history, round, entries, updated, state):
-        return honest(agreement, history, round, entries, set(updated) - {2}, state)
+    class Cheating(RoundComputation):
+        @property
+        def scheme(self):
+            return ForgetsNode2(self.agreement, self.defence)
 
     config = project(tmp_path, f"nodes = 3\nrounds = 1\n{CENTRAL}", TINY)
-    with (
-        patch.object(round_builder, "count_abstentions", forgetting_node_2),
-        pytest.raises(VerificationFailed, match="other abstentions"),
-    ):
-        run_here(config)
+    with pytest.raises(VerificationFailed, match="other abstentions"):
+        run_here(config, corrupt=lambda aggregator: aggregator.compute_with(Cheating))

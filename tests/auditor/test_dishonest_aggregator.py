@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import pytest
 
-from fedledger.aggregator import round_builder
 from fedledger.auditor import VerificationFailed
 from fedledger.auditor.locator import FederationLocator
 from fedledger.lab.attacks.aggregators import Cheat, OffByOne, corruption
@@ -54,15 +53,12 @@ class InventedEvidence(Cheat):
         return replace(screening, measurements=screening.measurements | invented)
 
 
-def wrong_next_model(aggregator):
-    def step(weights, aggregate):
-        stepped = true_step(weights, aggregate)
-        if aggregator.ledger.tip == 1:
+class WrongNextModel(Cheat):
+    def model(self, context, *arguments):
+        stepped = super().model(context, *arguments)
+        if context.number == self.round:
             stepped["bias"].view("u4")[1] ^= 1
-            round_builder.next_model = true_step
         return stepped
-
-    true_step, round_builder.next_model = round_builder.next_model, step
 
 
 def withheld_update(aggregator):
@@ -86,7 +82,7 @@ def withheld_update(aggregator):
         pytest.param(corruption(Dropped, 2), "", "aggregate", "proof", id="dropped update"),
         pytest.param(corruption(Substituted, 2), "", "aggregate", "proof", id="substituted update"),
         pytest.param(corruption(OtherRule, 2), "", "aggregate", "proof", id="another rule"),
-        pytest.param(wrong_next_model, "", "step", "proof", id="wrong next model"),
+        pytest.param(corruption(WrongNextModel, 2), "", "step", "proof", id="wrong next model"),
         pytest.param(corruption(OtherWeights, 2), "", "weights", "auditors", id="other weights"),
         pytest.param(corruption(InventedEvidence, 2), "", "screens", "auditors", id="invented evidence"),
         pytest.param(corruption(NoNoise, 2), PRIVATE, "aggregate", "auditors", id="skipped noise"),

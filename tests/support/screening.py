@@ -4,7 +4,8 @@ from dataclasses import replace
 
 from fedledger.aggregator.defence import Defence
 from fedledger.aggregator.deployment import FederationDeployer
-from fedledger.aggregator.round_computation import RoundComputation, RoundSubmissions
+from fedledger.aggregator.round_computation import RoundComputation
+from fedledger.aggregator.schemes.scheme import RoundSubmissions
 from fedledger.aggregator.view import RoundView
 from fedledger.config.schema import Config
 from fedledger.kernels.model_step import next_model

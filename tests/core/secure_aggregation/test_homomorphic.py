@@ -1,19 +1,18 @@
 """The homomorphic sum, and ciphertexts that are crafted to make it give something away."""
 
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 from eth_account import Account
 
-from fedledger.auditor.decryptor import Decryptor
+from fedledger.auditor.decryptor import reopen_protocol_1
 from fedledger.crypto.eip712 import Domain
 from fedledger.errors import Malformed
 from fedledger.node.secure_aggregation import Encryptor
+from fedledger.protocol.channel import REFUSAL
 from fedledger.protocol.model_file import pack, unpack
 from fedledger.secure_aggregation import homomorphic
 from fedledger.secure_aggregation.graph import SecAggGraph
-from fedledger.secure_aggregation.stages import REFUSAL, SecAggStage
+from fedledger.secure_aggregation.stages import SecAggStage
 from fedledger.storage.write_ahead_log import WriteAheadLog
 
 from support.ciphertexts import key_revealing
@@ -113,9 +112,8 @@ def test_a_round_of_protocol_1_is_opened_with_its_one_key_file(keys, tmp_path):
     tenseal, name = homomorphic.library(), homomorphic.name_of(keys["public"])
     context = tenseal.context_from(keys["public"])
     hidden = {node: name + pack({"0": tenseal.bfv_vector(context, [node, -5]).serialize()}) for node in range(3)}
-    verified_store = SimpleNamespace(agreement=SimpleNamespace(protocol=1, layout=SimpleNamespace(size=2)))
     (tmp_path / "damaged.sum-key").write_bytes(b"no key")
-    assert Decryptor.replay(tmp_path, verified_store, CIRCLE, hidden) is None
+    assert reopen_protocol_1(tmp_path, CIRCLE, hidden, 2) is None
     (tmp_path / "federation.sum-key").write_bytes(pack(keys))
-    nodes, sums = Decryptor.replay(tmp_path, verified_store, CIRCLE, hidden)
+    nodes, sums = reopen_protocol_1(tmp_path, CIRCLE, hidden, 2)
     assert (nodes, sums.tolist()) == ([0, 1, 2], [3, -15])

@@ -14,6 +14,7 @@ from scipy import stats
 from fedledger.aggregator.api.mailbox import Mailbox
 from fedledger.crypto.eip712 import Domain
 from fedledger.errors import Malformed
+from fedledger.protocol.channel import REFUSAL
 from fedledger.protocol.document import from_hex, sha256, to_hex
 from fedledger.protocol.update import Update
 from fedledger.secure_aggregation import masking_server
@@ -22,7 +23,7 @@ from fedledger.secure_aggregation.fixed_point import FixedPointEncoder
 from fedledger.secure_aggregation.graph import SecAggGraph, TooFewNodes, reach_and_threshold
 from fedledger.secure_aggregation.masking_client import SecAggClient
 from fedledger.secure_aggregation.masks import KeyList, Parcels, PublicKeys, public_key
-from fedledger.secure_aggregation.stages import REFUSAL, SecAggStage
+from fedledger.secure_aggregation.stages import SecAggStage
 from fedledger.storage.write_ahead_log import WriteAheadLog
 
 from support.arrays import layout_of

@@ -6,15 +6,19 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from fedledger.aggregator.secure_aggregation import SecureAggregation
+from fedledger.aggregator.schemes.hidden_sum import HiddenSumScheme
+from fedledger.aggregator.schemes.secure_aggregation import HomomorphicScheme
 from fedledger.auditor import VerificationFailed, verify
 from fedledger.auditor.decryptor import Decryptor
 from fedledger.auditor.locator import FederationLocator
 from fedledger.node.secure_aggregation import Encryptor
+from fedledger.protocol.channel import DECRYPTOR_ID, REFUSAL
 from fedledger.protocol.model_file import pack, unpack
+from fedledger.protocol.submission import hidden_updates
 from fedledger.secure_aggregation import homomorphic
 from fedledger.secure_aggregation.masks import Parcels
-from fedledger.secure_aggregation.stages import DECRYPTOR_ID, REFUSAL, SecAggStage
+from fedledger.secure_aggregation.signed_sum import SignedSum
+from fedledger.secure_aggregation.stages import SecAggStage
 from fedledger.simulation.in_process_channel import InProcessChannel
 
 from support.ciphertexts import key_revealing
@@ -63,22 +67,21 @@ def go_silent(monkeypatch, parties, first_stage):
 @pytest.mark.parametrize(("hiding", "spared"), [("masking", []), ("masking", [0]), ("homomorphic", [])])
 def test_a_sum_that_was_opened_and_then_skipped_never_verifies(tmp_path, monkeypatch, hiding, spared):
     """The aggregator collects what evidence it can, and has kept `spared` from helping so that they will sign."""
-    reveal, opened = SecureAggregation.reveal, []
+    reveal, opened = HiddenSumScheme.collect, []
 
-    def dislike(self, round, submissions):
-        total, findings = reveal(self, round, submissions)
+    def dislike(self, round, submissions, channel):
+        total, findings = reveal(self, round, submissions, channel)
         if round.number != 2:
             return total, findings
         opened.append(total.nodes)
-        abort = getattr(self, "_abort", None)
-        return None, abort(self._verified_store.graph(2)).findings if abort else {}
+        return None, self.abort(round, channel)
 
     def rewrite(stage, questions, ask):
         return ask(
             {party: it for party, it in questions.items() if stage is not SecAggStage.UNMASK or party not in spared}
         )
 
-    monkeypatch.setattr(SecureAggregation, "reveal", dislike)
+    monkeypatch.setattr(HiddenSumScheme, "collect", dislike)
     rewrite_replies(monkeypatch, rewrite)
     finished = run(tmp_path, hiding)
     assert (opened, included(finished)) == ([EVERYONE], [EVERYONE, [], EVERYONE])
@@ -116,13 +119,13 @@ def test_dropouts_at_the_last_stage_leave_it_open_and_cost_nothing(tmp_path, mon
 
 @pytest.mark.parametrize("hiding", MODES)
 def test_no_sum_is_opened_for_a_round_without_the_agreed_quorum(tmp_path, monkeypatch, hiding):
-    reveal, totals = SecureAggregation.reveal, []
+    reveal, totals = HiddenSumScheme.collect, []
 
-    def without_one(self, round, submissions):
-        totals.append(reveal(self, round, {node: submissions[node] for node in (0, 1, 2)})[0])
+    def without_one(self, round, submissions, channel):
+        totals.append(reveal(self, round, {node: submissions[node] for node in (0, 1, 2)}, channel)[0])
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(SecureAggregation, "reveal", without_one)
+    monkeypatch.setattr(HiddenSumScheme, "collect", without_one)
     with pytest.raises(KeyboardInterrupt):
         run(tmp_path, hiding, settings="nodes = 4\nquorum = 4")
     assert totals == [None]
@@ -223,13 +226,13 @@ def test_a_holder_who_opens_a_wrong_sum_is_named_and_the_bond_stands(tmp_path, m
 
 
 def test_an_aggregator_that_alters_the_signed_sum_loses_its_bond(tmp_path, monkeypatch):
-    decrypted = SecureAggregation._decrypted
+    def altered(self, context, submissions, channel):
+        transcript = self.transcript(context, submissions, channel)
+        total = self.open(context, hidden_updates(submissions), transcript)
+        signed = SignedSum.within(transcript)
+        return total, replace(signed, sums=signed.sums + (context.number == 2)).findings
 
-    def altered(self, graph, submissions, size):
-        opened = decrypted(self, graph, submissions, size)
-        return replace(opened, sums=opened.sums + (graph.round == 2))
-
-    monkeypatch.setattr(SecureAggregation, "_decrypted", altered)
+    monkeypatch.setattr(HomomorphicScheme, "collect", altered)
     with pytest.raises(VerificationFailed, match=r"round 2.*did not sign that sum"):
         run(tmp_path, "homomorphic")
     assert not bond_stands(tmp_path / "run")

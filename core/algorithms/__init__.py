@@ -1,0 +1,1 @@
+"""What a federation learns: the `Algorithm` interface, its factory, and FedAvg."""

@@ -1,0 +1,21 @@
+"""Builds the algorithm that a federation's terms name."""
+
+from typing import Any
+
+from fedledger.algorithms.algorithm import Algorithm, Project
+from fedledger.algorithms.fedavg import FedAvg
+from fedledger.config.compatibility import FEDAVG
+from fedledger.config.schema import Config, Terms
+
+ALGORITHMS: dict[str, type[Algorithm[Any]]] = {FEDAVG: FedAvg}
+
+
+def algorithm_for(terms: Terms) -> Algorithm[Any]:
+    """Returns the terms' algorithm. It loads no code or data."""
+    return ALGORITHMS[terms.algorithm]()
+
+
+def load_project(config: Config) -> Project:
+    """Loads a party's own copy of the project, as its algorithm takes it."""
+    project: Project = algorithm_for(config.terms).load(config)
+    return project

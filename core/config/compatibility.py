@@ -1,0 +1,246 @@
+"""Which features go with which privacy and hiding modes, and what each mode allows.
+
+Only this table and the factories ask which mode is on. Other code reads `terms.capabilities`.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import Enum, StrEnum, auto
+from typing import TYPE_CHECKING, NamedTuple
+
+from fedledger.errors import BadInput
+
+if TYPE_CHECKING:
+    from fedledger.config.schema import Privacy, Terms
+
+FEDAVG = "fedavg"
+MIN_HIDING_NODES = 3
+
+
+class SchemeKind(StrEnum):
+    """How a round's contributions are combined."""
+
+    ROBUST = "robust"
+    CENTRAL_DP = "central"
+    MASKING = "masking"
+    HOMOMORPHIC = "homomorphic"
+    EXCHANGE = "exchange"
+
+
+@dataclass(frozen=True)
+class Guarantee:
+    """The differential privacy that a federation promises, as reports state it."""
+
+    label: str
+    epsilon: float
+    delta: float
+    # What two adjacent inputs differ in, and who must be trusted for the guarantee to hold.
+    unit: str
+    trusted: str | None
+    excludes_penalties: bool
+
+    @classmethod
+    def of(cls, privacy: "Privacy | None") -> "Guarantee | None":
+        """Returns the guarantee of a `[privacy]` table, if there is one."""
+        if privacy is None:
+            return None
+        if privacy.mode == "local":
+            return cls(privacy.mode, privacy.epsilon, privacy.delta, "record", None, False)
+        trusted = "the aggregator and the auditors"
+        return cls(privacy.mode, privacy.epsilon, privacy.delta, "whole node", trusted, privacy.penalties)
+
+
+@dataclass(frozen=True)
+class Capabilities:
+    """What a federation's privacy and hiding modes imply. It is the same in every round."""
+
+    scheme: SchemeKind
+    guarantee: Guarantee | None
+    # Each node trains by DP-SGD, and must say nothing that depends on one record.
+    trains_privately: bool
+    allows_penalties: bool
+
+    @property
+    def hides_updates(self) -> bool:
+        """Whether nobody but its node sees a single update."""
+        return self.scheme not in (SchemeKind.ROBUST, SchemeKind.CENTRAL_DP)
+
+    @property
+    def conceals_contributions(self) -> bool:
+        """Whether officials see single updates, but may publish nothing that depends on one, not even an abstention."""
+        return self.scheme is SchemeKind.CENTRAL_DP
+
+    @property
+    def weighs_updates(self) -> bool:
+        """Whether screens and a rule set each update's weight."""
+        return self.scheme is SchemeKind.ROBUST
+
+    @property
+    def needs_decryptor(self) -> bool:
+        """Whether the first auditor holds a key that opens each round's sum."""
+        return self.scheme is SchemeKind.HOMOMORPHIC
+
+    @property
+    def adds_noise(self) -> bool:
+        """Whether training draws secret noise, so that no seed repeats it."""
+        return self.guarantee is not None
+
+    @property
+    def forbids_side_information(self) -> bool:
+        """Whether a node may give away nothing but its update."""
+        return self.adds_noise or self.hides_updates
+
+
+def capabilities_of(terms: "Terms") -> Capabilities:
+    """Works out what the terms' modes imply."""
+    privacy = terms.privacy
+    modes = _modes_of(terms)
+    if terms.algorithm != FEDAVG:
+        scheme = SchemeKind.EXCHANGE
+    elif terms.aggregation.hiding:
+        scheme = SchemeKind(terms.aggregation.hiding)
+    elif Mode.CENTRAL_DP in modes:
+        scheme = SchemeKind.CENTRAL_DP
+    else:
+        scheme = SchemeKind.ROBUST
+    return Capabilities(scheme, Guarantee.of(privacy), Mode.LOCAL_DP in modes, privacy.penalties if privacy else True)
+
+
+class Mode(Enum):
+    """A kind of privacy that rules some features out."""
+
+    LOCAL_DP = auto()
+    CENTRAL_DP = auto()
+    HIDING = auto()
+
+
+class Feature(Enum):
+    """Something in a config or a task that does not go with every mode."""
+
+    CENTRAL_DP_SETTING = auto()
+    SECURE_AGGREGATION = auto()
+    TINY_ROUNDS = auto()
+    EXAMPLES_CAP = auto()
+    REVIEW = auto()
+    CLEANSING = auto()
+    ROBUST_RULE = auto()
+    SCREENS = auto()
+    REWEIGHTING_SCREEN = auto()
+    FEATURE_BUFFERS = auto()
+    UNFILLED_FEATURE_BUFFERS = auto()
+    DATA_READING_PROTECTION = auto()
+
+
+class Conflict(NamedTuple):
+    """A feature that is refused under any of some modes. `{name}` in the message is the key or method at fault."""
+
+    feature: Feature
+    modes: tuple[Mode, ...]
+    message: str
+
+
+_ANY_MODE = tuple(Mode)
+_NOTHING_TO_SCREEN = (
+    "aggregation.hiding: screens and robust rules cannot see hidden updates; remove hiding, or leave out screens and "
+    "rule"
+)
+
+CONFLICTS = (
+    Conflict(Feature.CENTRAL_DP_SETTING, (Mode.LOCAL_DP,), "privacy.{name}: only central privacy has it; remove it"),
+    Conflict(
+        Feature.SECURE_AGGREGATION,
+        (Mode.CENTRAL_DP,),
+        'aggregation.hiding: central privacy must see updates to clip them; use mode = "local"',
+    ),
+    Conflict(
+        Feature.TINY_ROUNDS,
+        (Mode.HIDING,),
+        f"aggregation.hiding: a sum of under {MIN_HIDING_NODES} updates hides none; add nodes",
+    ),
+    Conflict(
+        Feature.EXAMPLES_CAP, _ANY_MODE, "aggregation.examples_cap: privacy and hiding need equal weights; remove it"
+    ),
+    Conflict(
+        Feature.REVIEW, _ANY_MODE, "aggregation.review: under privacy or hiding, a vote would give data away; remove it"
+    ),
+    Conflict(
+        Feature.CLEANSING, (Mode.LOCAL_DP,), "training.cleansing: it would void local privacy's guarantee; remove it"
+    ),
+    Conflict(
+        Feature.ROBUST_RULE,
+        (Mode.CENTRAL_DP,),
+        'aggregation.rule: central privacy is not proven for {name}; use "mean" or leave it out',
+    ),
+    Conflict(Feature.ROBUST_RULE, (Mode.HIDING,), _NOTHING_TO_SCREEN),
+    Conflict(Feature.SCREENS, (Mode.HIDING,), _NOTHING_TO_SCREEN),
+    Conflict(
+        Feature.REWEIGHTING_SCREEN,
+        (Mode.CENTRAL_DP,),
+        "{name} changes only weights, which central privacy fixes; remove it",
+    ),
+    Conflict(
+        Feature.FEATURE_BUFFERS,
+        (Mode.CENTRAL_DP,),
+        "task: central privacy would add noise to feature_mean and feature_variance; use constants",
+    ),
+    Conflict(
+        Feature.UNFILLED_FEATURE_BUFFERS,
+        _ANY_MODE,
+        "task: under privacy or hiding, no node fills feature_mean and feature_variance, since that would give its "
+        "data away; have model() fill them with public figures, such as typical values and their spread",
+    ),
+    Conflict(
+        Feature.DATA_READING_PROTECTION,
+        (Mode.LOCAL_DP,),
+        "training.protections: {name} would void local privacy's guarantee; remove it",
+    ),
+)
+
+
+def require_compatible(terms: "Terms", feature: Feature, name: str = "") -> None:
+    """Raises `BadInput` if the terms' modes rule a feature out."""
+    refusal = _refusal(terms, feature, name)
+    if refusal:
+        raise BadInput(refusal)
+
+
+def first_conflict(terms: "Terms") -> str | None:
+    """Returns the refusal for the first feature that the terms' own keys both ask for and rule out."""
+    refusals = (_refusal(terms, feature, name) for feature, name in _features_of(terms))
+    return next(filter(None, refusals), None)
+
+
+def _refusal(terms: "Terms", feature: Feature, name: str) -> str | None:
+    modes = _modes_of(terms)
+    for conflict in CONFLICTS:
+        if conflict.feature is feature and modes.intersection(conflict.modes):
+            return conflict.message.format(name=name)
+    return None
+
+
+def _modes_of(terms: "Terms") -> set[Mode]:
+    modes = set()
+    if terms.privacy:
+        modes.add(Mode.LOCAL_DP if terms.privacy.mode == "local" else Mode.CENTRAL_DP)
+    if terms.aggregation.hiding:
+        modes.add(Mode.HIDING)
+    return modes
+
+
+def _features_of(terms: "Terms") -> Iterator[tuple[Feature, str]]:
+    for key in ("server_rate", "kept_share"):
+        if terms.privacy and getattr(terms.privacy, key) != 1:
+            yield Feature.CENTRAL_DP_SETTING, key
+    asked_for = {
+        Feature.SECURE_AGGREGATION: terms.aggregation.hiding,
+        Feature.TINY_ROUNDS: terms.round_size < MIN_HIDING_NODES,
+        Feature.EXAMPLES_CAP: terms.aggregation.examples_cap,
+        Feature.REVIEW: terms.aggregation.review,
+        Feature.CLEANSING: terms.training.cleansing,
+    }
+    yield from ((feature, "") for feature, asked in asked_for.items() if asked)
+
+
+def kept_share_of(terms: "Terms") -> float:
+    """Returns the share of the parameters that a round moves, which is under 1 only with Fed-SMP's sparse mask."""
+    return terms.privacy.kept_share if terms.privacy else 1

@@ -1,0 +1,21 @@
+"""A party's end of the channel over HTTP: it only dials out, so it asks the aggregator for its request."""
+
+import logging
+from collections.abc import Callable
+
+from fedledger.errors import Denied
+from fedledger.transport.http_client import AggregatorClient
+
+log = logging.getLogger(__name__)
+
+
+def serve_request(client: AggregatorClient, round: int, respond: Callable[[str, bytes], bytes]) -> bool:
+    """Fetches the aggregator's request to this party and sends the response. Returns whether there was one."""
+    try:
+        request = client.question(round)
+        if request:
+            client.reply(round, request[0], respond(*request))
+    except Denied as error:
+        log.warning("round %d: %s", round, error)
+        return False
+    return request is not None
