@@ -22,6 +22,7 @@ from fedledger.contracts.replies import EmptyResult, RpcError, result_of
 from fedledger.contracts.transport import HttpTransport
 from fedledger.errors import Failure, Unreachable
 from fedledger.protocol.document import from_hex, to_hex
+from fedledger.transport.retry import retry
 
 log = logging.getLogger(__name__)
 
@@ -69,7 +70,7 @@ class Connection:
         return cls(HttpTransport(url), confirmations)
 
     def request_once(self, method: str, *params: object) -> Any:
-        """Makes one request and sorts its reply. Every request to the node passes through here."""
+        """Makes one request, and returns its result or raises. Every request to the node passes through here."""
         return result_of(method, self._provider.make_request(RPCEndpoint(method), list(params)))
 
     def request(self, method: str, *params: object) -> Any:
@@ -83,6 +84,7 @@ class Connection:
 
     @cached_property
     def chain_id(self) -> int:
+        """The EIP-155 chain id."""
         return int(self.request("eth_chainId"), 16)
 
     @cached_property
@@ -126,6 +128,7 @@ class Connection:
         return block
 
     def block_hash(self, number: int) -> str:
+        """The hash of the block with this number."""
         return str(self.block(number)["hash"])
 
     def head(self) -> str:
@@ -133,6 +136,7 @@ class Connection:
         return self.block_hash(self.confirmed())
 
     def balance(self, address: str) -> int:
+        """An account's balance, in wei."""
         return int(self.request("eth_getBalance", address, "latest"), 16)
 
     def code(self, address: str) -> bytes:
@@ -269,15 +273,11 @@ class _Retrying(BaseProvider):
 
 
 def _retrying(attempt: Callable[[], Result]) -> Result:
-    for pause in RETRY_PAUSES:
-        try:
-            return attempt()
-        except Unreachable as error:
-            if isinstance(error, RpcError) and error.unsupported:
-                raise
-            log.debug("trying again in %s s: %s", pause, error)
-        time.sleep(pause)
-    return attempt()
+    return retry(attempt, RETRY_PAUSES, _may_pass)
+
+
+def _may_pass(failure: Failure) -> bool:
+    return isinstance(failure, Unreachable) and not (isinstance(failure, RpcError) and failure.unsupported)
 
 
 def _call_json(transaction: TxParams) -> dict[str, str]:
