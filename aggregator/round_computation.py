@@ -65,7 +65,7 @@ class RoundComputation:
     def view(
         self, round: int, updates: Updates, history: History, validation: "Validation | None", seeds: RoundSeeds | None
     ) -> RoundView:
-        """Returns what screens and rules are given. Without `seeds` the view serves the built-in rules, and no screen."""
+        """Returns what screens and rules are given. Without `seeds` it serves only the built-in rules."""
         seed, key = (from_hex(seeds.screens), from_hex(seeds.sketch)) if seeds else (b"", b"")
         return RoundView(round, updates, history, validation, self.agreement.policy, seed, key)
 

@@ -11,11 +11,11 @@ from fedledger.protocol.layout import Weights
 from fedledger.protocol.model_file import decode_weights, encode_weights, model_hash
 from fedledger.protocol.node_metadata import Moments
 from fedledger.protocol.round_context import RoundContext
-from fedledger.protocol.round_record import PrivateRoundRecord, RoundRecord, UpdateStatus
+from fedledger.protocol.round_record import EvidenceKind, PrivateRoundRecord, RoundRecord, UpdateStatus
 from fedledger.protocol.submission import Slot, Submission
 from fedledger.protocol.update import Update, Updates, fits_memory
 from fedledger.storage import store
-from fedledger.storage.store import Source, read_hashed, round_file, update_file
+from fedledger.storage.store import NotStored, Source, read_hashed, round_file, update_file
 
 
 class VerifiedStore:
@@ -96,6 +96,16 @@ class VerifiedStore:
     def findings(self, round: int) -> Weights:
         expected = self.private_record(round).findings_file
         return decode_weights(read_hashed(self.source, round_file(round, store.FINDINGS), expected)) if expected else {}
+
+    def trigger(self, node: int) -> bytes:
+        """The trigger behind the last strike on chain against a node, as a safetensors file."""
+        for round in reversed(self.ledger.line):
+            if any(evidence.test is EvidenceKind.TRIGGER and evidence.node == node for evidence in round.evidence):
+                found = self.findings(round.number)
+                names = {part: f"backdoor|{node}/{part}" for part in ("target", "mask", "pattern")}
+                if found.keys() >= {*names.values()}:
+                    return encode_weights({part: found[name] for part, name in names.items()})
+        raise NotStored(f"a trigger against node {node}")
 
     def model_file(self, round: int) -> bytes:
         """The whole model after a round, frozen tensors too, as `safetensors.torch.load_model` takes it."""

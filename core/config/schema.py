@@ -140,6 +140,11 @@ class Terms(Section):
         return self.capabilities.forbids_side_information
 
     @property
+    def central(self) -> bool:
+        """Whether the aggregator adds the noise."""
+        return self.capabilities.conceals_contributions
+
+    @property
     def updates_are_perturbed(self) -> bool:
         """Whether honest nodes add noise to their updates, or take parts out."""
         return bool(self.training.protections) or self.capabilities.trains_privately

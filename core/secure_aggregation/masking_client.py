@@ -3,6 +3,7 @@
 import logging
 import secrets
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
@@ -17,7 +18,9 @@ from fedledger.secure_aggregation import masks
 from fedledger.secure_aggregation.graph import SecAggGraph, TooFewNodes
 from fedledger.secure_aggregation.masks import SECRET_SIZE, KeyList, Parcels, PublicKeys
 from fedledger.secure_aggregation.stages import Party, SecAggStage
-from fedledger.storage.write_ahead_log import WriteAheadLog
+
+if TYPE_CHECKING:
+    from fedledger.storage.write_ahead_log import WriteAheadLog
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +37,7 @@ class SecAggClient(Party):
 
     opening_stage = SecAggStage.UNMASK
 
-    def __init__(self, graph: SecAggGraph, write_ahead_log: WriteAheadLog, key: LocalAccount, node: int) -> None:
+    def __init__(self, graph: SecAggGraph, write_ahead_log: "WriteAheadLog", key: LocalAccount, node: int) -> None:
         stages = {
             SecAggStage.ADVERTISE: self._advertise,
             SecAggStage.SHARE: self._share,

@@ -3,13 +3,16 @@
 import logging
 from collections.abc import Callable
 from enum import StrEnum
+from typing import TYPE_CHECKING
 
 from eth_account.signers.local import LocalAccount
 
 from fedledger.errors import Malformed
 from fedledger.protocol.channel import REFUSAL
 from fedledger.secure_aggregation.graph import SecAggGraph
-from fedledger.storage.write_ahead_log import WriteAheadLog
+
+if TYPE_CHECKING:
+    from fedledger.storage.write_ahead_log import WriteAheadLog
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +38,7 @@ class Party:
     def __init__(
         self,
         graph: SecAggGraph,
-        write_ahead_log: WriteAheadLog,
+        write_ahead_log: "WriteAheadLog",
         key: LocalAccount,
         stages: dict[SecAggStage, Callable[[bytes], bytes]],
     ) -> None:

@@ -14,7 +14,7 @@ from fedledger.lab.attacks.aggregators import OffByOne, corruption
 from fedledger.scripts.main import app
 
 def run_out(aggregator):
-    aggregator.trail.federation.connection.request("evm_increaseTime", 3600)
+    aggregator.ledger.federation.connection.request("evm_increaseTime", 3600)
 
 def run_rounds(aggregator, progress):
     {}
@@ -26,8 +26,8 @@ app()
 OFF_BY_ONE = "corruption(OffByOne, 2)(aggregator)"
 LOSES_NODE_0 = (
     "close = aggregator.inbox.close; "
-    "aggregator.await_answers = lambda it, wait=aggregator.await_answers: wait(it) or run_out(aggregator); "
-    "aggregator.inbox.close = lambda it: {n: a for n, a in close(it).items() if n or len(aggregator.trail.line) < 2}"
+    "aggregator.await_submissions = lambda it, wait=aggregator.await_submissions: wait(it) or run_out(aggregator); "
+    "aggregator.inbox.close = lambda it: {n: a for n, a in close(it).items() if n or len(aggregator.ledger.line) < 2}"
 )
 
 

@@ -5,6 +5,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from fedledger.aggregator.api.server import Server
 from fedledger.aggregator.deployment import FederationDeployer
 from fedledger.aggregator.round_loop import Aggregator
+from fedledger.algorithms.factory import load_project
 from fedledger.auditor.locator import FederationLocator
 from fedledger.auditor.watch import Watcher
 from fedledger.config.schema import Config
@@ -17,7 +18,6 @@ from fedledger.errors import Unreachable
 from fedledger.node.service import NodeService
 from fedledger.reporting.progress import silent
 from fedledger.storage.run_directory import RunDirectory
-from fedledger.training.task import Task
 from fedledger.transport.http_client import AggregatorClient
 from fedledger.transport.http_server import Listener, serve
 from fedledger.transport.retry import retry_until_reachable
@@ -58,7 +58,7 @@ class Deployment:
         self.http = held.enter_context(proxy("", seed=2))
         self.folder = RunDirectory(folder / "federation")
         held.enter_context(self.folder.claim())
-        self.federation = FederationDeployer(Task(self.config)).deploy(
+        self.federation = FederationDeployer(load_project(self.config)).deploy(
             Connection(rpc), self.folder, OWNER, AGGREGATOR.address, [AUDITORS[0].address]
         )
         self._ledger = Ledger(self.federation)
@@ -84,7 +84,7 @@ class Deployment:
         )
 
     def start_aggregator(self, key):
-        self.aggregator = Aggregator(Task(self.config), self.own_trail(), self.folder, key)
+        self.aggregator = Aggregator(load_project(self.config), self.own_trail(), self.folder, key)
         self.http.target = self._held.enter_context(serve(Server(self.aggregator).app(), Listener()))
         self.federation.send(key, "announce", self.http.url)
         self.aggregator.post_bond()
