@@ -5,6 +5,7 @@ from functools import cached_property, partial
 from pathlib import Path
 
 from fedledger.aggregator.reasons import Reasons
+from fedledger.aggregator.triggers import stored_trigger
 from fedledger.auditor.locator import FederationLocator
 from fedledger.auditor.penalty_explanation import Explainer
 from fedledger.contracts.abi_types import FULL_REPUTATION, Member, StakeState
@@ -139,7 +140,7 @@ class Queries:
         """The backdoor trigger found against a node, as a safetensors file. A node may fetch only its own."""
         target, ledger = self.target, self.ledger
         if target.reads_updates(ledger):
-            return target.required_archive(ledger).trigger(node)
+            return stored_trigger(target.required_archive(ledger), node)
         client = target.client(ledger)
         if client and target.key and target.key.address == ledger.nodes[node].address:
             return client.own_trigger()
@@ -244,7 +245,7 @@ def screen_rows(verified_store: VerifiedStore, round: int) -> dict[str, Row]:
     # Imported here, since the rules load a compiler that no other query needs.
     from fedledger.aggregator.defence import Defence
 
-    agreement = verified_store.agreement
+    agreement = verified_store.agreement_at(round)
     screens = Defence.of(agreement.terms, None).screens if agreement.protocol == PROTOCOL else {}
     return {
         name: {

@@ -46,7 +46,11 @@ def settle(
     tell_verdict(verdict)
     with named.writable() as ledger:
         if not verdict.fault and verdict.replayed(ledger.tip) and signer.address in ledger.auditors:
-            withhold_pay(VerifiedStore(ledger, verifier.audit.verified_store.source), signer, verifier.audit.step)
+            withhold_pay(
+                VerifiedStore(ledger, verifier.audit.verified_store.source),
+                signer,
+                verifier.audit.computation_at(ledger.tip),
+            )
         for index, ballot in settlement.settle(ledger, signer, verdict, forfeit or ()).items():
             say(f"Voted to {ballot} on node {index}")
     raise typer.Exit(int(verdict.fault is not None))

@@ -46,15 +46,15 @@ def deploy(
 ) -> None:
     """Put the agreement on chain, and print the contract's address."""
     from fedledger.aggregator.deployment import FederationDeployer
+    from fedledger.algorithms.factory import load_project
     from fedledger.config.schema import Config
     from fedledger.contracts.connection import Connection
     from fedledger.contracts.membership import fund_official
     from fedledger.crypto.keystore import address_of
     from fedledger.storage.run_directory import RunDirectory
-    from fedledger.training.task import Task
 
     parties = [address_of(party) for party in (aggregator, *auditor)]
-    deployer = FederationDeployer(Task(Config.load(config)))
+    deployer = FederationDeployer(load_project(Config.load(config)))
     owner = unlock(key)
     connection = Connection.to(rpc, confirmations())
     folder = RunDirectory(out)

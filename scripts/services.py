@@ -102,15 +102,15 @@ def run_aggregator(
     from fedledger.aggregator.round_loop import Aggregator
     from fedledger.aggregator.service import await_overturn, run_rounds, serving
     from fedledger.aggregator.tensorboard import Scalars
+    from fedledger.algorithms.factory import load_project
     from fedledger.config.schema import Config
     from fedledger.reporting.log_file import AGGREGATOR_LOG, logged_to
-    from fedledger.training.task import Task
     from fedledger.transport.addresses import without_pin
     from fedledger.transport.retry import retry_until_reachable
 
     own, signer = named.folder, named.key
     assert own and signer
-    task = Task(Config.load(config))
+    task = load_project(Config.load(config))
     scalars = Scalars(tensorboard) if tensorboard else None
     ledger = retry_until_reachable(named.ledger)
     with own.claim(), logged_to(own.private / AGGREGATOR_LOG):

@@ -42,14 +42,14 @@ def export(verified_store: VerifiedStore, key: LocalAccount, round: int, verdict
 
     It covers the whole federation if `key` is an auditor's, and one site's part if it is a node's.
     """
-    ledger, privacy = verified_store.ledger, verified_store.agreement.terms.privacy
+    ledger, guarantee = verified_store.ledger, verified_store.capabilities.guarantee
     secret = Ed25519PrivateKey.from_private_bytes(derive(bytes(key.key), "export"))
     public = secret.public_key().public_bytes_raw()
     binding = _binding(ledger.federation.domain, public).sign(key)
     provenance = Provenance(
         chain=OnChain.of(ledger, round, _site(ledger, key.address)),
         head=str(ledger.federation.connection.block_hash(ledger.block)),
-        privacy=f"{privacy.mode}, at delta {privacy.delta:g}" if privacy else "no guarantee",
+        privacy=f"{guarantee.label}, at delta {guarantee.delta:g}" if guarantee else "no guarantee",
         checks=verdict.passed if verdict else [],
         skipped=verdict.skipped if verdict else {},
         layout=verified_store.agreement.layout,

@@ -3,6 +3,7 @@
 import os
 from multiprocessing.connection import Connection as Pipe
 
+from fedledger.algorithms.factory import load_project
 from fedledger.config.schema import Config
 from fedledger.contracts.connection import Connection
 from fedledger.contracts.federation import Federation
@@ -15,11 +16,10 @@ from fedledger.simulation.abstention_log import Reply
 from fedledger.simulation.backends.process_pool import TrainTask, WorkerInit
 from fedledger.simulation.keyring import Keyring, account
 from fedledger.storage.run_directory import RunDirectory
-from fedledger.training.task import Task
 
 
 def _work(pipe: Pipe, config: Config) -> None:
-    task = Task(config)
+    task = load_project(config)
     worker_init = WorkerInit.decode(pipe.recv_bytes())
     folder = RunDirectory(worker_init.folder)
     ledger = Ledger(Federation(Connection.to(worker_init.url), folder.deployment().address))

@@ -113,7 +113,7 @@ class Consortium:
         money = {"wait_seconds": WAIT, "challenge_seconds": WINDOW}
         terms = Terms.model_validate({"nodes": nodes, "rounds": 12, "money": money} | terms)
         self.kernel, self.wait, self.aggregator = (
-            Kernel.NOISY_SUM if terms.central else kernel,
+            Kernel.NOISY_SUM if terms.capabilities.conceals_contributions else kernel,
             network.wait,
             AGGREGATOR,
         )
