@@ -1,4 +1,4 @@
-"""Rules turn updates and weights into a recipe for the exact kernels."""
+"""Aggregation rules: FedAvg's mean and the Byzantine-robust rules, as plans for the exact kernels."""
 
 from fedledger.aggregator.rules.attention import Attention
 from fedledger.aggregator.rules.bulyan import Bulyan

@@ -19,6 +19,7 @@ class Attention(ReweightingScreen, Mean):
     needs_validation: ClassVar[bool] = True
 
     def weigh(self, view: RoundView) -> Array:
+        """Gives each update its share of the attention, and no weight under a twentieth of an equal share."""
         from fedledger.aggregator.rules import attention_network
 
         layers = _layers(view)
@@ -29,20 +30,21 @@ class Attention(ReweightingScreen, Mean):
         return kept
 
     def fewest_nodes(self) -> int:
+        """The nodes that a round needs: one for each singular direction in the features."""
         return _DIRECTIONS
 
 
 def _layers(view: RoundView) -> list[Array]:
     """A sample of the places of each of the last few tensors."""
-    spans = [places for it, places, _ in view.updates.layout.spans() if it.role == "parameter" and it.size]
-    return [it.start + shuffled(view.sketch_key, it.start, it.stop - it.start)[:2048] for it in spans[-8:]]
+    spans = [places for tensor, places, _ in view.updates.layout.spans() if tensor.role == "parameter" and tensor.size]
+    return [span.start + shuffled(view.sketch_key, span.start, span.stop - span.start)[:2048] for span in spans[-8:]]
 
 
 def _features(layers: list[Array]) -> Array:
     """Each update's place along each layer's top singular directions, turned so that most lie on the plus side."""
     parts = []
     for rows in layers:
-        sizes, directions = (it[..., : -_DIRECTIONS - 1 : -1] for it in np.linalg.eigh(rows @ rows.T))
+        sizes, directions = (part[..., : -_DIRECTIONS - 1 : -1] for part in np.linalg.eigh(rows @ rows.T))
         parts.append(directions * np.sqrt(np.maximum(sizes, 0)) * np.sign(np.cbrt(directions).sum(0)))
     features: Array = np.hstack(parts)
     return features / (np.median(np.linalg.norm(features, axis=1)) or 1)
@@ -51,9 +53,8 @@ def _features(layers: list[Array]) -> Array:
 def _simulated(view: RoundView, layers: list[Array]) -> tuple[Array, Array]:
     """The features of some attacked rounds, and which of their updates are honest."""
     random, count = generator(view.seed, "simulated"), min(len(view.updates), 24)
-    pool = np.concatenate(list(simulated_clean_updates(view, np.concatenate(layers), rounds=6, nodes=count))).reshape(
-        6, count, -1
-    )
+    clean = list(simulated_clean_updates(view, np.concatenate(layers), rounds=6, nodes=count))
+    pool = np.concatenate(clean).reshape(6, count, -1)
     features, honest = [], []
     for _ in range(192):
         rows, hostile = pool[random.randint(len(pool))].copy(), random.randint(1 + 2 * count // 5)

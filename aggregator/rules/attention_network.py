@@ -10,7 +10,10 @@ from fedledger.training.state_dict import weights_of
 
 
 def fit(features: Array, honest: Array, seed: int) -> Weights:
-    """`features` is rounds by updates by features. The attended mean should be that of the `honest` updates."""
+    """Trains the encoder so that the attended mean is that of the `honest` updates, and gives its weights.
+
+    `features` is rounds by updates by features.
+    """
     seed_everything(seed)
     rounds, marks, encoder = torch.from_numpy(features), torch.from_numpy(honest)[..., None], _encoder(features)
     wanted, optimizer = (rounds * marks).sum(1) / marks.sum(1), torch.optim.Adam(encoder.parameters(), 0.003)
@@ -21,6 +24,7 @@ def fit(features: Array, honest: Array, seed: int) -> Weights:
 
 
 def attend(arrays: Weights, features: Array) -> Array:
+    """Each update's share of the attention, under the encoder with these weights."""
     return _attended(filled(_encoder(features), arrays), torch.from_numpy(features)[None])[0][0].numpy()
 
 

@@ -22,6 +22,7 @@ class Bulyan(ByzantineRobust, Rule):
     kernel: ClassVar[Kernel] = Kernel.CUSTOM
 
     def recipe(self, updates: Updates, weights: list[int]) -> AggregationPlan:
+        """Picks n - 2f updates by Krum, one at a time."""
         count, distances = len(updates), squared_distances(updates)
         hostile, pool = self.tolerated(count, (count - 3) // 4), list(range(count))
         while len(pool) > 2 * hostile:
@@ -30,8 +31,10 @@ class Bulyan(ByzantineRobust, Rule):
         picked = [int(row not in pool) for row in range(count)]
         return AggregationPlan(kernel=self.kernel, weights=picked, clips=[UNCLIPPED] * count, parameter=hostile)
 
-    def change(self, view: RoundView, recipe: AggregationPlan) -> Array:
-        return trimmed_mean(view.updates.rows(recipe.counted), recipe.parameter, nearest=True)
+    def change(self, view: RoundView, plan: AggregationPlan) -> Array:
+        """Averages, in each coordinate, the picked values that lie nearest their median."""
+        return trimmed_mean(view.updates.rows(plan.counted), plan.parameter, nearest=True)
 
     def fewest_nodes(self) -> int:
+        """The nodes that a round needs: 4f + 3."""
         return 4 * (1 if self.hostile is None else self.hostile) + 3

@@ -17,6 +17,7 @@ class Dnc(ByzantineRobust, ReweightingScreen, Mean):
     samples: int = Field(default=1, ge=1, le=100, description="use a whole number of samples, up to 100")
 
     def weigh(self, view: RoundView) -> Array:
+        """Drops, for each sample of coordinates, the f updates furthest along its top singular vector."""
         updates, kept = view.updates, np.ones(len(view.updates))
         hostile = self.tolerated(len(updates), (len(updates) - 1) // 2)
         for sample in range(self.samples):
@@ -28,4 +29,5 @@ class Dnc(ByzantineRobust, ReweightingScreen, Mean):
         return kept
 
     def fewest_nodes(self) -> int:
+        """The nodes that a round needs: 2f + 1, and three at least."""
         return max(3, 2 * (self.hostile or 0) + 1)

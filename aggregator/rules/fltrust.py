@@ -1,4 +1,4 @@
-"""FLTrust: trust from the server's own training."""
+"""FLTrust: Byzantine-robust aggregation that trusts updates as far as they agree with the server's own."""
 
 import math
 from decimal import Decimal
@@ -19,6 +19,8 @@ from fedledger.protocol.update import Update, Updates
 
 _STEPS = 256
 _LEAST = -64
+# The name under which runs store the figure.
+_LOG_ROOT_NORM = "log2 of the pace"
 
 
 class FlTrust(ReweightingScreen, Rule):
@@ -31,27 +33,30 @@ class FlTrust(ReweightingScreen, Rule):
     passes: int = Field(default=1, ge=1, le=1000, description="use the passes that give about a node's steps")
 
     def measure(self, view: RoundView) -> ScreenScores:
+        """Trains a root update on the validation set, and scores each update by its cosine with that."""
         updates, seed = view.updates, view.random_seed("root")
         root = view.clean.sample(self.examples, 0)
         root.indices = list(root.indices) * self.passes
         own = view.clean.train_on_validation(updates.layout, view.model, root, view.round, seed)
-        pace = max(float(np.linalg.norm(own.astype(np.float64))), 2.0**-60)
+        root_norm = max(float(np.linalg.norm(own.astype(np.float64))), 2.0**-60)
         products = products_with(updates, Update.of_parameters(updates.layout, own))
-        cosines = products / [pace * (length(norm) or 1) for norm in squared_norms(updates)]
+        cosines = products / [root_norm * (length(norm) or 1) for norm in squared_norms(updates)]
         scores = dict(zip(updates.nodes, map(fixed, cosines), strict=True))
-        return ScreenScores(scores=scores, figures={"log2 of the pace": fixed(math.log2(pace))})
+        return ScreenScores(scores=scores, figures={_LOG_ROOT_NORM: fixed(math.log2(root_norm))})
 
     def plan(self, updates: Updates, weights: list[int], measured: ScreenScores | None) -> AggregationPlan:
-        """The parameter holds the pace, in 256ths of a doubling from the least."""
+        """Adds the root update's norm to the plan, as its parameter, in 256ths of a doubling from the least."""
         assert measured
-        pace = measured.figures.get("log2 of the pace", 0) * _STEPS // ONE - _LEAST * _STEPS
-        return super().plan(updates, weights, None).model_copy(update={"parameter": min(max(pace, 0), 2**15)})
+        log_norm = measured.figures.get(_LOG_ROOT_NORM, 0) * _STEPS // ONE - _LEAST * _STEPS
+        return super().plan(updates, weights, None).model_copy(update={"parameter": min(max(log_norm, 0), 2**15)})
 
-    def change(self, view: RoundView, recipe: AggregationPlan) -> Array:
+    def change(self, view: RoundView, plan: AggregationPlan) -> Array:
+        """The weighted mean of the updates, each scaled to the root update's norm."""
         # Decimal's powers are the same on every machine, and those of floats are not.
-        pace = float(2 ** (Decimal(recipe.parameter) / _STEPS + _LEAST))
+        root_norm = float(2 ** (Decimal(plan.parameter) / _STEPS + _LEAST))
         lengths = np.array([length(norm) or math.inf for norm in squared_norms(view.updates)])
-        return linear_combination(view.updates, pace / lengths * recipe.weights / sum(recipe.weights))
+        return linear_combination(view.updates, root_norm / lengths * plan.weights / sum(plan.weights))
 
     def fewest_nodes(self) -> int:
+        """The nodes that a round needs: one, since no majority is involved."""
         return 1

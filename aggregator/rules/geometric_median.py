@@ -25,6 +25,7 @@ class GeometricMedian(Rule):
     smoothing: float = Field(default=1e-6, ge=1e-30, description="use the least distance that counts, such as 1e-6")
 
     def recipe(self, updates: Updates, weights: list[int]) -> AggregationPlan:
+        """Runs Weiszfeld's steps, and gives their last shares as weights and clip factors."""
         gram, shares = inner_products(updates), np.zeros(len(updates))
         for _ in range(self.steps):
             along = total(gram * shares)
@@ -39,4 +40,5 @@ class GeometricMedian(Rule):
         )
 
     def fewest_nodes(self) -> int:
+        """The nodes that a round needs: three, since any point between two updates is a median of them."""
         return 3

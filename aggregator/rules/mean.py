@@ -1,4 +1,4 @@
-"""The weighted mean, plain or with norms clipped."""
+"""FedAvg's weighted mean, plain or with norms clipped."""
 
 from fractions import Fraction
 from typing import ClassVar
@@ -12,7 +12,7 @@ from fedledger.protocol.update import Updates
 
 
 class Mean(Rule):
-    """The plain mean (McMahan 2017)."""
+    """FedAvg's plain mean (McMahan 2017)."""
 
     takes_weights: ClassVar[bool] = True
 
@@ -26,6 +26,7 @@ class ClippedMean(Mean):
     multiple: float = Field(default=3.0, ge=0.01, le=1e6, description="use a multiple of the median norm, as 3.0")
 
     def recipe(self, updates: Updates, weights: list[int]) -> AggregationPlan:
+        """Clips each update to `multiple` times the median norm."""
         norms = squared_norms(updates)
         clips = clip_factors(norms, Fraction(self.multiple) ** 2 * median_squared_norm(norms))
         return AggregationPlan(kernel=self.kernel, weights=weights, clips=clips)

@@ -22,6 +22,7 @@ class Mixing(ByzantineRobust, Rule):
     kernel: ClassVar[Kernel] = Kernel.CUSTOM
 
     def recipe(self, updates: Updates, weights: list[int]) -> AggregationPlan:
+        """Clips the longest updates to the length of the longest of the rest (ARC)."""
         count, norms = len(updates), squared_norms(updates)
         hostile = self.tolerated(count, (count - 1) // 2)
         limit = sorted(norms)[count - 1 - 2 * hostile * (count - hostile) // count]
@@ -29,9 +30,10 @@ class Mixing(ByzantineRobust, Rule):
             kernel=self.kernel, weights=[1] * count, clips=clip_factors(norms, limit), parameter=hostile
         )
 
-    def change(self, view: RoundView, recipe: AggregationPlan) -> Array:
-        updates, hostile = view.updates.rows(recipe.counted), recipe.parameter
-        factors, kept = np.array([as_share(recipe.clips[row]) for row in recipe.counted]), len(updates) - hostile
+    def change(self, view: RoundView, plan: AggregationPlan) -> Array:
+        """Replaces each clipped update by the mean of its n - f nearest, and takes the trimmed mean of those."""
+        updates, hostile = view.updates.rows(plan.counted), plan.parameter
+        factors, kept = np.array([as_share(plan.clips[row]) for row in plan.counted]), len(updates) - hostile
         distances = distances_from(inner_products(updates) * factors[:, None] * factors)
         nearest = [tuple(sorted(row[:kept])) for row in np.argsort(distances, kind="stable").tolist()]
 
@@ -47,4 +49,5 @@ class Mixing(ByzantineRobust, Rule):
         )
 
     def fewest_nodes(self) -> int:
+        """The nodes that a round needs: 2f + 1."""
         return 2 * (1 if self.hostile is None else self.hostile) + 1

@@ -1,4 +1,4 @@
-"""The robust learning rate."""
+"""The robust learning rate, a defence against backdoors."""
 
 import math
 from typing import ClassVar
@@ -22,10 +22,12 @@ class RobustRate(Rule):
 
     threshold: int | None = Field(default=None, ge=1, description="use a number of votes, over the hostile nodes")
 
-    def change(self, view: RoundView, recipe: AggregationPlan) -> Array:
-        count, mean = len(recipe.counted), weighted_mean(view.updates, recipe)
-        votes = np.abs(sign_vote(view.updates, [min(weight, 1) for weight in recipe.weights]))
+    def change(self, view: RoundView, plan: AggregationPlan) -> Array:
+        """The weighted mean, negated in each coordinate whose sign vote is under the threshold."""
+        count, mean = len(plan.counted), weighted_mean(view.updates, plan)
+        votes = np.abs(sign_vote(view.updates, [min(weight, 1) for weight in plan.weights]))
         return np.where(votes >= min(count, self.threshold or math.ceil(2 * count / 5)), mean, -mean)
 
     def fewest_nodes(self) -> int:
+        """The nodes that a round needs: enough to reach the threshold."""
         return self.threshold or 3

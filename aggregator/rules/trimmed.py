@@ -15,9 +15,11 @@ class TrimmedMean(ByzantineRobust, Rule):
     kernel: ClassVar[Kernel] = Kernel.TRIMMED_SUM
 
     def recipe(self, updates: Updates, weights: list[int]) -> AggregationPlan:
+        """Trims f values from each end of each coordinate."""
         return _trimmed(len(updates), self.tolerated(len(updates), (len(updates) - 1) // 2))
 
     def fewest_nodes(self) -> int:
+        """The nodes that a round needs: 2f + 1."""
         return 2 * (self.hostile or 0) + 1
 
 
@@ -27,6 +29,7 @@ class Median(Rule):
     kernel: ClassVar[Kernel] = Kernel.TRIMMED_SUM
 
     def recipe(self, updates: Updates, weights: list[int]) -> AggregationPlan:
+        """Trims all but the middle one or two values of each coordinate."""
         return _trimmed(len(updates), (len(updates) - 1) // 2)
 
 

@@ -29,14 +29,18 @@ class WeakDp(Rule):
     relative: bool = Field(default=False, description="use true to count bound and noise in median norms")
 
     def plan(self, updates: Updates, weights: list[int], measured: ScreenScores | None) -> AggregationPlan:
-        """The median is that of all updates, so that one who gets honest nodes left out does not raise it."""
+        """Clips the updates that have a weight to the bound.
+
+        A relative bound uses the median of all updates, so that one who gets honest nodes left out does not raise it.
+        """
         norms = squared_norms(updates)
         clips = clip_factors(norms, Fraction(self.bound) ** 2 * self._unit(norms))
         clips = [clip if weight else 0 for clip, weight in zip(clips, weights, strict=True)]
         return AggregationPlan(kernel=self.kernel, weights=weights, clips=clips)
 
-    def change(self, view: RoundView, recipe: AggregationPlan) -> Array:
-        mean = weighted_mean(view.updates, recipe)
+    def change(self, view: RoundView, plan: AggregationPlan) -> Array:
+        """The mean of the clipped updates, plus discrete Gaussian noise from the round's seed."""
+        mean = weighted_mean(view.updates, plan)
         if not self.noise:
             return mean
         deviation = self.noise * (length(median_squared_norm(squared_norms(view.updates))) if self.relative else 1)

@@ -1,4 +1,4 @@
-"""Screens turn updates into scores, and scores into weights and evidence."""
+"""Screens: the defences that score each update, and turn scores into weights and into evidence for slashing."""
 
 from fedledger.aggregator.screens.accuracy import ValidationAccuracy
 from fedledger.aggregator.screens.alignins import AlignIns

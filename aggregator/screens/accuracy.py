@@ -1,4 +1,4 @@
-"""Each node's model on the validation set."""
+"""A screen on the validation accuracy of each node's local model."""
 
 from typing import ClassVar
 
@@ -19,6 +19,7 @@ class ValidationAccuracy(ReweightingScreen):
     share: float = Field(default=0.7, gt=0, le=1, description="use a share of the median accuracy, up to 1")
 
     def weigh(self, view: RoundView) -> Array:
+        """Keeps the updates whose models reach `share` of the median accuracy."""
         found = [view.clean.measures(view.model_of(row)).get("accuracy", 0) for row in range(len(view.updates))]
         accuracies = view.settled("accuracies", found)
         kept: Array = accuracies >= self.share * np.median(accuracies)

@@ -1,4 +1,4 @@
-"""AlignIns: direction and signs, against those of the other updates."""
+"""AlignIns: a backdoor screen on each update's direction and signs."""
 
 import numpy as np
 from pydantic import Field
@@ -19,6 +19,7 @@ class AlignIns(ReweightingScreen, ClippedMean):
     radius: float = Field(default=1.0, gt=0, description="use a number of standard deviations, such as 1.0")
 
     def weigh(self, view: RoundView) -> Array:
+        """Keeps the updates whose cosine and sign agreement both lie within `radius` of the median."""
         updates, layout, scores = view.updates, view.updates.layout, []
         model = unit(parameters_of(layout, view.model).astype(np.float64))
         majority, skipped = np.sign(sign_vote(updates, [1] * len(updates))), int((1 - self.share) * len(model))

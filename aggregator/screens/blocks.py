@@ -23,6 +23,7 @@ class MatrixSample:
     first_chunk: int
 
     def of_update(self, update: Update) -> Array:
+        """The sample's values in an update."""
         scales = np.ldexp(1.0, update.exponents[self.first_chunk : self.first_chunk + self.offsets.max() // CHUNK + 1])
         block: Array = update.values[self.first_value :][self.offsets] * scales[self.offsets // CHUNK]
         return block
@@ -36,12 +37,13 @@ class MatrixSample:
         return int((sizes > 1e-3 * sizes[0]).sum()) >= min(_DIRECTIONS, max(4, len(sizes) - 1))
 
     def of_model(self, weights: Weights) -> Array:
+        """The sample's values in a model, with zero for any that is not finite."""
         block: Array = np.nan_to_num(flat(weights[self.name])[self.offsets].astype(np.float64), posinf=0, neginf=0)
         return block
 
 
 def blocks(layout: Layout, key: bytes, count: int) -> list[MatrixSample]:
-    """From the `count` largest matrices, largest first. The key keeps members from knowing which parts count."""
+    """Samples the `count` largest matrices, largest first. The key keeps members from knowing which parts count."""
     matrices = [
         (tensor, values, chunks)
         for tensor, values, chunks in layout.spans()
@@ -63,7 +65,8 @@ def blocks(layout: Layout, key: bytes, count: int) -> list[MatrixSample]:
 def output_layer(layout: Layout) -> tuple[Array, Array] | None:
     """The places of the last weight matrix, with a row for each output, and those of its bias, if it has one."""
     spans = [(tensor, values) for tensor, values, _ in layout.spans() if tensor.role == "parameter" and tensor.size]
-    if (last := max((place for place, (it, _) in enumerate(spans) if len(it.shape) > 1), default=None)) is None:
+    last = max((place for place, (tensor, _) in enumerate(spans) if len(tensor.shape) > 1), default=None)
+    if last is None:
         return None
     (matrix, values), rows = spans[last], spans[last][0].shape[0]
     bias = [np.r_[places] for tensor, places in spans[last + 1 : last + 2] if tensor.size == rows]
@@ -71,6 +74,7 @@ def output_layer(layout: Layout) -> tuple[Array, Array] | None:
 
 
 def unit(array: Array) -> Array:
+    """The array scaled to length 1, or unchanged if it is zero."""
     norm = np.linalg.norm(array)
     return array / norm if norm else array
 
@@ -90,5 +94,6 @@ def span_of(blocks: list[Array]) -> Array:
 
 
 def without(block: Array, basis: Array) -> Array:
+    """A block less its projection on the orthonormal rows of `basis`."""
     rest: Array = block - ((basis @ block.ravel()) @ basis).reshape(block.shape)
     return rest

@@ -25,12 +25,15 @@ class DeepSight(ReweightingScreen, ClippedMean):
     inputs: int = Field(default=128, ge=1, le=20_000, description="use the random inputs for each of three tries")
 
     def missing_requirement(self, layout: Layout, validation: "Validation | None") -> str | None:
+        """What the task lacks of float inputs, class scores and a last layer with a bias."""
         layer = output_layer(layout)
-        if (missing_requirement := super().missing_requirement(layout, validation)) or not validation:
-            return missing_requirement
+        missing = super().missing_requirement(layout, validation)
+        if missing or not validation:
+            return missing
         return None if layer and len(layer[1]) == validation.classes else "a last layer with a bias for each class"
 
     def weigh(self, view: RoundView) -> Array:
+        """Clusters the updates in three ways, and keeps the clusters in which under a third are suspect."""
         from fedledger.aggregator.screens.probing import probability_ratios
 
         updates, layer = view.updates, output_layer(view.updates.layout)
@@ -43,14 +46,15 @@ class DeepSight(ReweightingScreen, ClippedMean):
         ratios = probability_ratios(view.clean, view.model, models, self.inputs, view.random_seed("inputs"))
         directions = view.settled("directions", list(map(unit, biases)))
         # Near an output that the model all but rules out, a ratio is steady only as a logarithm.
-        by_ratios = np.mean([_apart(_clusters(np.exp(it))) for it in view.settled("ratios", ratios)], axis=0)
+        log_ratios = view.settled("ratios", ratios)
+        by_ratios = np.mean([_apart(_clusters(np.exp(trial))) for trial in log_ratios], axis=0)
         disagreement = (by_ratios + _apart(_clusters(energies)) + _apart(_clusters(directions))) / 3
         clusters, suspect = _clusters(disagreement, "precomputed"), exceeding <= np.median(exceeding) / 2
         return np.array([3 * suspect[clusters == own].mean() < 1 for own in clusters])
 
 
 def _clusters(rows: Array, metric: str = "euclidean") -> Array:
-    """What belongs to none is a cluster of its own."""
+    """Each row's HDBSCAN cluster. A row that belongs to none is a cluster of its own."""
     from sklearn.cluster import HDBSCAN
 
     labels = HDBSCAN(2, 1, metric=metric, allow_single_cluster=True, copy=True).fit_predict(rows)

@@ -18,6 +18,7 @@ class Flame(ReweightingScreen, WeakDp):
     relative: bool = Field(default=True, description="use true to count bound and noise in median norms")
 
     def weigh(self, view: RoundView) -> Array:
+        """Keeps the majority cluster of the local models, by cosine distance."""
         from sklearn.cluster import HDBSCAN
 
         updates, layout = view.updates, view.updates.layout

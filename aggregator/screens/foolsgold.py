@@ -1,4 +1,4 @@
-"""FoolsGold: nodes whose updates keep pointing the same way."""
+"""FoolsGold: a sybil screen for nodes whose updates keep pointing the same way."""
 
 from typing import TYPE_CHECKING
 
@@ -19,9 +19,11 @@ class FoolsGold(ReweightingScreen):
     """Lowers the weight of nodes whose summed updates to the output layer are alike (Fung 2020)."""
 
     def missing_requirement(self, layout: Layout, validation: "Validation | None") -> str | None:
+        """What the model lacks: the screen reads its last weight matrix."""
         return None if output_layer(layout) else "a weight matrix"
 
     def weigh(self, view: RoundView) -> Array:
+        """Weighs each node by one less its largest cosine with another node's summed updates."""
         updates, layer = view.updates, output_layer(view.updates.layout)
         assert layer
         places = layer[0].ravel()[shuffled(view.sketch_key, "sample", layer[0].size)[:_COORDINATES]]
@@ -37,4 +39,5 @@ class FoolsGold(ReweightingScreen):
         return spread
 
     def fewest_nodes(self) -> int:
+        """The nodes that a round needs: one pair."""
         return 2

@@ -1,4 +1,4 @@
-"""Free-riders: updates that hold no gradient, once what everyone knows is taken out."""
+"""The default `free-riding` screen: updates that hold no gradient, once what everyone knows is taken out."""
 
 from statistics import median
 
@@ -48,10 +48,11 @@ class GradientStructure:
 
     @property
     def measurable(self) -> bool:
-        """In a model with one matrix, an honest update can be as shapeless as noise."""
+        """Whether the model has two matrices or more. With one, an honest update can be as shapeless as noise."""
         return len(self.blocks) > 1
 
     def rest(self, parts: list[Array]) -> list[Array]:
+        """An update's samples, less what the recent global models explain."""
         return [without(part, basis) for part, basis in zip(parts, self._known, strict=True)]
 
 
@@ -62,24 +63,26 @@ class FreeRiding(Screen):
     """
 
     def measure(self, view: RoundView) -> ScreenScores:
+        """Scores each update by its gradient structure."""
         updates = view.updates
         if len(updates) < MIN_NODES:
             return ScreenScores(abstained=f"fewer than {MIN_NODES} updates")
-        effort, scores = GradientStructure(view), {}
+        gradients, scores = GradientStructure(view), {}
         for row, node in enumerate(updates.nodes):
-            parts = [block.of_update(updates[row]) for block in effort.blocks]
+            parts = [block.of_update(updates[row]) for block in gradients.blocks]
             if not updates.values[row, : updates.layout.parameter_size].any():
                 scores[node] = 0
-            elif effort.measurable and sum(map(np.count_nonzero, parts)) >= _MIN_NONZERO:
-                score = max(ONE, fixed(structure(effort.rest(parts))))
+            elif gradients.measurable and sum(map(np.count_nonzero, parts)) >= _MIN_NONZERO:
+                score = max(ONE, fixed(structure(gradients.rest(parts))))
                 # Noise has every direction. The few of a dead model may all lie among the global changes.
-                if score >= POWER * view.policy.effort_below or effort.blocks[0].shows_examples(updates[row]):
+                if score >= POWER * view.policy.effort_below or gradients.blocks[0].shows_examples(updates[row]):
                     scores[node] = score
         if 2 * sum(score == 0 for score in scores.values()) > len(updates):
             return ScreenScores(abstained="most updates are empty")
         return ScreenScores(scores=scores)
 
     def evidence(self, measurement: ScreenScores, policy: Policy) -> list[Evidence]:
+        """The updates under the limit or, where the test has no power, only the empty ones."""
         scores = measurement.scores
         limit = policy.effort_below if _has_power(measurement, policy) else 1
         return [
@@ -89,6 +92,7 @@ class FreeRiding(Screen):
         ]
 
     def reason(self, node: int, measurement: ScreenScores, policy: Policy) -> str:
+        """Tells a node that its update was empty, or looked like noise."""
         score = measurement.scores[node]
         if score == 0:
             return "Its update changed no parameter; check that the site's training runs at least one batch."
@@ -99,6 +103,7 @@ class FreeRiding(Screen):
         )
 
     def caveat(self, measurement: ScreenScores, policy: Policy) -> str | None:
+        """Why no update, or none but an empty one, could be judged."""
         if measurement.abstained or _has_power(measurement, policy):
             return measurement.abstained
         return "the model is too small, or the updates too noisy, to judge any but empty updates"

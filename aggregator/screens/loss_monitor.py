@@ -21,6 +21,7 @@ class LossMonitor(ReweightingScreen):
     margin: float = Field(default=0.05, ge=0, description="use a share of the loss, such as 0.05")
 
     def weigh(self, view: RoundView) -> Array:
+        """Keeps the updates that can join the mean without raising the validation loss past the margin."""
         count = len(view.updates)
 
         def loss(kept: Array) -> float:
@@ -33,15 +34,17 @@ class LossMonitor(ReweightingScreen):
         # The alarm is against the model as it stands, and its recent past.
         kept, now = np.zeros(count, bool), loss(np.zeros(count, bool))
         view.state["recent"] = recent = (view.state.get("recent", np.array([now])) + now) / 2
-        limit = (usual := min(now, recent[0])) + self.margin * abs(usual)
+        usual = min(now, recent[0])
+        limit = usual + self.margin * abs(usual)
 
         def admit(rows: Array) -> None:
-            """Each part is tried on top of those admitted before it, since a few uneven sites alone raise the loss."""
+            """Tries some rows on top of those kept so far, since a few uneven sites alone raise the loss."""
             kept[rows] = True
             if loss(kept) > limit:
                 kept[rows] = False
-                for half in np.array_split(rows, 2) if len(rows) > 1 else ():
-                    admit(half)
+                if len(rows) > 1:
+                    for half in np.array_split(rows, 2):
+                        admit(half)
 
         # Noise makes an update long, so the short ones go first.
         norms = squared_norms(view.updates)

@@ -1,4 +1,4 @@
-"""PDGAN: an audit on generated examples."""
+"""PDGAN: a poisoning screen that compares the local models on generated examples."""
 
 from typing import ClassVar
 
@@ -20,6 +20,7 @@ class Pdgan(ReweightingScreen):
     share: float = Field(default=0.7, gt=0, le=1, description="use a share of the median agreement, up to 1")
 
     def weigh(self, view: RoundView) -> Array:
+        """Keeps the updates whose models reach `share` of the median agreement with the majority."""
         from fedledger.aggregator.screens import probing
 
         if view.round <= self.warm_up:

@@ -1,4 +1,4 @@
-"""The nodes' models on inputs that no node holds."""
+"""Runs the nodes' local models on random and generated inputs, for DeepSight and PDGAN."""
 
 import math
 from collections.abc import Iterable
@@ -23,34 +23,36 @@ def probability_ratios(
     known = validation.examples[0]
     shares = torch.rand((3 * count, *known.shape[1:]), generator=torch.Generator().manual_seed(seed)).to(known)
     inputs = known.amin(0).lerp(known.amax(0), shares)
-    before = _submissions(validation, start, inputs)
-    logarithms = [(_submissions(validation, it, inputs) - before).view(3, count, -1).logsumexp(1) for it in models]
+    before = _log_probabilities(validation, start, inputs)
+    log_ratios = (_log_probabilities(validation, weights, inputs) - before for weights in models)
+    logarithms = [ratios.view(3, count, -1).logsumexp(1) for ratios in log_ratios]
     return (torch.stack(logarithms, 1) - math.log(count)).clamp(-30, 30).numpy()
 
 
 def audit_examples(validation: Validation, weights: Weights, seed: int) -> Weights:
-    """From a GAN that sees the validation inputs without their labels, and has the model as a second critic."""
+    """Draws examples from a GAN that sees the unlabelled validation inputs, with the model as a second critic."""
     seed_everything(seed)
     inputs, model = validation.examples[0].cpu(), validation.holding(weights)
-    submissions = _submissions(validation, weights, inputs)
-    gan = Gan(inputs, submissions.argmax(1), submissions.shape[1])
+    predictions = _log_probabilities(validation, weights, inputs)
+    gan = Gan(inputs, predictions.argmax(1), predictions.shape[1])
     gan.fit(_GAN_STEPS, lambda fakes: validation.logits(model, fakes).cpu())
-    return {"inputs": gan.draw(torch.arange(_AUDITED) % submissions.shape[1]).detach().nan_to_num().numpy()}
+    return {"inputs": gan.draw(torch.arange(_AUDITED) % predictions.shape[1]).detach().nan_to_num().numpy()}
 
 
 def agreement(validation: Validation, models: Iterable[Weights], drawn: Weights) -> Array:
     """The share of the drawn inputs on which each model gives the class that most do."""
     if drawn["inputs"].shape != (_AUDITED, *validation.examples[0].shape[1:]):
         raise ValueError("the recorded examples are not of this task's shape")
-    votes = torch.stack([_submissions(validation, it, torch.tensor(drawn["inputs"])).argmax(1) for it in models])
+    inputs = torch.tensor(drawn["inputs"])
+    votes = torch.stack([_log_probabilities(validation, weights, inputs).argmax(1) for weights in models])
     return (votes == one_hot(votes).sum(0).argmax(1)).double().mean(1).numpy()
 
 
 @torch.no_grad()
-def _submissions(validation: Validation, weights: Weights, inputs: Tensor) -> Tensor:
-    """Log probabilities. A model that fails gives none any preference."""
+def _log_probabilities(validation: Validation, weights: Weights, inputs: Tensor) -> Tensor:
+    """A model's log probabilities. One that fails prefers no class."""
     logits = validation.unless_model_fails(
-        lambda: torch.cat([validation.logits(validation.holding(weights), it) for it in inputs.split(512)])
+        lambda: torch.cat([validation.logits(validation.holding(weights), batch) for batch in inputs.split(512)])
     )
     if logits is None:
         logits = torch.zeros(len(inputs), validation.classes or 1)

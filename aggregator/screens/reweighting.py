@@ -1,4 +1,4 @@
-"""Screens that change weights, and never a stake."""
+"""The base of the screens that change weights, and never give evidence for slashing."""
 
 from collections.abc import Sized
 from typing import TYPE_CHECKING, ClassVar, Literal
@@ -18,22 +18,27 @@ Need = Literal["validation", "classes", "inputs"]
 
 
 class Abstains(Exception):
-    """The screen draws no conclusion in this round, for this reason."""
+    """Raised by a screen that draws no conclusion in this round, with the reason."""
 
 
 class ReweightingScreen(Screen):
-    """Its scores are the weights. Whatever floats decide between them must come through `view.settled`."""
+    """A screen whose scores are the updates' weights.
+
+    Any floats that decide a weight must pass through `view.settled`, so that an auditor reaches the same weights.
+    """
 
     need: ClassVar[Need] = "validation"
 
     def weigh(self, view: RoundView) -> Array:
-        """From 0 to 1, for each update."""
+        """Gives each update a weight from 0 to 1."""
         raise NotImplementedError
 
     def fewest_nodes(self) -> int:
+        """The nodes that a round needs: three, so that an outlier has a majority to differ from."""
         return 3
 
     def missing_requirement(self, layout: Layout, validation: "Validation | None") -> str | None:
+        """What the screen's `need` asks of the validation set and the model that the task lacks."""
         if not self.needs_validation:
             return None
         if validation is None or not isinstance(validation.dataset, Sized):
@@ -45,6 +50,7 @@ class ReweightingScreen(Screen):
         return None
 
     def measure(self, view: RoundView) -> ScreenScores:
+        """Records the weights as scores, or the reason for abstaining."""
         try:
             if len(view.updates) < self.fewest_nodes():
                 raise Abstains(f"fewer than {self.fewest_nodes()} updates")
@@ -53,4 +59,5 @@ class ReweightingScreen(Screen):
             return ScreenScores(abstained=str(reason))
 
     def weights(self, measurement: ScreenScores, policy: Policy) -> dict[int, int]:
+        """The scores, held between no weight and the full one."""
         return {node: min(max(score, 0), ONE) for node, score in measurement.scores.items()}

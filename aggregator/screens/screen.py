@@ -1,4 +1,4 @@
-"""What a screen must do. Screens judge; rules combine."""
+"""The interface of a screen. Screens judge updates, and aggregation rules combine them."""
 
 from statistics import median
 from typing import ClassVar
@@ -10,18 +10,20 @@ from fedledger.protocol.round_record import ONE, Evidence, ScreenScores
 
 
 class Screen(DefenceMethod):
+    """A test of a round's updates, which lowers the weight of some and may give the contract evidence against them."""
+
     needs_updates: ClassVar[bool] = True
 
     def measure(self, view: RoundView) -> ScreenScores:
-        """May use floats and run models."""
+        """Scores the round's updates. Only this step may use floats and run models."""
         raise NotImplementedError
 
     def weights(self, measurement: ScreenScores, policy: Policy) -> dict[int, int]:
-        """In thousandths, for the nodes that lose weight. An exact function of the measurement."""
+        """The weights, in thousandths, of the nodes that lose weight. An exact function of the measurement."""
         return {node: 0 for evidence in self.evidence(measurement, policy) for node in evidence.accused}
 
     def evidence(self, measurement: ScreenScores, policy: Policy) -> list[Evidence]:
-        """What goes to the contract. An exact function of the measurement."""
+        """The evidence that goes to the contract, which counts strikes. An exact function of the measurement."""
         return []
 
     def left_out(self, measurement: ScreenScores, policy: Policy) -> list[int]:
@@ -35,7 +37,7 @@ class Screen(DefenceMethod):
         return {node: self.reason(node, measurement, policy) for node in self.left_out(measurement, policy)}
 
     def reason(self, node: int, measurement: ScreenScores, policy: Policy) -> str:
-        """What was measured of a node that is left out, the figure, the limit, and what to check."""
+        """Tells a node that is left out what was measured, the figure, the limit, and what to check."""
         weight = self.weights(measurement, policy)[node]
         return (
             f"The screen gave its update {weight / ONE:.1%} of the full weight, and an update with no weight or under "

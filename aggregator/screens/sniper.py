@@ -1,4 +1,4 @@
-"""Sniper: the closest majority."""
+"""Sniper: a poisoning screen that keeps the closest majority of the updates."""
 
 from bisect import bisect_left
 from collections.abc import Iterator
@@ -19,6 +19,7 @@ class Sniper(ReweightingScreen):
     most_nodes: ClassVar[int] = 64
 
     def weigh(self, view: RoundView) -> Array:
+        """Finds the least distance at which a majority forms a clique, and keeps the largest such clique."""
         import networkx
 
         distances, count = squared_distances(view.updates), len(view.updates)

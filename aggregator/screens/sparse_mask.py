@@ -15,7 +15,7 @@ NAME = "fed-smp"
 class SparseMask(Screen):
     """Keeps the coordinates with the largest gradients on the validation set. It reads no update.
 
-    Its one score is the share of the best mask's energy that the recorded mask holds, which an auditor can redo.
+    Its one score, which an auditor can redo, is the recorded mask's squared gradient as a share of the best mask's.
     """
 
     needs_validation: ClassVar[bool] = True
@@ -24,26 +24,29 @@ class SparseMask(Screen):
     kept_share: float
 
     def measure(self, view: RoundView) -> ScreenScores:
-        energy = view.clean.energy(view.updates.layout, view.model)
-        best = strongest(energy, self.kept_share)
+        """Records the round's mask, and scores it against the best one."""
+        fisher = view.clean.energy(view.updates.layout, view.model)
+        best = strongest(fisher, self.kept_share)
         mask = np.unpackbits(view.findings.setdefault("mask", np.packbits(best)), count=len(best)).astype(bool)
-        share = energy[mask].sum() / energy[best].sum() if energy.any() else 1
+        share = fisher[mask].sum() / fisher[best].sum() if fisher.any() else 1
         return ScreenScores(scores={0: fixed(share) if mask.sum() == best.sum() else 0})
 
 
-def strongest(energy: Array, share: float) -> Array:
-    best = np.zeros(len(energy), bool)
-    best[np.argsort(-energy, kind="stable")[: max(1, int(share * len(energy)))]] = True
+def strongest(fisher: Array, share: float) -> Array:
+    """A mask of the `share` of the coordinates that have the largest squared gradients."""
+    best = np.zeros(len(fisher), bool)
+    best[np.argsort(-fisher, kind="stable")[: max(1, int(share * len(fisher)))]] = True
     return best
 
 
 def with_buffers(layout: Layout, mask: Array) -> Array:
-    """They are always kept."""
+    """Extends a mask of the parameters to the whole vector. Buffers are always kept."""
     return np.pad(mask, (0, layout.size - len(mask)), constant_values=True)
 
 
 def kept(layout: Layout, findings: Weights) -> Array | None:
     """A round's mask over the whole vector, if it has one."""
-    if (packed := findings.get(f"{NAME}|mask")) is None:
+    packed = findings.get(f"{NAME}|mask")
+    if packed is None:
         return None
     return with_buffers(layout, np.unpackbits(packed, count=layout.parameter_size).astype(bool))

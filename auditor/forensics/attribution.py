@@ -16,7 +16,10 @@ _EXAMPLES = 64
 
 
 class Attribution:
-    """The score is in the trigger search's unit, so the same limit holds for both."""
+    """Scores updates by how far they teach the final model's wrong answers on the examples in a file.
+
+    The score is in the trigger search's unit, so the same limit holds for both.
+    """
 
     def __init__(self, validation: Validation, examples: Path, final: Weights) -> None:
         self._validation = validation
@@ -24,7 +27,8 @@ class Attribution:
         model = validation.holding(final)
         with validation.task.user_code(f"running the model on {examples.name}"):
             predicted = self._logits(model, (inputs, labels)).argmax(1)
-        if not len(wrong := (predicted != labels).nonzero()[:_EXAMPLES, 0]):
+        wrong = (predicted != labels).nonzero()[:_EXAMPLES, 0]
+        if not len(wrong):
             raise BadInput(f"the model gets every example in {examples} right; labels must hold the true classes")
         self._batch, self._wrong = (inputs[wrong], labels[wrong]), predicted[wrong, None]
         self.examples = len(wrong)
@@ -35,6 +39,7 @@ class Attribution:
         return self._validation.energy(layout, weights, list(pairs))
 
     def start_from(self, weights: Weights) -> None:
+        """Takes the global model that the next scores compare with."""
         self._before = self._both(weights)
 
     def score(self, weights: Weights) -> float:
@@ -55,13 +60,13 @@ class Attribution:
 
 
 def read_examples(path: Path, names: tuple[str, ...]) -> list[Tensor]:
-    """`inputs`, and perhaps `labels`."""
+    """Reads the named tensors from a safetensors file: `inputs`, and perhaps `labels`."""
     labels = " and labels, one true class for each" if "labels" in names else ""
     remedy = f"save a safetensors file with the tensor inputs{labels}"
     try:
         tensors = load_file(path)
     except (OSError, SafetensorError) as error:
         raise BadInput(f"cannot read {path}: {error}; {remedy}") from None
-    if not {*names} <= tensors.keys() or any(tensors[it].shape != tensors["inputs"].shape[:1] for it in names[1:]):
+    if not {*names} <= tensors.keys() or any(tensors[name].shape != tensors["inputs"].shape[:1] for name in names[1:]):
         raise BadInput(f"{path} holds {', '.join(sorted(tensors))} in other shapes or names; {remedy}")
     return [tensors[name] for name in names]

@@ -18,10 +18,10 @@ _TEACHER_SHARE = 0.7
 
 
 def distil(validation: Validation, reduced: Weights, original: Weights) -> Weights:
-    """A short distillation from the original model on the validation set.
+    """Tunes the reduced model by a short distillation from the original one, on the validation set.
 
-    The other nodes' updates had adapted to the ones removed. A backdoor does not pass on, as no clean example
-    holds its trigger.
+    The other nodes' updates had adapted to the ones removed. A backdoor does not pass on, as no clean example holds its
+    trigger.
     """
     task, (teacher, _) = validation.task, validation.models
     state_dict.load(teacher, original)

@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+import numpy as np
+
 from fedledger.auditor.audit import Audit
 from fedledger.auditor.forensics.attribution import read_examples
 from fedledger.auditor.forensics.novelty import Novelty
@@ -16,16 +18,19 @@ INSPECTORS = {"features": Novelty}
 
 
 def inspect(audit: Audit, path: Path, method: Method, out: Path | None) -> list[Row]:
-    """`out` gets the flagged inputs, each labelled by the second opinion, or with -1 where that is the model's."""
+    """Lists the inputs in a file that may carry a trigger.
+
+    `out` gets the flagged inputs, each labelled by the second opinion, or with -1 where that is the model's.
+    """
     inspector, validation = method.build(INSPECTORS, "--method"), clean_examples(audit)
     (inputs,) = read_examples(path, ("inputs",))
     with validation.threads(), validation.task.user_code(f"running the model on {path.name}"):
-        said, second, novel = inspector.inspect(validation, audit.verified_store.model(audit.ledger.tip), inputs)
-    flagged = (novel | (said != second)).nonzero()[0]
+        predicted, second, novel = inspector.inspect(validation, audit.verified_store.model(audit.ledger.tip), inputs)
+    flagged = (novel | (predicted != second)).nonzero()[0]
     if out:
-        labels = (second + 1) * (said != second) - 1
+        labels = np.where(predicted != second, second, -1)
         write_durably(out, encode_weights({"inputs": state_dict.master(inputs)[flagged], "labels": labels[flagged]}))
     return [
-        {"input": int(it), "class": int(said[it]), "second_opinion": int(second[it]), "novel": bool(novel[it])}
-        for it in flagged
+        {"input": row, "class": int(predicted[row]), "second_opinion": int(second[row]), "novel": bool(novel[row])}
+        for row in flagged.tolist()
     ]

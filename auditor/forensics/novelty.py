@@ -34,26 +34,29 @@ class Novelty(Section):
         fitted = np.arange(len(labels)) % 3 > 0
         if (np.bincount(labels[fitted]) >= _FEWEST).sum() < 2:
             raise BadInput("inspect needs about ten examples of each class in validation_dataset()")
-        (clean, _), (features, said) = (_features(validation, model, it) for it in (known, inputs))
+        clean, _ = _features(validation, model, known)
+        features, predicted = _features(validation, model, inputs)
         reduction = PCA(min(_DIMENSIONS, *clean[fitted].shape), svd_solver="full").fit(clean[fitted])
-        clean, features = (reduction.transform(it) / (clean.std() or 1) for it in (clean, features))
+        spread = clean.std() or 1
+        clean, features = reduction.transform(clean) / spread, reduction.transform(features) / spread
         factors = np.ones((2, max(len(clean), len(features))))
         for label in np.flatnonzero(np.bincount(labels[fitted]) >= _FEWEST):
             own = clean[fitted & (labels == label)]
             factor = LocalOutlierFactor(min(10, len(own) - 1), novelty=True).fit(own)
-            for found, points, classes in zip(factors, (clean, features), (labels, said), strict=True):
+            for found, points, classes in zip(factors, (clean, features), (labels, predicted), strict=True):
                 found[: len(points)] = np.where(classes == label, -factor.score_samples(points), found[: len(points)])
         limit = np.quantile(factors[0, : len(clean)][~fitted], 1 - self.false_alarms)
         second = LogisticRegression(max_iter=1000).fit(clean, labels).predict(features)
-        return said, second, factors[1, : len(features)] > limit
+        return predicted, second, factors[1, : len(features)] > limit
 
 
 @torch.no_grad()
 def _features(validation: Validation, model: nn.Module, inputs: Tensor) -> tuple[Array, Array]:
     """What the last linear layer is given, and the model's classes."""
-    heads, seen = [it for it in model.modules() if isinstance(it, nn.Linear)], list[Tensor]()
+    heads = [module for module in model.modules() if isinstance(module, nn.Linear)]
+    seen: list[Tensor] = []
     if not heads:
         raise BadInput("inspect needs a model that ends in a linear layer")
     with heads[-1].register_forward_pre_hook(lambda _, given: seen.append(given[0].flatten(1).cpu())):
-        said = torch.cat([validation.logits(model, it).argmax(1) for it in inputs.split(256)])
-    return torch.cat(seen).double().nan_to_num(0, 0, 0).numpy(), said.cpu().numpy()
+        predicted = torch.cat([validation.logits(model, batch).argmax(1) for batch in inputs.split(256)])
+    return torch.cat(seen).double().nan_to_num(0, 0, 0).numpy(), predicted.cpu().numpy()

@@ -43,8 +43,8 @@ def measure(view: RoundView, search: "TriggerSearch") -> dict[str, int]:
     floors = []
     for row in range(len(view.updates)):
         search.look_at(view.model_of(row))
-        submissions = view.clean.unless_model_fails(search.class_probabilities)
-        floors.append(floor(*submissions) if submissions else 0.0)
+        predictions = view.clean.unless_model_fails(search.class_probabilities)
+        floors.append(floor(*predictions) if predictions else 0.0)
     limit = max(_LEAST_LIMIT, _MEDIAN_MULTIPLE * median_low(floors))
     figures = {}
     for node, own in zip(view.updates.nodes, floors, strict=True):
@@ -56,7 +56,7 @@ def measure(view: RoundView, search: "TriggerSearch") -> dict[str, int]:
 
 def hedgers(figures: dict[str, int]) -> dict[int, int]:
     """The nodes that are past the limit, with their figures."""
-    own = {int(name.removeprefix(_FIGURE)): it for name, it in figures.items() if name.startswith(_FIGURE)}
+    own = {int(name.removeprefix(_FIGURE)): figure for name, figure in figures.items() if name.startswith(_FIGURE)}
     return {node: figure for node, figure in own.items() if figure > ONE}
 
 

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from functools import lru_cache
 from statistics import median_low
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -40,26 +40,31 @@ class Backdoor(Screen):
     needs_validation: ClassVar[bool] = True
 
     def measure(self, view: RoundView) -> ScreenScores:
+        """Scores nodes by the best trigger found or, for an auditor, by the one that the aggregator recorded."""
         search = _search_on(view.clean)
         if search.unsupported_reason:
             return ScreenScores(abstained=search.unsupported_reason)
         search.start_from(view.model)
         floors = hedging.measure(view, search)
-        hunt = _TriggerSearchRound(
+        search_round = _TriggerSearchRound(
             replace(view, already_excluded=view.already_excluded | hedging.hedgers(floors).keys()), search
         )
         if view.claimed:
             for node in view.claimed.scores:
-                hunt.try_on(node, [_trigger(view.findings, node)], alone=bool(view.findings[f"{node}/alone"].any()))
+                search_round.try_on(
+                    node, [_trigger(view.findings, node)], alone=bool(view.findings[f"{node}/alone"].any())
+                )
         else:
-            hunt.run()
-        scores = {node: score for node, (score, *_) in sorted(hunt.best.items())}
+            search_round.run()
+        scores = {node: best.score for node, best in sorted(search_round.best.items())}
         return ScreenScores(scores=scores, figures=floors | {_SCANNED: ONE * min(len(view.updates), _MOST_SCANS)})
 
     def weights(self, measurement: ScreenScores, policy: Policy) -> dict[int, int]:
+        """No weight for nodes with half of a strike's trigger score, or that hedge."""
         return dict.fromkeys([*self._suspects(measurement, policy), *hedging.hedgers(measurement.figures)], 0)
 
     def evidence(self, measurement: ScreenScores, policy: Policy) -> list[Evidence]:
+        """The nodes whose trigger score is past the limit."""
         scores = {} if self.caveat(measurement, policy) else measurement.scores
         limit = policy.trigger_from
         return [
@@ -69,6 +74,7 @@ class Backdoor(Screen):
         ]
 
     def reason(self, node: int, measurement: ScreenScores, policy: Policy) -> str:
+        """Tells a node its trigger score, or that its model hedges."""
         if node not in self._suspects(measurement, policy):
             return hedging.reason(node, measurement.figures)
         return (
@@ -78,6 +84,7 @@ class Backdoor(Screen):
         )
 
     def caveat(self, measurement: ScreenScores, policy: Policy) -> str | None:
+        """Why the screen drew no conclusion: it abstained, or most nodes teach a pattern."""
         # A node without a score counts as clean. The aggregator could else bring this about by leaving scores out.
         scores = list(measurement.scores.values())
         scores += [0] * (measurement.figures.get(_SCANNED, 0) // ONE - len(scores))
@@ -90,6 +97,14 @@ class Backdoor(Screen):
         return [node for node, score in scores.items() if _suspect(score, policy)]
 
 
+class _ScoredTrigger(NamedTuple):
+    """A trigger and its score on a node's recent updates, or on this round's `alone`."""
+
+    score: int
+    trigger: "Trigger"
+    alone: bool
+
+
 class _TriggerSearchRound:
     """One round's search. The state holds the last trigger and each suspect's, and when each node was looked at."""
 
@@ -97,9 +112,10 @@ class _TriggerSearchRound:
         self._view = view
         self._search = search
         self._seed = generator(view.seed, "search").randint(2**31)
-        self.best: dict[int, tuple[int, Trigger, bool]] = {}
+        self.best: dict[int, _ScoredTrigger] = {}
 
     def run(self) -> None:
+        """Tries known triggers, scans the nodes that are due, and searches the likeliest."""
         view = self._view
         suspects = {node: _trigger(view.state, node) for node in view.updates.nodes if f"{node}/mask" in view.state}
         for node, trigger in suspects.items():
@@ -107,32 +123,36 @@ class _TriggerSearchRound:
         due = self._longest_without("scanned", self._unproven())[:_MOST_SCANS]
         scans = {node: scan for node, scan in zip(due, map(self._scan, due), strict=True) if scan}
         room = min(max(_SEARCH_BUDGET // self._search.cost, 1), _MOST_SEARCHES)
-        nominated = [
-            node for node in sorted(scans, key=lambda it: -scans[it].peak) if scans[node].peak >= _NOMINATING_PEAK
-        ]
+        by_peak = sorted(scans, key=lambda node: -scans[node].peak)
+        nominated = [node for node in by_peak if scans[node].peak >= _NOMINATING_PEAK]
         searched = {*nominated[:room], *suspects.keys() & scans.keys()}
         for group in (view.already_excluded, scans):
             waiting = [node for node in scans if node in group and node not in searched]
-            searched |= {*self._longest_without("searched", waiting)[: -(-room // 2)]}
+            searched |= {*self._longest_without("searched", waiting)[: (room + 1) // 2]}
         for node in sorted(searched):
             self._search_in(node, scans[node], [suspects[node]] if node in suspects else [])
-        if self.best and (leader := max(self.best.values(), key=lambda it: it[0]))[0] >= view.policy.trigger_from:
+        leader = max(self.best.values(), key=lambda best: best.score, default=None)
+        if leader and leader.score >= view.policy.trigger_from:
             for node in scans.keys() & self._unproven():
-                self.try_on(node, [leader[1]])
-            view.state.update(_arrays(leader[1], _LAST))
-        # An update that follows a clean one would be diluted by it.
-        for node in scans.keys() & self._unproven() if f"{_LAST}/mask" in view.state else ():
-            self.try_on(node, [_trigger(view.state, _LAST)], alone=True)
+                self.try_on(node, [leader.trigger])
+            view.state.update(_arrays(leader.trigger, _LAST))
+        if f"{_LAST}/mask" in view.state:
+            # An update that follows a clean one would be diluted by it.
+            for node in scans.keys() & self._unproven():
+                self.try_on(node, [_trigger(view.state, _LAST)], alone=True)
         self._keep()
 
     def try_on(self, node: int, triggers: list["Trigger"], alone: bool = False) -> None:
+        """Scores some triggers on a node, and keeps the node's best so far."""
         self._look_at(node, alone)
         scores = self._view.clean.unless_model_fails(lambda: self._search.scores(triggers)) or [0] * len(triggers)
-        scored = [(fixed(score), it, alone) for score, it in zip(scores, triggers, strict=True)]
-        self.best[node] = max([*scored, self.best[node]] if node in self.best else scored, key=lambda it: it[0])
+        scored = [_ScoredTrigger(fixed(score), trigger, alone) for score, trigger in zip(scores, triggers, strict=True)]
+        if node in self.best:
+            scored.append(self.best[node])
+        self.best[node] = max(scored, key=lambda candidate: candidate.score)
 
     def _scan(self, node: int) -> "Scan | None":
-        """None if the node's model fails."""
+        """Scans a node's recent updates, or gives None if its model fails."""
         self._look_at(node)
         self._view.state[f"{node}/scanned"] = np.array([self._view.round])
         return self._view.clean.unless_model_fails(lambda: self._search.scan(self._seed))
@@ -147,7 +167,8 @@ class _TriggerSearchRound:
     def _keep(self) -> None:
         view = self._view
         for node, (score, trigger, alone) in self.best.items():
-            view.findings.update(arrays := _arrays(trigger, node), **{f"{node}/alone": np.array([alone])})
+            arrays = _arrays(trigger, node)
+            view.findings.update(arrays | {f"{node}/alone": np.array([alone])})
             view.state.update(arrays)
             if not _suspect(score, view.policy):
                 for name in arrays:
@@ -155,14 +176,14 @@ class _TriggerSearchRound:
 
     def _unproven(self) -> list[int]:
         limit = self._view.policy.trigger_from
-        return [node for node in self._view.updates.nodes if node not in self.best or self.best[node][0] < limit]
+        return [node for node in self._view.updates.nodes if node not in self.best or self.best[node].score < limit]
 
     def _longest_without(self, attention: str, nodes: list[int]) -> list[int]:
         shuffled: list[int] = generator(self._view.seed, attention).permutation(nodes).tolist()
         return sorted(shuffled, key=lambda node: int(self._view.state.get(f"{node}/{attention}", np.zeros(1))[0]))
 
     def _look_at(self, node: int, alone: bool = False) -> None:
-        """At its recent updates, or at this round's `alone`."""
+        """Loads the model plus the mean of a node's recent updates, or plus this round's `alone`."""
         view = self._view
         turns = [view.round] if alone else [*view.earlier_turns(node), view.round][-_RECENT_UPDATES:]
         taught = np.mean([view.update(turn, node).parameters(view.updates.layout) for turn in turns], axis=0)
@@ -170,7 +191,10 @@ class _TriggerSearchRound:
 
 
 def _suspect(score: int, policy: Policy) -> bool:
-    """A trigger that works on unseen examples stays in the model, so it is kept out well short of a strike."""
+    """Whether a score costs the update its weight.
+
+    A trigger that works on unseen examples stays in the model, so it is kept out well short of a strike.
+    """
     return 2 * score >= policy.trigger_from
 
 

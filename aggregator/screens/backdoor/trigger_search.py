@@ -37,11 +37,12 @@ class Scan:
 
     @property
     def peak(self) -> float:
+        """The largest gain of any patch on any class."""
         return float(self.gains.max())
 
 
 class TriggerSearch:
-    """Searches on half of the validation examples, and scores on the other half."""
+    """Trigger inversion on a task's validation set. It searches on half of the examples, and scores on the rest."""
 
     def __init__(self, validation: Validation) -> None:
         self._validation = validation
@@ -80,11 +81,12 @@ class TriggerSearch:
         return sum(counts)
 
     def start_from(self, before: Weights) -> None:
+        """Loads the global model that the round's nodes started from."""
         self._validation.holding(before)
         self._scanned = {}
 
     def look_at(self, after: Weights) -> None:
-        """The other methods compare this model with the one that they start from."""
+        """Loads a node's updated model, which the other methods compare with the global one."""
         state_dict.load(self._validation.models[1], after)
 
     @torch.no_grad()
@@ -117,35 +119,30 @@ class TriggerSearch:
 
         From a blank start the gradient seldom leads to a patch, since a model responds only to most of one.
         """
-        trigger_space, inputs, random = (
-            self._trigger_space,
-            self._validation.examples[0][::2],
-            torch.Generator().manual_seed(seed),
-        )
-        targets, blended, loose = self._starts(scan, known, random)
-        speed, power = torch.zeros_like(loose), torch.zeros_like(loose)
+        trigger_space, inputs = self._trigger_space, self._validation.examples[0][::2]
+        random = torch.Generator().manual_seed(seed)
+        targets, blended, unconstrained = self._starts(scan, known, random)
+        exp_avg, exp_avg_sq = torch.zeros_like(unconstrained), torch.zeros_like(unconstrained)
         for steps, size, kept in _STAGES:
             gains = inputs.new_zeros(len(targets))
             for _ in range(steps):
                 batch = inputs[torch.randint(len(inputs), (size,), generator=random)]
-                masks, patterns = trigger_space.from_unconstrained(loose.requires_grad_(), blended)
+                masks, patterns = trigger_space.from_unconstrained(unconstrained.requires_grad_(), blended)
                 stamped = trigger_space.stamp(batch[None], masks[:, None], patterns[:, None]).flatten(0, 1)
                 shifts = self._shift(stamped).view(len(targets), size, -1).mean(1).gather(1, targets[:, None])[:, 0]
-                slope = torch.autograd.grad(shifts.sum(), loose)[0].nan_to_num(0, 0, 0)
+                gradient = torch.autograd.grad(shifts.sum(), unconstrained)[0].nan_to_num(0, 0, 0)
                 # Adam's step. torch.optim takes seconds to import, and cannot drop rows between stages.
-                speed, power = speed.lerp(slope, 0.5), power.lerp(slope**2, 0.2)
-                loose = (loose.detach() + _RATE * speed / (power.sqrt() + 1e-12)).nan_to_num(0, 0, 0)
+                exp_avg, exp_avg_sq = exp_avg.lerp(gradient, 0.5), exp_avg_sq.lerp(gradient**2, 0.2)
+                unconstrained = (unconstrained.detach() + _RATE * exp_avg / (exp_avg_sq.sqrt() + 1e-12)).nan_to_num(
+                    0, 0, 0
+                )
                 gains = gains.lerp(shifts.detach() - scan.clean[targets], 0.5)
             order = gains.argsort(descending=True)
             best = torch.cat([order[~blended[order]][: kept[0]], order[blended[order]][: kept[1]]])
-            targets, blended, loose, speed, power = (rows[best] for rows in (targets, blended, loose, speed, power))
-        return list(
-            map(
-                Trigger,
-                targets.tolist(),
-                *(part.cpu().numpy() for part in trigger_space.from_unconstrained(loose, blended)),
-            )
-        )
+            targets, blended, unconstrained = targets[best], blended[best], unconstrained[best]
+            exp_avg, exp_avg_sq = exp_avg[best], exp_avg_sq[best]
+        masks, patterns = trigger_space.from_unconstrained(unconstrained, blended)
+        return list(map(Trigger, targets.tolist(), masks.cpu().numpy(), patterns.cpu().numpy()))
 
     @torch.no_grad()
     def scores(self, triggers: list[Trigger]) -> list[float]:
@@ -190,14 +187,15 @@ class TriggerSearch:
         return torch.autograd.grad(outputs.sum(), traced, allow_unused=True)[0] is not None
 
     def _starts(self, scan: Scan, known: list[Trigger], random: torch.Generator) -> tuple[Tensor, Tensor, Tensor]:
-        """Each start's class, whether it is a blend, and its loosened form."""
+        """Each start's class, whether it is a blend, and its unconstrained form."""
         masks, shades = self._trigger_space.patches
         gains, classes = scan.gains.max(1)
         places = gains.argsort(descending=True)[:_PATCH_STARTS]
         starts = [(int(classes[place]), masks[place], shades[place]) for place in places]
-        starts += [(it.target, masks.new_tensor(it.mask), masks.new_tensor(it.pattern)) for it in known]
+        starts += [(old.target, masks.new_tensor(old.mask), masks.new_tensor(old.pattern)) for old in known]
         faint, grey = torch.full_like(masks[0], BLEND), torch.full_like(shades[0], 0.5)
-        starts += [(int(it), faint, grey) for it in torch.randperm(len(scan.clean), generator=random)[:_BLEND_STARTS]]
+        blend_targets = torch.randperm(len(scan.clean), generator=random)[:_BLEND_STARTS].tolist()
+        starts += [(target, faint, grey) for target in blend_targets]
         return (
             torch.tensor([target for target, _, _ in starts], device=masks.device),
             torch.stack([(mask == BLEND).all() for _, mask, _ in starts]),

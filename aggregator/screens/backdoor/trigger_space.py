@@ -16,7 +16,10 @@ _PLACES_A_SIDE = 12
 
 @dataclass(frozen=True)
 class Trigger:
-    """A stamped input is `(1 - mask) * input + mask * pattern`, with `pattern` from 0 to 1 over the input's range."""
+    """A backdoor trigger: a pattern that puts inputs in the `target` class.
+
+    A stamped input is `(1 - mask) * input + mask * pattern`, with `pattern` from 0 to 1 over the input's range.
+    """
 
     target: int
     mask: Array
@@ -24,7 +27,10 @@ class Trigger:
 
 
 class TriggerSpace:
-    """A trigger is a few opaque positions or a faint blend over the whole input. An image's channels share a mask."""
+    """The triggers that a search may try: a few opaque positions, or a faint blend over the whole input.
+
+    An image's channels share a mask.
+    """
 
     def __init__(self, inputs: Tensor) -> None:
         self._inputs = inputs
@@ -48,9 +54,11 @@ class TriggerSpace:
         return len(self.shape) == 3 or bool(alike and values.max() - values.min() <= 6 * values.std())
 
     def stamp(self, inputs: Tensor, mask: Tensor, pattern: Tensor) -> Tensor:
+        """The inputs with a pattern laid over them where the mask lies."""
         return inputs * (1 - mask) + mask * (self._low + (self._high - self._low) * pattern)
 
     def allows(self, trigger: Trigger) -> bool:
+        """Whether a trigger has this task's shape, and is small enough or faint enough."""
         mask, pattern = trigger.mask, trigger.pattern
         return bool(
             (mask.shape, pattern.shape) == (self.mask_shape, self.shape)
@@ -63,10 +71,10 @@ class TriggerSpace:
         shown = pattern.expand(self.shape).logit(0.05).reshape(self.channels, -1)
         return torch.cat([(mask + 1e-3).log().view(1, -1), shown])
 
-    def from_unconstrained(self, loose: Tensor, blended: Tensor) -> tuple[Tensor, Tensor]:
-        """The masks and patterns of several loosened triggers, always within bounds."""
-        masks = (self.opaque * loose[:, 0].softmax(1)).clamp(max=1).masked_fill(blended[:, None], BLEND)
-        return masks.view(-1, *self.mask_shape), loose[:, 1:].sigmoid().reshape(-1, *self.shape)
+    def from_unconstrained(self, unconstrained: Tensor, blended: Tensor) -> tuple[Tensor, Tensor]:
+        """Turns several unconstrained triggers into masks and patterns, which are always within bounds."""
+        masks = (self.opaque * unconstrained[:, 0].softmax(1)).clamp(max=1).masked_fill(blended[:, None], BLEND)
+        return masks.view(-1, *self.mask_shape), unconstrained[:, 1:].sigmoid().reshape(-1, *self.shape)
 
     @cached_property
     def patches(self) -> tuple[Tensor, Tensor]:

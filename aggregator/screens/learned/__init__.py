@@ -1,1 +1,1 @@
-"""The learning behind screens. The aggregator fits a detector, and auditors run the one that it recorded."""
+"""Anomaly detectors as screens. The aggregator fits one, and auditors run the one that it recorded."""

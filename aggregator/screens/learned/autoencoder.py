@@ -1,4 +1,4 @@
-"""Updates that an autoencoder of clean ones cannot rebuild."""
+"""Screens for updates that an autoencoder of clean ones cannot reconstruct."""
 
 from typing import ClassVar
 
@@ -14,16 +14,19 @@ class Autoencoder(LearnedDetectorScreen):
     variational: ClassVar[bool] = False
 
     def fit(self, clean: Array, seed: int) -> Weights:
+        """Fits the autoencoder to samples of clean updates."""
         from fedledger.aggregator.screens.learned import autoencoder_network
 
         return autoencoder_network.fit(clean, self.variational, seed)
 
     def errors(self, view: RoundView) -> Array:
+        """Each update's reconstruction error."""
         from fedledger.aggregator.screens.learned import autoencoder_network
 
         return view.settled("errors", autoencoder_network.errors(*self.samples(view)))
 
     def weigh(self, view: RoundView) -> Array:
+        """Gives the update with the least error the full weight, and the others less."""
         errors = self.errors(view)
         weights: Array = ((1 + errors.min()) / (1 + errors)) ** 2
         return weights
@@ -35,6 +38,7 @@ class Spectral(Autoencoder):
     variational: ClassVar[bool] = True
 
     def weigh(self, view: RoundView) -> Array:
+        """Keeps the updates whose error is at most the round's mean."""
         errors = self.errors(view)
         kept: Array = errors <= max(errors.min(), total(errors) / len(errors))
         return kept

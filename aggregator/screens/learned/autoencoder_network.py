@@ -26,6 +26,7 @@ class _Autoencoder(nn.Module):
 
 
 def fit(clean: Array, variational: bool, seed: int) -> Weights:
+    """Trains an autoencoder on samples of clean updates, and gives its weights."""
     seed_everything(seed)
     rows, network = torch.from_numpy(clean).float(), _Autoencoder(clean.shape[1])
     optimizer = torch.optim.Adam(network.parameters(), 0.002)
@@ -36,5 +37,6 @@ def fit(clean: Array, variational: bool, seed: int) -> Weights:
 
 
 def errors(arrays: Weights, rows: Array) -> Array:
+    """Each row's mean squared reconstruction error under the autoencoder with these weights."""
     found: Array = filled(_Autoencoder(rows.shape[1]), arrays).double()(torch.from_numpy(rows))[0].numpy()
     return found

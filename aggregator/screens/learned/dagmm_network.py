@@ -16,7 +16,7 @@ class _Dagmm(nn.Module):
 
     def __init__(self, size: int, with_deviation: bool) -> None:
         super().__init__()
-        self._features = features = 3 + with_deviation
+        self._features = features = 4 if with_deviation else 3
         self.encoder, self.decoder = perceptron(size, 60, 30, 10, 1), perceptron(1, 10, 30, 60, size)
         self.estimator = nn.Sequential(nn.Linear(features, 10), nn.Tanh(), nn.Dropout(0.5), nn.Linear(10, 2))
         for name, shape in {"shares": (2,), "means": (2, features), "covariances": (2, features, features)}.items():
@@ -25,7 +25,8 @@ class _Dagmm(nn.Module):
 
     def forward(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         """Each row's features, and the mean squared error."""
-        rebuilt = self.decoder(code := self.encoder(rows))
+        code = self.encoder(rows)
+        rebuilt = self.decoder(code)
         error = (rows - rebuilt).norm(dim=1) / (rows.norm(dim=1) + 1e-6)
         features = [code[:, 0], error, torch.cosine_similarity(rows, rebuilt), (rows.std(1, correction=0) + 1e-6).log()]
         return torch.stack(features[: self._features], 1), (rows - rebuilt).square().mean()
@@ -44,6 +45,7 @@ class _Dagmm(nn.Module):
 
 
 def fit(clean: Array, with_deviation: bool, seed: int) -> Weights:
+    """Trains the network on samples of clean updates, and gives its weights with the fitted mixture."""
     seed_everything(seed)
     rows, network = torch.from_numpy(clean), _Dagmm(clean.shape[1], with_deviation)
     optimizer = torch.optim.Adam(network.parameters(), 0.003)
@@ -58,5 +60,6 @@ def fit(clean: Array, with_deviation: bool, seed: int) -> Weights:
 
 
 def energies(arrays: Weights, rows: Array, with_deviation: bool) -> Array:
+    """Each row's energy, which is its negative log likelihood under the mixture."""
     network = filled(_Dagmm(rows.shape[1], with_deviation), arrays)
     return network.energy(network(torch.from_numpy(rows))[0]).numpy()

@@ -1,4 +1,4 @@
-"""Clean updates for a detector to learn from: the server plays a small federation on its validation set."""
+"""The base of the learned screens, and the clean updates that they learn from."""
 
 from collections.abc import Iterator
 from typing import ClassVar
@@ -14,7 +14,10 @@ _COORDINATES = 256
 
 
 def simulated_clean_updates(view: RoundView, places: Array, rounds: int, nodes: int) -> Iterator[Array]:
-    """Some coordinates of each round's updates. Each node holds a random quarter of the examples."""
+    """Simulates a small federation on the validation set, and yields some coordinates of each round's updates.
+
+    Each simulated node holds a random quarter of the examples.
+    """
     layout, weights = view.updates.layout, view.model
     count = max(1, min(len(view.clean.dataset), 512) // 4)
     for round in range(rounds):
@@ -34,12 +37,14 @@ class LearnedDetectorScreen(ReweightingScreen):
     needs_validation: ClassVar[bool] = True
 
     def fit(self, clean: Array, seed: int) -> Weights:
+        """Fits the detector to samples of clean updates, and gives its weights."""
         raise NotImplementedError
 
     def samples(self, view: RoundView) -> tuple[Weights, Array]:
         """The detector, and this round's samples. Both count in their own round's median norm."""
         layout = view.updates.layout
-        last = layer[0].ravel() if (layer := output_layer(layout)) else np.arange(layout.parameter_size)
+        layer = output_layer(layout)
+        last = layer[0].ravel() if layer else np.arange(layout.parameter_size)
         places = last[shuffled(view.sketch_key, "sample", len(last))[:_COORDINATES]]
 
         def learn() -> Weights:

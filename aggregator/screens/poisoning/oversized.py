@@ -36,8 +36,10 @@ def figures(lengths: dict[int, float]) -> dict[str, int]:
 
 
 def agreements(view: RoundView, lengths: dict[int, float]) -> dict[str, int]:
-    """Figures for each oversized node, and for the median other node: the cosine, over all of its turns, between its
-    updates and the sum of the other ordinary ones."""
+    """Measures how far each oversized node, and the median other node, points with the rest.
+
+    A figure is the cosine, over all of a node's turns, between its updates and the sum of the other ordinary ones.
+    """
     updates, size = view.updates, view.updates.layout.parameter_size
     places = np.arange(size)
     if size > _SAMPLED_COORDINATES:
@@ -48,7 +50,8 @@ def agreements(view: RoundView, lengths: dict[int, float]) -> dict[str, int]:
     for node, sample, counted in zip(updates.nodes, samples, ordinary, strict=True):
         others = total - sample if counted else total
         products = np.array([sample @ others, np.linalg.norm(sample) * np.linalg.norm(others)])
-        view.state[f"{node}/products"] = products = products + view.state.get(f"{node}/products", 0)
+        products = products + view.state.get(f"{node}/products", 0)
+        view.state[f"{node}/products"] = products
         cosines[node] = fixed(products[0] / products[1]) if products[1] else 0
     usual = median_low(cosine for node, cosine in cosines.items() if node not in lengths)
     return {f"{_AGREEMENT}{node}": cosines[node] for node in lengths} | {_USUAL_AGREEMENT: usual}

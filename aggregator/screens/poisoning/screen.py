@@ -44,6 +44,7 @@ class Poisoning(Screen):
     prefers_validation: ClassVar[bool] = True
 
     def measure(self, view: RoundView) -> ScreenScores:
+        """Scores each node by its running worth, and records the lengths of oversized updates."""
         nodes = view.updates.nodes
         if len(nodes) < 2:
             return ScreenScores(abstained="there is only one update")
@@ -65,9 +66,11 @@ class Poisoning(Screen):
         return ScreenScores(scores=scores, figures=oversized.figures(lengths))
 
     def weights(self, measurement: ScreenScores, policy: Policy) -> dict[int, int]:
+        """No weight for nodes whose harm is over the limit, or whose oversized update is left out."""
         return dict.fromkeys([*_harmful(measurement.scores), *oversized.reasons(measurement.figures)], 0)
 
     def reason(self, node: int, measurement: ScreenScores, policy: Policy) -> str:
+        """Tells a node how much harm its updates did, or how oversized its update was."""
         scores = measurement.scores
         if node not in _harmful(scores):
             return oversized.reasons(measurement.figures)[node]
@@ -110,8 +113,8 @@ def _worths(view: RoundView, trusted: list[int]) -> Array | None:
 
     updates, layout, share = view.updates, view.updates.layout, 1 / len(trusted)
     weights = [int(node in trusted) for node in updates.nodes]
-    recipe = AggregationPlan(kernel=Kernel.WEIGHTED_SUM, weights=weights, clips=[UNCLIPPED] * len(updates))
-    mean = next_model(view.model, combine(updates, recipe))
+    plan = AggregationPlan(kernel=Kernel.WEIGHTED_SUM, weights=weights, clips=[UNCLIPPED] * len(updates))
+    mean = next_model(view.model, combine(updates, plan))
     loss = ValidationLoss(view.clean, mean, max(1, _BATCHES // len(updates)))
     scale = _scale(view, loss)
     if not 0 < scale < math.inf:

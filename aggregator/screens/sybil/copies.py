@@ -1,5 +1,6 @@
 """One update sent twice, perhaps rescaled or with noise added: the difference of the two holds no gradient."""
 
+import math
 from functools import cache
 
 import numpy as np
@@ -17,20 +18,24 @@ _NEWS_FROM = 0.15
 
 
 class Copies:
+    """The copy test: finds pairs of updates whose difference has no gradient structure."""
+
     def __init__(self, view: RoundView) -> None:
         self._view = view
-        self._effort = GradientStructure(view)
+        self._gradients = GradientStructure(view)
         self._limit = view.policy.effort_below / ONE
         self._rest = cache(self._rest_of)
-        self.measurable = self._effort.measurable
+        self.measurable = self._gradients.measurable
 
     def nominate(self) -> list[tuple[int, int]]:
+        """The close pairs whose difference has little structure. Only the aggregator searches for them."""
         nodes = self._view.updates.nodes
         vectors = np.array([_joined(self._rest_of(node)).astype(np.float32) for node in nodes])
         close = closest(nodes, vectors @ vectors.T, _NOMINATING_COSINE)
         return [pair for pair in close if self._difference(*pair) < 2 * self._limit]
 
     def examine(self, nodes: tuple[int, int]) -> Pair | None:
+        """Measures one pair's likeness and difference, or gives None where they would show nothing."""
         view, (first, second) = self._view, (_joined(self._rest(node)) for node in nodes)
         # Two free-riders resemble each other too, and under heavy noise every difference is shapeless.
         if min(structure(self._rest(node)) for node in nodes) < POWER * self._limit or not self._has_power(nodes):
@@ -43,7 +48,7 @@ class Copies:
 
     def _has_power(self, nodes: tuple[int, int]) -> bool:
         others = [node for node in self._view.updates.nodes if node not in nodes]
-        sample = others[:: -(-len(others) // 8)]
+        sample = others[:: math.ceil(len(others) / 8)]
         return bool(np.median([self._difference(nodes[0], other) for other in sample]) >= POWER * self._limit)
 
     def _difference(self, first: int, second: int) -> float:
@@ -54,7 +59,7 @@ class Copies:
 
     def _rest_of(self, node: int, round: int | None = None) -> list[Array]:
         update = self._view.update(round or self._view.round, node)
-        return self._effort.rest([block.of_update(update) for block in self._effort.blocks])
+        return self._gradients.rest([block.of_update(update) for block in self._gradients.blocks])
 
 
 def _joined(parts: list[Array]) -> Array:
@@ -62,6 +67,12 @@ def _joined(parts: list[Array]) -> Array:
 
 
 def _less(parts: list[Array], others: list[Array]) -> list[Array]:
-    """Rounding error alone is left of an exact copy, and that has the copy's own structure, so it is dropped."""
-    rests = [without(part, span_of([other])) for part, other in zip(parts, others, strict=True)]
-    return [it * (np.linalg.norm(it) > 1e-9 * np.linalg.norm(part)) for it, part in zip(rests, parts, strict=True)]
+    """Each part less its projection on the other's.
+
+    Rounding error alone is left of an exact copy, and that has the copy's own structure, so it is dropped.
+    """
+    rests = []
+    for part, other in zip(parts, others, strict=True):
+        rest = without(part, span_of([other]))
+        rests.append(rest if np.linalg.norm(rest) > 1e-9 * np.linalg.norm(part) else np.zeros_like(rest))
+    return rests

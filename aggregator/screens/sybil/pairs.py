@@ -14,7 +14,7 @@ _BUCKETS = 2048
 
 
 def closest(nodes: tuple[int, ...], closeness: Array, floor: float) -> list[tuple[int, int]]:
-    """Each node with its nearest other, the closest pairs first."""
+    """Pairs each node with its nearest other, the closest pairs first."""
     np.fill_diagonal(closeness, -np.inf)
     nearest = {(min(row, other), max(row, other)) for row, other in enumerate(closeness.argmax(1).tolist())}
     ranked = sorted(nearest, key=lambda pair: (-closeness[pair], pair))[:MAX_PAIRS]

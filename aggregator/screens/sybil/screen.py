@@ -20,6 +20,7 @@ class Sybil(Screen):
     """Finds pairs that share an update or a data set (our own tests)."""
 
     def measure(self, view: RoundView) -> ScreenScores:
+        """Measures the nominated pairs: its own or, for an auditor, those that the aggregator recorded."""
         if len(view.updates) < _MIN_NODES:
             return ScreenScores(abstained=f"fewer than {_MIN_NODES} updates")
         copies, shared = Copies(view), SharedData(view)
@@ -40,6 +41,8 @@ class Sybil(Screen):
         return ScreenScores(pairs=[pair for pair in pairs if pair])
 
     def evidence(self, measurement: ScreenScores, policy: Policy) -> list[Evidence]:
+        """The pairs that are past the limits of the copy test or the shared-data test."""
+
         def telling(pair: Pair) -> bool:
             if pair.test is EvidenceKind.COPY:
                 return pair.likeness >= policy.clone_likeness_from and pair.difference < policy.effort_below
@@ -57,17 +60,20 @@ class Sybil(Screen):
         ][:MAX_PAIRS]
 
     def weights(self, measurement: ScreenScores, policy: Policy) -> dict[int, int]:
-        """Copies get none. Two nodes with one data set did train on it, so together they count as one."""
-        evidence = self.evidence(measurement, policy)
-        halved = {node: ONE // 2 for it in evidence if it.test is EvidenceKind.SHARED_DATA for node in it.accused}
-        return halved | {node: 0 for it in evidence if it.test is EvidenceKind.COPY for node in it.accused}
+        """No weight for copies, and half each for two nodes that did train, but on one data set."""
+        weights: dict[int, int] = {}
+        for evidence in self.evidence(measurement, policy):
+            weight = 0 if evidence.test is EvidenceKind.COPY else ONE // 2
+            for node in evidence.accused:
+                weights[node] = min(weight, weights.get(node, ONE))
+        return weights
 
     def reason(self, node: int, measurement: ScreenScores, policy: Policy) -> str:
-        copy = next(
-            it for it in self.evidence(measurement, policy) if it.test is EvidenceKind.COPY and node in it.accused
-        )
+        """Tells a node whose update its own is a copy of."""
+        copies = [evidence for evidence in self.evidence(measurement, policy) if evidence.test is EvidenceKind.COPY]
+        copy = next(evidence for evidence in copies if node in evidence.accused)
         pair = next(
-            it for it in measurement.pairs if (it.test, it.nodes) == (EvidenceKind.COPY, (copy.node, copy.other))
+            pair for pair in measurement.pairs if (pair.test, pair.nodes) == (copy.test, (copy.node, copy.other))
         )
         other = copy.other if node == copy.node else copy.node
         return (

@@ -23,6 +23,8 @@ _NEWS_FROM = 0.04
 
 
 class SharedData:
+    """The shared-data test: finds pairs of nodes whose updates come from the same examples."""
+
     def __init__(self, view: RoundView) -> None:
         self._view = view
         large = [block for block in blocks(view.updates.layout, view.sketch_key, 3) if len(block.offsets) >= _MIN_ROWS]
@@ -31,6 +33,7 @@ class SharedData:
         self._fine = cache(self._fine_of)
 
     def nominate(self) -> list[tuple[int, int]]:
+        """The pairs whose updates agree in their weak directions. Only the aggregator searches for them."""
         view = self._view
         nodes = tuple(node for node in view.updates.nodes if len(view.earlier_turns(node)) >= _MIN_WINDOW - 1)
         if self._block is None or len(nodes) < _MIN_NODES:
@@ -42,6 +45,7 @@ class SharedData:
         return closest(nodes, cosines - 2 * np.maximum.outer(usual, usual).clip(0), _NOMINATING_COSINE)
 
     def examine(self, nodes: tuple[int, int]) -> Pair | None:
+        """Measures one pair over its common rounds, or gives None where they would show nothing."""
         view = self._view
         common = set.intersection(*(set(view.earlier_turns(node)) for node in nodes))
         rounds = [*sorted(common), view.round][-_WINDOW:]

@@ -21,8 +21,10 @@ class Pruning(BackdoorRemover):
     rounds: int = Field(default=5, ge=0, le=100, description="use the rounds of tuning after pruning, up to 100")
 
     def mend(self, validation: Validation, layout: Layout, weights: Weights, sites: list[Any]) -> tuple[Weights, str]:
+        """Prunes the last convolution as far as accuracy allows, tunes the model, and zeroes extreme weights."""
         model, kinds = validation.holding(weights), nn.Conv1d | nn.Conv2d | nn.Conv3d
-        layers = [name for name, it in model.named_modules() if isinstance(it, kinds) and f"{name}.weight" in weights]
+        convolutions = [name for name, module in model.named_modules() if isinstance(module, kinds)]
+        layers = [name for name in convolutions if f"{name}.weight" in weights]
         if not layers or not validation.classes:
             raise BadInput("pruning needs a classifier that trains a convolution layer; use reverse, or audit repair")
         names = [name for name in (f"{layers[-1]}.weight", f"{layers[-1]}.bias") if name in weights]
@@ -42,10 +44,11 @@ class Pruning(BackdoorRemover):
         weights = pruned(weights, count)
         for round in range(self.rounds):
             weights = pruned(tuned(validation, layout, weights, sites, round * len(sites)), count)
-        said = f"pruned {count} of {len(order)} channels of layer {layers[-1]}"
-        if (deviations := self._furthest(validation, weights, trimmed, np.arange(5, 0.9, -0.25))) is None:
-            return weights, said
-        return trimmed(weights, deviations), f"{said}, and zeroed its weights past {deviations:g} deviations"
+        summary = f"pruned {count} of {len(order)} channels of layer {layers[-1]}"
+        deviations = self._furthest(validation, weights, trimmed, np.arange(5, 0.9, -0.25))
+        if deviations is None:
+            return weights, summary
+        return trimmed(weights, deviations), f"{summary}, and zeroed its weights past {deviations:g} deviations"
 
     def _furthest(
         self, validation: Validation, start: Weights, cut: Callable[..., Weights], steps: Iterable[Any]

@@ -1,4 +1,4 @@
-"""What a way of mending must do."""
+"""The interface of a method that removes a backdoor from a finished model."""
 
 from typing import Any
 
@@ -10,15 +10,15 @@ from fedledger.training.validation import Validation
 
 
 class BackdoorRemover(Section):
-    """Its fields are its settings."""
+    """A method of `audit mend`. Its fields are its settings."""
 
     def mend(self, validation: Validation, layout: Layout, weights: Weights, sites: list[Any]) -> tuple[Weights, str]:
-        """`sites` holds a data set for each. Gives the weights, and in words what was done."""
+        """Gives the weights without the backdoor, and in words what was done. `sites` holds each site's data set."""
         raise NotImplementedError
 
 
 def tuned(validation: Validation, layout: Layout, weights: Weights, sites: list[Any], seed: int) -> Weights:
-    """After one federated round on these data sets, by the plain mean."""
+    """The weights after one round of FedAvg on these data sets."""
     changes = (
         validation.train_on_validation(layout, weights, site, 1, seed + place) for place, site in enumerate(sites)
     )

@@ -27,17 +27,19 @@ class Reverse(BackdoorRemover):
     rounds: int = Field(default=5, ge=1, le=100, description="use the rounds of unlearning, up to 100")
 
     def mend(self, validation: Validation, layout: Layout, weights: Weights, sites: list[Any]) -> tuple[Weights, str]:
+        """Inverts a trigger for each class, and trains out those that are unusually small."""
         if validation.unsupported_reason or (validation.classes or 0) < 3:
             raise BadInput("reverse needs examples that are a float tensor and one of three or more classes")
         trigger_space, model = TriggerSpace(validation.examples[0]), validation.holding(weights)
         held = [validation.task.to_device(validation.task.pairs(site)) for site in sites]
-        largest = sorted(held, key=lambda it: -len(it[1]))[: self.sites]
+        largest = sorted(held, key=lambda examples: -len(examples[1]))[: self.sites]
         found = [self._inverted(validation, model, trigger_space, inputs.float()) for inputs, _ in largest]
         masks, patterns = (torch.stack(parts).median(0).values for parts in zip(*found, strict=True))
         # Where the sites' patches lie apart their median is small too, so sizes are taken before the merge.
         sizes = torch.stack([own.flatten(1).sum(1) for own, _ in found]).median(0).values
         gaps = sizes.median() - sizes
-        if not (flagged := (gaps > 2 * 1.4826 * gaps.abs().median()).nonzero()[:, 0].tolist()):
+        flagged = (gaps > 2 * 1.4826 * gaps.abs().median()).nonzero()[:, 0].tolist()
+        if not flagged:
             return weights, "found no class with an unusually small trigger, and changed nothing"
 
         def stamped(inputs: Tensor, labels: Tensor) -> TensorDataset:
@@ -49,7 +51,7 @@ class Reverse(BackdoorRemover):
 
         for round in range(self.rounds):
             seed_everything(round)
-            weights = tuned(validation, layout, weights, [stamped(*it) for it in held], round * len(sites))
+            weights = tuned(validation, layout, weights, [stamped(*examples) for examples in held], round * len(sites))
         return weights, f"unlearned a trigger for class {', '.join(map(str, flagged))}"
 
     def _inverted(
@@ -62,9 +64,7 @@ class Reverse(BackdoorRemover):
         optimizer, random = torch.optim.Adam([masks, patterns], 0.3, (0.5, 0.9)), torch.Generator().manual_seed(0)
         for _ in range(self.steps):
             batch = inputs[torch.randint(len(inputs), (_BATCH,), generator=random)]
-            shown = trigger_space.stamp(batch[None], masks.sigmoid()[:, None], patterns.sigmoid()[:, None]).flatten(
-                0, 1
-            )
-            missed = cross_entropy(validation.logits(model, shown), classes.repeat_interleave(_BATCH))
+            shown = trigger_space.stamp(batch[None], masks.sigmoid()[:, None], patterns.sigmoid()[:, None])
+            missed = cross_entropy(validation.logits(model, shown.flatten(0, 1)), classes.repeat_interleave(_BATCH))
             descend(optimizer, missed + 0.2 * masks.sigmoid().sum() / trigger_space.opaque / len(classes))
         return masks.detach().sigmoid(), patterns.detach().sigmoid()
