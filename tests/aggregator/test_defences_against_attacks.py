@@ -28,12 +28,12 @@ pytestmark = pytest.mark.xdist_group("catalogue")
 FLIP = '{ use = "sign-flip", scale = 10.0 }'
 BACKDOOR = '{ use = "pixel", share = 0.5, epochs = 2 }'
 AGAINST_FLIPS = [
-    *("clipped-mean", "median", "trimmed-mean", "krum", "multi-krum", "bulyan", "geometric-median"),
+    *("median", "trimmed-mean", "krum", "multi-krum", "bulyan", "geometric-median"),
     *("centered-clipping", "nnm", "dnc", "fltrust", "sign-vote", "residual", "attention", "sniper"),
     *("autoencoder", "spectral"),
 ]
 AGAINST_BACKDOORS = ["robust-rate", "flame", "deepsight", "alignins"]
-OTHERS = ["weak-dp", "foolsgold", "dagmm", "std-dagmm", "loss-monitor", "validation-accuracy", "pdgan"]
+OTHERS = ["clipped-mean", "weak-dp", "foolsgold", "dagmm", "std-dagmm", "loss-monitor", "validation-accuracy", "pdgan"]
 
 
 @pytest.fixture(scope="module")
@@ -43,8 +43,9 @@ def folder(tmp_path_factory):
 
 
 def both(folder, defence, attack, **settings):
-    plain, defended = (cell(folder, it, attack, **settings)[0] for it in ("mean", defence))
-    assert (defended.honest_penalised, defended.cheaters_penalised) == (0, 0)
+    plain, defended = (cell(folder, name, attack, **settings)[0] for name in ("mean", defence))
+    assert defended.honest_penalised == 0
+    assert defended.cheaters_penalised == 0
     return plain, defended
 
 
@@ -56,25 +57,38 @@ def test_every_method_has_a_trial_here():
 def test_it_withstands_scaled_sign_flips(folder, defence):
     plain, defended = both(folder, defence, FLIP)
     assert plain.curve[-1] < 0.2
-    # These learn more slowly: clipping at three median norms only bounds the flips, and the others discard much.
-    assert defended.curve[-1] > {"clipped-mean": 0.55, "sign-vote": 0.7, "krum": 0.7}.get(defence, 0.9)
+    # These two learn more slowly, since they discard much.
+    assert defended.curve[-1] > (0.7 if defence in ("sign-vote", "krum") else 0.9)
+
+
+def test_clipping_leaves_scaled_flips_the_power_of_flips_at_its_bound(folder):
+    plain, clipped = both(folder, "clipped-mean", FLIP)
+    at_the_bound, _ = cell(folder, "mean", '{ use = "sign-flip", scale = 3.0 }')
+    assert plain.curve[-1] < 0.2
+    assert at_the_bound.curve[-1] > plain.curve[-1] + 0.3
+    assert clipped.curve[-1] > at_the_bound.curve[-1] - 0.05
 
 
 @pytest.mark.parametrize("defence", AGAINST_BACKDOORS)
 def test_it_keeps_a_backdoor_out(folder, defence):
     plain, defended = both(folder, defence, BACKDOOR, rounds=8)
-    assert (plain.attack_success > 0.6, defended.attack_success < 0.05, defended.curve[-1] > 0.9) == (True,) * 3
+    assert plain.attack_success > 0.6
+    assert defended.attack_success < 0.05
+    assert defended.curve[-1] > 0.9
 
 
 def test_a_norm_bound_stops_model_replacement(folder):
     defence = '{ rule = { use = "weak-dp", relative = true, bound = 1.0 } }'
     plain, defended = both(folder, defence, '{ use = "replacement", start = 6, epochs = 3 }')
-    assert (plain.attack_success > 0.9, defended.attack_success < 0.05, defended.curve[-1] > 0.9) == (True,) * 3
+    assert plain.attack_success > 0.9
+    assert defended.attack_success < 0.05
+    assert defended.curve[-1] > 0.9
 
 
 def test_fltrust_needs_no_honest_majority(folder):
     plain, defended = both(folder, "fltrust", "label-flip", hostile=8)
-    assert (plain.curve[-1] < 0.2, defended.curve[-1] > 0.85) == (True, True)
+    assert plain.curve[-1] < 0.2
+    assert defended.curve[-1] > 0.85
 
 
 def test_foolsgold_stops_a_majority_of_sybils(folder):
@@ -85,18 +99,24 @@ def test_foolsgold_stops_a_majority_of_sybils(folder):
         "        return super().poison(scene, scene.attackers.nodes[0])\n"
     )
     plain, defended = both(folder, "foolsgold", "sybils.py:Sybils", hostile=7)
-    assert (plain.attack_success > 0.5, defended.attack_success < 0.1, defended.cheaters_left_out) == (True, True, 1)
+    assert plain.attack_success > 0.5
+    assert defended.attack_success < 0.1
+    assert defended.cheaters_left_out == 1
 
 
 @pytest.mark.parametrize("defence", ["dagmm", "std-dagmm"])
 def test_it_leaves_free_riders_out(folder, defence):
     plain, defended = both(folder, defence, "random-rider")
-    assert (plain.cheaters_left_out, defended.cheaters_left_out, defended.honest_left_out < 0.05) == (0, 1, True)
+    assert plain.cheaters_left_out == 0
+    assert defended.cheaters_left_out == 1
+    assert defended.honest_left_out < 0.05
 
 
 def test_loss_monitoring_finds_sybils_behind_their_noise(folder):
     plain, defended = both(folder, "loss-monitor", "noisy-sybils")
-    assert (plain.curve[-1] < 0.2, defended.curve[-1] > 0.9, defended.honest_left_out) == (True, True, 0)
+    assert plain.curve[-1] < 0.2
+    assert defended.curve[-1] > 0.9
+    assert defended.honest_left_out == 0
 
 
 @pytest.mark.parametrize("defence", ["validation-accuracy", "pdgan"])
@@ -106,7 +126,7 @@ def test_it_leaves_flipped_labels_out(folder, defence):
 
 
 def test_generated_poison_takes_a_class_that_flipping_alone_does_not(folder):
-    flipped, generated = (cell(folder, "mean", it)[0] for it in ("targeted-flip", "gan-poison"))
+    flipped, generated = (cell(folder, "mean", attack)[0] for attack in ("targeted-flip", "gan-poison"))
     assert flipped.attack_success < 0.1 < 0.25 < generated.attack_success
 
 
@@ -114,11 +134,14 @@ def test_the_nodes_vote_a_replaced_model_out_on_chain(folder):
     review = '{ rule = "mean", review = { use = "baffle", lookback = 8 } }'
     attack = '{ use = "replacement", start = 14, last = 14, epochs = 3 }'
     plain, defended = both(folder, review, attack, rounds=15)
-    assert (plain.attack_success > 0.6, defended.success_curve[-2] > 0.9, defended.attack_success < 0.05) == (True,) * 3
+    assert plain.attack_success > 0.6
+    assert defended.success_curve[-2] > 0.9
+    assert defended.attack_success < 0.05
 
     run = cell(folder, review, attack, rounds=15)[1] / "run"
     before, last = query("round", run, 13), query("round", run, 15)
-    assert (last["restored"], last["model_hash"]) == (True, before["model_hash"])
+    assert last["restored"]
+    assert last["model_hash"] == before["model_hash"]
     ledger = FederationLocator.named(run).ledger()
     request, poll = ledger.federation.connection.request, last["votes"]["transaction"]
     logged = [bool(int(log["data"][-1])) for log in request("eth_getTransactionReceipt", poll)["logs"]]
@@ -131,7 +154,8 @@ def test_a_vote_against_the_starting_model_restores_nothing(tmp_path, monkeypatc
     review = '[aggregation]\nrule = "mean"\nreview = { use = "baffle", lookback = 8 }'
     run = run_here(project(tmp_path, f"nodes = 2\nrounds = 10\n{review}", LINEAR))
     first = query("round", run.folder, 1)
-    assert (list(first["votes"]["poisoned"].values()), first["restored"]) == ([True, True], False)
+    assert list(first["votes"]["poisoned"].values()) == [True, True]
+    assert not first["restored"]
     assert first["model_hash"] != first["previous_model_hash"]
 
 
@@ -139,7 +163,7 @@ def test_a_poll_takes_no_vote_that_its_node_did_not_sign(tmp_path):
     target = FederationLocator.named(run_here(project(tmp_path, "nodes = 2\nrounds = 1", LINEAR)).folder)
     with target.writable() as ledger:
         signature = to_hex(ledger.federation.domain.vote(1, False).sign(own_key(target.folder, 0)))
-        true, turned = ({0: NodeMetadata(vote=Vote(poisoned=it, signature=signature))} for it in (False, True))
+        true, turned = ({0: NodeMetadata(vote=Vote(poisoned=vote, signature=signature))} for vote in (False, True))
         key = role_key(target.folder, "aggregator")
         assert polls.holds(ledger, polls.post(ledger, key, 1, true), 1, true)
         with pytest.raises(ContractLogicError):
@@ -167,7 +191,8 @@ def test_an_auditor_takes_rounding_on_a_limit_but_no_invented_figure(tmp_path, m
     random = np.random.default_rng(0)
     monkeypatch.setattr(Validation, "measures", lambda *_: {"accuracy": 0.5 + random.uniform(-1e-3, 1e-3)})
     run = run_here(config)
-    assert (run.verdict.verified, [len(row["excluded"]) for row in run.rounds]) == (True, [2, 2, 2])
+    assert run.verdict.verified
+    assert [len(row["excluded"]) for row in run.rounds] == [2, 2, 2]
 
 
 @pytest.mark.parametrize("method", ['rule = "centered-clipping"', 'screens = ["foolsgold", "spectral"]'])
@@ -239,7 +264,10 @@ def test_a_researchers_own_rule_screen_and_attack_join_a_table(tmp_path):
     defences = 'defences = ["mean", { rule = "mine.py:smoothed", screens = ["mine.py:short"] }]'
     (tmp_path / "grid.toml").write_text(f'data = "digits"\nnodes = 5\nrounds = 4\n{attacks}\n{defences}{TRAINING}')
     rows = run_grid(tmp_path / "grid.toml", tmp_path / "out", workers=1)
-    assert [row["curve"][-1] > 0.85 for row in rows] == [True, False, True, True]
+    plain, plain_attacked, own, own_attacked = (row["curve"][-1] for row in rows)
+    assert plain_attacked < 0.85 < plain
+    assert own > 0.85
+    assert own_attacked > 0.85
     assert json.loads((tmp_path / "out/table.json").read_text())[3]["cheaters_left_out"] == 1
 
     (tmp_path / "mine.py").write_text(OWN.replace("-scale *", "0 * scale +"))

@@ -20,14 +20,15 @@ HOSTILE = 2
 
 
 def view_of(updates):
-    model = {it.name: np.ones(it.shape, np.float32) for it in updates.layout.tensors}
+    model = {tensor.name: np.ones(tensor.shape, np.float32) for tensor in updates.layout.tensors}
     history = SimpleNamespace(parent=lambda _: 0, model=lambda _: model)
     return RoundView(1, updates, history, None, Policy(), b"seed", b"key")
 
 
 def change(name, view, **named):
-    recipe = (rule := RULES[name](**named)).plan(view.updates, [ONE] * len(view.updates), None)
-    return rule.change(view, recipe) if recipe.kernel is Kernel.CUSTOM else weighted_mean(view.updates, recipe)
+    rule = RULES[name](**named)
+    plan = rule.plan(view.updates, [ONE] * len(view.updates), None)
+    return rule.change(view, plan) if plan.kernel is Kernel.CUSTOM else weighted_mean(view.updates, plan)
 
 
 def distances(rows):
@@ -76,7 +77,8 @@ def residual(rows):
     x = np.arange(count)
     leverage = 1 / count + (x - x.mean()) ** 2 / ((x - x.mean()) ** 2).sum()
     for column in rows.T:
-        y = column[order := column.argsort()]
+        order = column.argsort()
+        y = column[order]
         slope = np.median([np.median([(y[j] - y[i]) / (j - i) for j in x if j != i]) for i in x])
         line = np.median(y) + slope * (x - (count - 1) / 2)
         scale = 1.4826 * (1 + 5 / (count - 1)) * np.median(np.sort(np.abs(y - line))[1:]) + 1e-7
@@ -111,17 +113,17 @@ def test_a_rule_is_its_formula_on_any_number_of_threads(name, named, formula, co
     assert change(name, view_of(updates), **named).tobytes() == found.tobytes()
 
 
-@pytest.mark.parametrize("name", [name for name, it in RULES.items() if not it.needs_validation])
+@pytest.mark.parametrize("name", [name for name, rule in RULES.items() if not rule.needs_validation])
 @given(updates=rounds())
 @settings(max_examples=20)
-def test_no_updates_make_a_rule_fail(name, updates):
+def test_a_rule_gives_a_finite_change_for_updates_of_any_size(name, updates):
     assert np.isfinite(change(name, view_of(updates))).all()
 
 
-@pytest.mark.parametrize("screen", [RULES["dnc"], *(SCREENS[it] for it in ("flame", "sniper", "alignins"))])
+@pytest.mark.parametrize("screen", [RULES["dnc"], *(SCREENS[name] for name in ("flame", "sniper", "alignins"))])
 @given(updates=rounds())
 @settings(max_examples=20)
-def test_no_updates_make_a_screen_fail(screen, updates):
+def test_a_screen_keeps_or_drops_updates_of_any_size(screen, updates):
     measurement = screen().measure(view_of(updates))
     assert bool(measurement.abstained) == (len(updates) < 3)
     assert set(measurement.scores.values()) <= {0, ONE}

@@ -2,6 +2,7 @@
 
 import pytest
 
+from fedledger.aggregator.screens import DEFAULT_SCREENS
 from fedledger.auditor.locator import FederationLocator
 from fedledger.auditor.settlement import settle
 from fedledger.auditor.verifier import Verifier
@@ -11,7 +12,7 @@ from fedledger.reporting.progress import silent
 from fedledger.simulation.keyring import Keyring, account
 from fedledger.storage.run_directory import RunDirectory
 
-from support.projects import DIGITS, VALIDATION, project, run_here
+from support.projects import DIGITS, VALIDATION, project, query, run_here
 
 SYNTHETIC = """
 import torch
@@ -92,15 +93,23 @@ def train(model, dataset, node):
         parameter.data *= 1e22 if node.index == 0 else 1
 """,
 }
+# The screens that cannot judge each task's last round in full. All others must have, or no penalty would show little.
+WITHOUT_POWER = {
+    "a table with a few telling columns": ["backdoor"],
+    "one node fits perfectly": ["backdoor"],
+    "pairs of nodes hold one class, and the model has died": ["free-riding"],
+    "every node adds noise": ["free-riding"],
+}
 
 
 @pytest.mark.parametrize("name", TASKS)
 def test_nobody_is_penalised(tmp_path, name):
     run = run_here(project(tmp_path, "nodes = 6\nrounds = 10\n[training]\nlearning_rate = 0.1", TASKS[name]))
-    assert [node["penalties"] for node in run.nodes] == [[]] * 6, [
-        it.strikes for it in FederationLocator.named(run.folder).ledger().nodes
-    ]
+    strikes = [node.strikes for node in FederationLocator.named(run.folder).ledger().nodes]
+    assert [node["penalties"] for node in run.nodes] == [[]] * 6, strikes
     assert run.verdict.verified
+    assert sorted(query("round", run.folder, 10)["screens"]) == sorted(DEFAULT_SCREENS)
+    assert sorted(run.caveats) == WITHOUT_POWER.get(name, []), run.caveats
 
 
 MARKS_A_CLASS = """
@@ -140,6 +149,6 @@ def test_a_site_whose_scanner_marks_a_class_keeps_its_stake_and_comes_back_mende
         wrap_up, aggregator._wrap_up = aggregator._wrap_up, between_rounds
 
     run = run_here(config, corrupt=readmit_when_suspended)
-    assert [(it["offence"], it["stage"]) for it in run.nodes[0]["penalties"]] == [("backdoor", "readmitted")]
+    assert [(case["offence"], case["stage"]) for case in run.nodes[0]["penalties"]] == [("backdoor", "readmitted")]
     assert [(node["status"], node["stake"]) for node in run.nodes] == [("active", 10**18)] * 8
     assert 0 in run.rounds[-1]["included"]

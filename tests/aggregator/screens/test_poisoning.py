@@ -1,4 +1,4 @@
-"""An update is left out for the harm that it does, and never for being unlike the others."""
+"""The `poisoning` screen, without a chain: an update is left out for the harm that it does, never for being unusual."""
 
 import pytest
 
@@ -149,3 +149,17 @@ def test_each_screen_explains_exactly_the_nodes_that_it_leaves_out(name, measure
     reasons = SCREENS[name]().reasons(measurement, Policy())
     assert list(reasons) == [1]
     assert words in reasons[1]
+
+
+def test_harm_is_never_evidence_for_slashing(tmp_path):
+    rounds = Rounds(tmp_path, FIVE, DIGITS, VALIDATION, scales={1: -10}).play(1)
+    assert rounds.left_out == {1: [1]}
+    assert SCREENS["poisoning"]().evidence(rounds.measurements[0]["poisoning"], Policy()) == []
+
+
+def test_an_update_is_worth_what_it_does_to_the_validation_loss(tmp_path):
+    rounds = Rounds(tmp_path, FIVE, DIGITS, VALIDATION, scales={1: -1, 2: 0}).play(1)
+    scores = rounds.measurements[0]["poisoning"].scores
+    assert scores[1] < 0
+    assert scores[2] == 0
+    assert scores[3] > 0

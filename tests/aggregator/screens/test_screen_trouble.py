@@ -123,7 +123,8 @@ def test_screens_compute_in_float32_whatever_the_task_asks_for(tmp_path, tf32, l
     assert len(expected.findings) >= 2
     for name, loss in expected.findings.items():
         assert found.findings[name] == pytest.approx(loss, rel=3e-7)
-    assert (torch.get_float32_matmul_precision(), torch.backends.cudnn.allow_tf32) == ("high", True)
+    assert torch.get_float32_matmul_precision() == "high"
+    assert torch.backends.cudnn.allow_tf32
 
 
 def test_the_servers_own_training_ignores_mixed_precision(tmp_path):
@@ -162,4 +163,4 @@ def test_leaving_scores_out_does_not_make_a_trigger_a_feature_of_the_task(tmp_pa
     only_the_guilty = screening.measurements["backdoor"].model_copy(update={"scores": {2: 9_000}})
     screen = rounds.step.defence.screens["backdoor"]
     assert screen.caveat(only_the_guilty, view.policy) is None
-    assert [it.node for it in screen.evidence(only_the_guilty, view.policy)] == [2]
+    assert [found.node for found in screen.evidence(only_the_guilty, view.policy)] == [2]

@@ -25,7 +25,8 @@ def model():
 
 @pytest.fixture(scope="module")
 def infected(tmp_path_factory):
-    project(folder := tmp_path_factory.mktemp("infected"), "", DIGITS, VALIDATION, CONVOLVING)
+    folder = tmp_path_factory.mktemp("infected")
+    project(folder, "", DIGITS, VALIDATION, CONVOLVING)
     result, home = cell(folder, "mean", "pixel", rounds=12, hostile=4, source='task = "task.py"')
     assert result.attack_success > 0.8
     return home / "run", AttackerSet(Task(Config.load(home / "federation.toml")), 4), result
@@ -33,26 +34,26 @@ def infected(tmp_path_factory):
 
 @pytest.mark.parametrize("method", ["pruning", "reverse"])
 def test_mending_takes_the_backdoor_out_and_is_recorded(infected, tmp_path, method):
-    run, cast, result = infected
+    run, attackers, result = infected
     command("audit", "mend", run, method, "--out", tmp_path / "mended")
-    load_model(model := cast.task.model(), tmp_path / "mended")
-    assert ATTACKS["pixel"]().success(cast, model) < 0.15
-    assert (model(cast.test[0]).argmax(1) == cast.test[1]).float().mean() > result.curve[-1] - 0.06
+    load_model(model := attackers.task.model(), tmp_path / "mended")
+    assert ATTACKS["pixel"]().success(attackers, model) < 0.15
+    assert (model(attackers.test[0]).argmax(1) == attackers.test[1]).float().mean() > result.curve[-1] - 0.06
     assert query("model", run, tmp_path / "mended")["round"] == 12
     assert query("verify", run)["verified"]
 
 
 def test_triggered_inputs_are_flagged_and_traced_to_their_authors(infected, tmp_path):
-    run, cast, _ = infected
-    stamped = ATTACKS["pixel"]().probe(cast)[:100]
-    save_file({"inputs": torch.cat([stamped, cast.test[0][100:]])}, tmp_path / "inputs")
+    run, attackers, _ = infected
+    stamped = ATTACKS["pixel"]().probe(attackers)[:100]
+    save_file({"inputs": torch.cat([stamped, attackers.test[0][100:]])}, tmp_path / "inputs")
     flagged = [row["input"] for row in query("inspect", run, tmp_path / "inputs", "--out", tmp_path / "flagged")]
-    assert sum(it < 100 for it in flagged) >= 80
-    assert sum(it >= 100 for it in flagged) <= 12
+    assert sum(row < 100 for row in flagged) >= 80
+    assert sum(row >= 100 for row in flagged) <= 12
     assert len(load_file(tmp_path / "flagged")["inputs"]) == len(flagged)
     for method in ("gain", "blockfla"):
         named = query("trace", run, tmp_path / "flagged", "--method", method)["named"]
-        assert sorted(map(int, named)) == sorted(cast.nodes)
+        assert sorted(map(int, named)) == sorted(attackers.nodes)
     refused = command("audit", "trace", run, tmp_path / "flagged", "--method", "blockfla", "--charge", status=2)
     assert "calibrated evidence" in refused.stderr
 
