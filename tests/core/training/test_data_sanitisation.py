@@ -35,7 +35,8 @@ def test_cleansing_drops_planted_examples(tmp_path, method):
         )
         return run_here(config).rounds[-1]["metrics"]["accuracy"]
 
-    assert accuracy("plain", "") < 0.82 < 0.88 < accuracy("cleansed", f'cleansing = "{method}"')
+    assert accuracy("plain", "") < 0.82
+    assert accuracy("cleansed", f'cleansing = "{method}"') > 0.88
 
 
 @given(st.lists(st.integers(0, 3), min_size=1, max_size=9))
