@@ -21,7 +21,7 @@ class AbsenceLog:
         self._verified_store = verified_store
         self._reasons = reasons
         self._seen = self._ledger.tip
-        self._said: set[tuple[int, Turnout, str]] = set()
+        self._logged: set[tuple[int, Turnout, str]] = set()
 
     def catch_up(self) -> None:
         """Logs what is new in the rounds that have been finalised since the last call."""
@@ -29,7 +29,7 @@ class AbsenceLog:
         for round in ledger.rounds[self._seen : ledger.tip]:
             if round.outcome and not round.void:
                 for index, reason in self._reasons.of_round(round).items():
-                    self._say(round.number, index, reason)
+                    self._log_once(round.number, index, reason)
         for node in ledger.nodes:
             if node.penalties and node.penalties[-1].round > self._seen:
                 penalty = node.penalties[-1]
@@ -40,21 +40,21 @@ class AbsenceLog:
     def unpublished(self, round: int, abstained: Iterable[int]) -> None:
         """Logs abstentions under central privacy, where the chain shows them as updates."""
         for node in sorted(abstained):
-            self._say(round, node, public_reason(Turnout.ABSTAINED))
+            self._log_once(round, node, public_reason(Turnout.ABSTAINED))
 
     def summary(self, after: int = 0) -> list[str]:
         """A line for each reason of each node in the rounds after `after`. It is not for the chain or for members."""
         absent = [(node.index, grouped(self._reasons.of_node(node, after))) for node in self._ledger.nodes]
         absent = [(index, absences) for index, absences in absent if absences]
-        lines = [f"{self._label(index)}: {it}" for index, absences in absent[:_MOST_NODES] for it in absences]
+        lines = [f"{self._label(index)}: {absence}" for index, absences in absent[:_MOST_NODES] for absence in absences]
         if len(absent) > _MOST_NODES:
             lines.append(f"and {len(absent) - _MOST_NODES} more nodes; `fedledger audit node` gives each one's reasons")
         return lines
 
-    def _say(self, round: int, node: int, reason: Reason) -> None:
+    def _log_once(self, round: int, node: int, reason: Reason) -> None:
         key = node, reason.turnout, reason.source
-        if key not in self._said:
-            self._said.add(key)
+        if key not in self._logged:
+            self._logged.add(key)
             log.warning("round %d: %s: %s", round, self._label(node), reason)
 
     def _label(self, index: int) -> str:

@@ -34,13 +34,18 @@ _SCREENS: dict[str, type[Screen]] = SCREENS | _BOTH
 
 @dataclass(frozen=True)
 class Defence:
+    """The agreed defence against Byzantine nodes: a rule, the screens in order, and any server optimiser."""
+
     rule: Rule
     screens: dict[str, Screen]
     optimizer: ServerOptimizer | None
 
     @classmethod
     def of(cls, terms: Terms, folder: Path | None) -> Self:
-        """`folder` holds the caller's copy of the user's own methods. Without it they cannot be run."""
+        """Builds the methods that the terms name, or raises `BadInput`.
+
+        `folder` holds the caller's copy of the user's own methods. Without it they cannot be run.
+        """
         named = terms.aggregation
         method = named.rule or Method(use=DEFAULT_RULE)
         if named.rule and method.use != "mean":
@@ -52,17 +57,18 @@ class Defence:
         default = [] if named.rule or hidden else [Method(use=name) for name in DEFAULT_SCREENS]
         methods = default if named.screens is None else named.screens
         screens = {
-            it.use: _build(it, "aggregation.screens", _SCREENS, CustomScreen, folder, arguments=("view",))
-            for it in methods
+            screen.use: _build(screen, "aggregation.screens", _SCREENS, CustomScreen, folder, arguments=("view",))
+            for screen in methods
         }
         if len(screens) < len(methods):
             raise BadInput("aggregation.screens: a screen is named twice; name each one once")
+        also_rules = [screen for screen in methods if screen.use in _BOTH]
         if isinstance(rule, Screen):
             screens[method.use] = rule
-        elif not named.rule and (both := [it for it in methods if it.use in _BOTH]):
-            method, rule = both[0], cast(Rule, screens[both[0].use])
-        for name, defender in ({method.use: rule} | screens).items():
-            _require_fit(terms, f"aggregation.{'rule' if defender is rule else 'screens'}: {name}", defender)
+        elif not named.rule and also_rules:
+            method, rule = also_rules[0], cast(Rule, screens[also_rules[0].use])
+        for name, built in ({method.use: rule} | screens).items():
+            _require_fit(terms, f"aggregation.{'rule' if built is rule else 'screens'}: {name}", built)
         if terms.kept_share < 1:
             screens[sparse_mask.NAME] = sparse_mask.SparseMask(kept_share=terms.kept_share)
         if named.examples_cap and not rule.takes_weights:
@@ -73,32 +79,38 @@ class Defence:
         )
 
     def require_suited(self, layout: Layout, validation: "Validation | None") -> None:
+        """Raises `BadInput` if a screen needs something that the task has not."""
         for name, screen in self.screens.items():
-            if missing_requirement := screen.missing_requirement(layout, validation):
+            missing_requirement = screen.missing_requirement(layout, validation)
+            if missing_requirement:
                 raise BadInput(
                     f"aggregation: {name} needs {missing_requirement}; change the task, or choose another method"
                 )
 
     @property
     def runs_users_code(self) -> bool:
+        """Whether the rule or a screen comes from the user's own file."""
         return any(isinstance(method, CustomRule | CustomScreen) for method in (self.rule, *self.screens.values()))
 
     @property
     def uses_validation(self) -> bool:
+        """Whether any method is given the validation set."""
         screens = self.screens.values()
-        return self.runs_users_code or any(it.needs_validation or it.prefers_validation for it in screens)
+        return self.runs_users_code or any(screen.needs_validation or screen.prefers_validation for screen in screens)
 
 
-def _require_fit(terms: Terms, key: str, defender: DefenceMethod) -> None:
-    if terms.round_size < defender.fewest_nodes():
-        remedy = "lower hostile, " * isinstance(defender, ByzantineRobust) + "add nodes or choose another method"
+def _require_fit(terms: Terms, key: str, built: DefenceMethod) -> None:
+    if terms.round_size < built.fewest_nodes():
+        remedy = "add nodes or choose another method"
+        if isinstance(built, ByzantineRobust):
+            remedy = f"lower hostile, {remedy}"
         raise BadInput(
-            f"{key} needs {defender.fewest_nodes()} nodes a round with these settings, and there are "
+            f"{key} needs {built.fewest_nodes()} nodes a round with these settings, and there are "
             f"{terms.round_size}; {remedy}"
         )
-    if terms.round_size > defender.most_nodes:
-        raise BadInput(f"{key} takes at most {defender.most_nodes} nodes a round; lower nodes_per_round")
-    if isinstance(defender, ReweightingScreen) and not isinstance(defender, CustomScreen):
+    if terms.round_size > built.most_nodes:
+        raise BadInput(f"{key} takes at most {built.most_nodes} nodes a round; lower nodes_per_round")
+    if isinstance(built, ReweightingScreen) and not isinstance(built, CustomScreen):
         require_compatible(terms, Feature.REWEIGHTING_SCREEN, key)
 
 

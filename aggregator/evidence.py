@@ -22,10 +22,13 @@ _PER_TRANSACTION = 100
 
 
 def report_conflicts(ledger: Ledger, key: LocalAccount, conflicts: dict[int, tuple[Submission, Submission]]) -> None:
-    """Empties `conflicts`, which holds two answers to one round by each of some nodes."""
+    """Proves to the contract that nodes signed two submissions for one round, and empties `conflicts`."""
     while conflicts and not ledger.open_round:
         node, both = conflicts.popitem()
-        roots, signatures = [it.root for it in both], [compact(it.signature) for it in both]
+        roots, signatures = (
+            [submission.root for submission in both],
+            [compact(submission.signature) for submission in both],
+        )
         ledger.attempt(key, "reportConflict", both[0].slot.round, node, roots, signatures, refusals=_NO_PENALTY)
 
 

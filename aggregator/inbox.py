@@ -33,12 +33,18 @@ class Inbox:
         """The round's answers, less any whose node has put another commitment on chain."""
         with self._lock:
             submissions = self._load(round)
-            return {node: it for node, it in submissions.items() if it.root == round.commitments.get(node, it.root)}
+            return {
+                node: signed
+                for node, signed in submissions.items()
+                if signed.root == round.commitments.get(node, signed.root)
+            }
 
     def closed(self, round: RoundState) -> bool:
+        """Whether a round takes no more submissions."""
         return round.number <= self._closed
 
     def wanted(self, number: int, node: NodeState) -> RoundState:
+        """Returns the open round, or raises `NotWanted` unless it waits for this node."""
         round = self._ledger.open_round
         if round is None or round.number != number or self.closed(round):
             raise NotWanted(f"round {number} is not open")
@@ -47,7 +53,7 @@ class Inbox:
         return round
 
     def accept(self, number: int, node: NodeState, data: bytes) -> bytes:
-        """Gives the receipt. Sending the same answer again gives it again."""
+        """Checks and stores a submission, and returns its receipt. Sending the same one again gives it again."""
         domain = self._ledger.federation.domain
         submission = self._verified_store.light(self._verified_store.decode(Slot(domain, number, node.index), data))
         with self._lock:
@@ -87,7 +93,8 @@ class Inbox:
             names = set(self._store.names(round_file(round.number, "")))
             stored = [node for node in round.selected if update_file(round.number, node) in names]
             self._submissions = {
-                it: self._verified_store.light(self._verified_store.signed_answer(round.number, it)) for it in stored
+                node: self._verified_store.light(self._verified_store.signed_answer(round.number, node))
+                for node in stored
             }
             self._round = round.number
         return self._submissions

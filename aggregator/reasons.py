@@ -117,7 +117,9 @@ def _defence_of(agreement: Agreement) -> "Defence":
 
 
 def _public(round: RoundState) -> dict[int, Reason]:
-    return {node: public_reason(it) for node, it in turnouts(round).items() if it is not Turnout.INCLUDED}
+    return {
+        node: public_reason(turnout) for node, turnout in turnouts(round).items() if turnout is not Turnout.INCLUDED
+    }
 
 
 def _by_rule(name: str) -> Reason:

@@ -77,7 +77,8 @@ class Aggregator:
         self.mailbox = Mailbox(self.verified_store.agreement.terms.deadline_seconds)
         if not ledger.rounds and folder.secrets() is None:
             folder.keep_secrets(Secrets.generate())
-        if (secrets := folder.secrets()) is None:
+        secrets = folder.secrets()
+        if secrets is None:
             raise BadInput(f"{folder.private} has lost secrets.json; restore it from a backup")
         self._secrets = secrets
         self.folder = folder
@@ -88,19 +89,23 @@ class Aggregator:
 
     def compute_with(self, build: Callable[[Agreement, Defence], RoundComputation]) -> None:
         """Sets what builds each agreement's computation, and checks the project against the agreement in force."""
-        self._tools = PerAgreement(
-            self.verified_store.agreement_at, lambda agreement: self._tools_for(agreement, build)
-        )
+        folder, agreement_at = self.task.config.path.parent, self.verified_store.agreement_at
+
+        def computation_for(agreement: Agreement) -> RoundComputation:
+            return build(agreement, Defence.of(agreement.terms, folder))
+
+        self._computations = PerAgreement(agreement_at, computation_for)
+        self._tools = PerAgreement(agreement_at, lambda agreement: self._tools_for(agreement, computation_for))
         self._tools.at(self.verified_store.current_round)
 
     def computation_at(self, round: int) -> RoundComputation:
-        """Returns the computation of a round's agreement."""
-        return self._tools.at(round).computation
+        """Returns the computation of a round's agreement. It loads no data, so it serves earlier rounds too."""
+        return self._computations.at(round)
 
-    def _tools_for(self, agreement: Agreement, build: Callable[[Agreement, Defence], RoundComputation]) -> RoundTools:
+    def _tools_for(self, agreement: Agreement, build: Callable[[Agreement], RoundComputation]) -> RoundTools:
         project, verified_store = self.task, self.verified_store
         agreement.require(project.config)
-        computation = build(agreement, Defence.of(agreement.terms, project.config.path.parent))
+        computation = build(agreement)
         algorithm = computation.algorithm
         if not algorithm.holds_agreed_validation(project, agreement):
             raise BadInput("validation_dataset() does not give the agreed validation set; restore its data")

@@ -8,19 +8,28 @@ from fedledger.protocol.round_record import ONE, RoundMetadata
 
 
 def size_weight(terms: Terms, notes: NodeMetadata | None) -> int:
-    """From an eighth to all of the full weight, so that no site is left out for being small."""
-    if (cap := terms.aggregation.examples_cap) is None:
+    """Returns a node's weight for its number of examples.
+
+    From an eighth to all of the full weight, so that no site is left out for being small.
+    """
+    cap = terms.aggregation.examples_cap
+    if cap is None:
         return ONE
-    return max(ONE // 8, ONE * min((notes and notes.examples) or 0, cap) // cap)
+    examples = notes.examples if notes else None
+    return max(ONE // 8, ONE * min(examples or 0, cap) // cap)
 
 
 def reports(agreement: Agreement, notes: dict[int, NodeMetadata], counted: list[int], selected: int) -> RoundMetadata:
-    """Features are pooled over the `counted` nodes. Under privacy or hiding, notes go nowhere."""
+    """Pools the nodes' metadata for the round's record.
+
+    Features are pooled over the `counted` nodes. Under privacy or hiding, notes go nowhere.
+    """
     terms, layout = agreement.terms, agreement.layout
     if terms.forbids_side_information:
         return RoundMetadata()
     size = layout.features and layout.features.size
-    parts = [it for node in counted if node in notes and (it := notes[node].features) and len(it.counts) == size]
+    described = [notes[node].features for node in counted if node in notes]
+    parts = [moments for moments in described if moments and len(moments.counts) == size]
     review = review_of(terms)
     votes = {node: own.vote.poisoned for node, own in sorted(notes.items()) if own.vote and review}
     return RoundMetadata(

@@ -10,10 +10,16 @@ from fedledger.config.methods import Section
 from fedledger.kernels.aggregate import Aggregate
 from fedledger.protocol.layout import Array, Weights
 
+# The names under which the moments are stored.
+_FIRST_MOMENT = "speed"
+_SECOND_MOMENT = "power"
+
 
 class ServerOptimizer(Section):
+    """Turns each round's aggregate into the model's step, with state that it keeps between rounds."""
+
     def step(self, change: Array, state: Weights) -> Array:
-        """`state` starts empty, and is changed in place."""
+        """Returns the step for a change to the parameters. `state` starts empty, and is changed in place."""
         raise NotImplementedError
 
     def apply(self, aggregate: Aggregate, state: Weights) -> Aggregate:
@@ -30,9 +36,10 @@ class Momentum(ServerOptimizer):
     rate: float = Field(default=1.0, gt=0, le=1000, description="use a positive number, such as 1.0")
 
     def step(self, change: Array, state: Weights) -> Array:
-        speed: Array = self.momentum * state.get("speed", np.zeros(1)) + change
-        state["speed"] = speed
-        return self.rate * speed
+        """Adds the change to the decayed velocity."""
+        velocity: Array = self.momentum * state.get(_FIRST_MOMENT, np.zeros(1)) + change
+        state[_FIRST_MOMENT] = velocity
+        return self.rate * velocity
 
 
 class Adam(ServerOptimizer):
@@ -44,10 +51,12 @@ class Adam(ServerOptimizer):
     tau: float = Field(default=1e-3, ge=1e-12, le=1, description="use a small positive number, such as 0.001")
 
     def step(self, change: Array, state: Weights) -> Array:
-        state["speed"] = self.beta1 * state.get("speed", np.zeros(1)) + (1 - self.beta1) * change
-        power = state.get("power", np.array([self.tau * self.tau]))
-        state["power"] = self.beta2 * power + (1 - self.beta2) * (change * change)
-        step: Array = self.rate * state["speed"] / (np.sqrt(state["power"]) + self.tau)
+        """Updates both moments, with no bias correction."""
+        exp_avg = self.beta1 * state.get(_FIRST_MOMENT, np.zeros(1)) + (1 - self.beta1) * change
+        earlier_sq = state.get(_SECOND_MOMENT, np.array([self.tau * self.tau]))
+        exp_avg_sq = self.beta2 * earlier_sq + (1 - self.beta2) * (change * change)
+        state[_FIRST_MOMENT], state[_SECOND_MOMENT] = exp_avg, exp_avg_sq
+        step: Array = self.rate * exp_avg / (np.sqrt(exp_avg_sq) + self.tau)
         return step
 
 

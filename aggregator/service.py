@@ -19,7 +19,7 @@ from fedledger.transport.retry import Poller, retry_until_reachable
 
 @contextmanager
 def serving(aggregator: Aggregator, key: LocalAccount, listener: Listener, public_url: str | None) -> Iterator[str]:
-    """Announces the URL on chain, where members look for it."""
+    """Serves the aggregator's API, and announces its URL on chain, where members look for it."""
     if public_url is None and listener.host in ("0.0.0.0", "::"):
         raise BadInput(f"members cannot dial {listener.host}; give the address that they should use with --url")
     with serve(Server(aggregator).app(), listener) as bound:
@@ -41,7 +41,7 @@ def run_rounds(aggregator: Aggregator, progress: Progress) -> None:
 
 
 def await_overturn(aggregator: Aggregator) -> None:
-    """An overturn, an extension or a reorganisation opens a finished run again."""
+    """Waits for an overturn, an extension or a reorganisation to open a finished run again, and goes on."""
     ledger, poller = aggregator.ledger, Poller(shortest=1.0)
     while True:
         retry_until_reachable(ledger.refresh)

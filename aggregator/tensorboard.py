@@ -9,6 +9,8 @@ from fedledger.protocol.round_record import UpdateStatus
 
 
 class Scalars:
+    """Writes each round's metrics to a TensorBoard folder."""
+
     def __init__(self, folder: Path) -> None:
         try:
             from tensorboard.summary import Writer
@@ -19,15 +21,17 @@ class Scalars:
         self._written = 0
 
     def write(self, verified_store: VerifiedStore) -> None:
-        """The standing rounds that this process has not written yet."""
+        """Writes the standing rounds that this process has not written yet."""
         self._writer = self._writer or self._open()
-        for round in (it for it in verified_store.ledger.line if it.number > self._written):
+        for round in verified_store.ledger.line:
+            if round.number <= self._written:
+                continue
             assert round.outcome
             record = verified_store.record(round.number)
             scalars = {f"test/{name}": value for name, value in record.metrics.items()}
             scalars |= {
-                f"nodes/{it.name.lower()}": len(round.nodes(it))
-                for it in (UpdateStatus.INCLUDED, UpdateStatus.EXCLUDED)
+                f"nodes/{status.name.lower()}": len(round.nodes(status))
+                for status in (UpdateStatus.INCLUDED, UpdateStatus.EXCLUDED)
             }
             scalars["privacy/epsilon"] = round.outcome.epsilon / MICRO or None
             for node, metrics in record.reports.holdout.items():

@@ -29,7 +29,8 @@ class History(Protocol):
     def turns(self, node: int) -> list[int]:
         """The rounds that a node took part in."""
 
-    def update(self, round: int, node: int) -> Update | None: ...
+    def update(self, round: int, node: int) -> Update | None:
+        """Returns a node's update in a round, or None if it abstained."""
 
 
 @dataclass(frozen=True)
@@ -70,8 +71,9 @@ class RoundView:
         return apply_delta(self.updates.layout, self.model, change)
 
     def earlier_turns(self, node: int) -> list[int]:
-        """The last few."""
-        end = bisect_left(turns := self.history.turns(node), self.round)
+        """Returns the last few rounds before this one that a node took part in."""
+        turns = self.history.turns(node)
+        end = bisect_left(turns, self.round)
         return turns[max(0, end - REMEMBERED_TURNS) : end]
 
     def update(self, round: int, node: int) -> Update:
@@ -88,6 +90,7 @@ class RoundView:
         return self.validation
 
     def random_seed(self, *labels: object) -> int:
+        """Returns a 32-bit seed of this method's own, for this round and these labels."""
         return int.from_bytes(derive(self.seed, *labels)[:4])
 
     def model_of(self, row: int) -> Weights:
@@ -113,11 +116,12 @@ class RoundView:
         if not within(self.state, "learned/"):
             if self.claimed is None:
                 self.findings.update({f"learned/{name}": array for name, array in learn().items()})
-            self.state.update({f"learned/{name}": it for name, it in within(self.findings, "learned/").items()})
+            self.state.update({f"learned/{name}": array for name, array in within(self.findings, "learned/").items()})
         return within(self.state, "learned/")
 
 
 def within(arrays: Weights, prefix: str) -> Weights:
+    """Returns the arrays whose names start with a prefix, without it."""
     return {key.removeprefix(prefix): array for key, array in arrays.items() if key.startswith(prefix)}
 
 
@@ -127,4 +131,5 @@ def shuffled(key: bytes, label: object, count: int) -> Array:
 
 
 def generator(key: bytes, label: object) -> np.random.RandomState:
+    """Returns numpy's legacy generator, seeded by a key and a label."""
     return np.random.RandomState(np.frombuffer(derive(key, label), np.uint32))

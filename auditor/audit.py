@@ -61,6 +61,7 @@ class UnattributableFault(Failure):
 
 
 def require(condition: object, fault: str) -> None:
+    """Fails the running check unless a condition holds."""
     if not condition:
         raise Failure(fault)
 
@@ -101,7 +102,7 @@ class Audit:
 
     @property
     def private_store(self) -> VerifiedStore:
-        """For the files that only the aggregator and auditors may read."""
+        """The store, for the files that only the aggregator and auditors may read."""
         if not self.target.reads_updates(self.ledger):
             raise MissingInput("needs an auditor's key")
         return self.verified_store
@@ -113,7 +114,7 @@ class Audit:
         return 0 if self.target.folder or key is None else access.closed_through(self.ledger, key.address)
 
     def require_open(self, round: int) -> VerifiedStore:
-        """The archive, for the files of a round that only officials may read."""
+        """Returns the store, or skips the check unless the caller may read a round's private files."""
         verified_store = self.private_store
         if round <= self.closed_through:
             raise Skipped(NOT_ACCEPTED)
@@ -175,11 +176,6 @@ class Audit:
     def computation_at(self, round: int) -> RoundComputation:
         """Returns the computation of a round's agreement."""
         return self._computations.at(round)
-
-    @property
-    def step(self) -> RoundComputation:
-        """The computation of the latest standing round."""
-        return self.computation_at(self.ledger.tip)
 
     def validation_at(self, round: int) -> "Validation | None":
         """Returns the validation set that a round's defence was given."""

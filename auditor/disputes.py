@@ -89,6 +89,7 @@ def impeach(ledger: Ledger, key: LocalAccount, number: int) -> Dispute:
 
 
 def dispute_with_receipt(ledger: Ledger, key: LocalAccount, number: int, receipts: Receipts) -> Dispute:
+    """Proves that a round left out a submission for which the aggregator signed a receipt."""
     round, node, (root, signature) = _challengeable(ledger, number), ledger.node_at[key.address], receipts.get(number)
     if node.index in round.commitments and node.index not in round.nodes(UpdateStatus.MISSING):
         raise Failure(f"round {number} records node {node.index}'s answer, so its receipt proves no fault")

@@ -25,21 +25,24 @@ class Proof(NamedTuple):
 
 
 def find_proof(verified_store: VerifiedStore, round: RoundState) -> Proof | None:
-    """Takes the weights and clip factors on chain as they stand: only the auditors can fault those."""
-    outcome, layout = round.outcome, verified_store.agreement.layout
+    """Searches a round for a fraud proof.
+
+    Takes the weights and clip factors on chain as they stand: only the auditors can fault those.
+    """
+    outcome, layout = round.outcome, verified_store.layout
     assert outcome
     # A proof is public, and so is what it opens.
-    if verified_store.agreement.kernel.sealed:
+    if verified_store.agreement_at(round.number).kernel.sealed:
         return None
     before, claimed = verified_store.model(round.parent), verified_store.aggregate(round.number)
     entries = [entry for entry in round.entries if entry.weight]
     if outcome.kernel is not Kernel.CUSTOM and (entries or outcome.kernel is Kernel.SKIPPED):
         submissions = {entry.node: verified_store.submission(round.number, entry.node) for entry in entries}
         weights, clips = [entry.weight for entry in entries], [entry.clip for entry in entries]
-        recipe = AggregationPlan(kernel=outcome.kernel, weights=weights, clips=clips, parameter=outcome.parameter)
-        if not _computable(recipe, submissions.values()):
+        plan = AggregationPlan(kernel=outcome.kernel, weights=weights, clips=clips, parameter=outcome.parameter)
+        if not _computable(plan, submissions.values()):
             return None
-        true = combine(verified_store.updates(submissions), recipe)
+        true = combine(verified_store.updates(submissions), plan)
         wrong = (true.values != claimed.values) | layout.spread(true.exponents != claimed.exponents)
         if wrong.any():
             return aggregate_proof(before, claimed, submissions.values(), int(wrong.argmax()))
@@ -53,13 +56,17 @@ def find_proof(verified_store: VerifiedStore, round: RoundState) -> Proof | None
 
 
 def aggregate_proof(before: Weights, claimed: Aggregate, submissions: Iterable[Submission], coordinate: int) -> Proof:
-    """`submissions` are those that have weight, in order of node index."""
+    """Builds the proof that a coordinate of the aggregate is wrong.
+
+    `submissions` are those that have weight, in order of node index.
+    """
     chunk = _chunk_of(claimed.layout, coordinate)
     others = [submission.open(claimed.layout, chunk) for submission in submissions]
     return Proof("wrongAggregate", (_challenge(before, claimed, coordinate, others),))
 
 
 def step_proof(before: Weights, claimed: Aggregate, after: Weights, coordinate: int) -> Proof:
+    """Builds the proof that a coordinate of the next model does not follow from the aggregate."""
     opened = merkle.open_chunk(list(model_chunks(claimed.layout, after)), _chunk_of(claimed.layout, coordinate))
     return Proof("wrongStep", (_challenge(before, claimed, coordinate, [opened]),))
 
@@ -74,8 +81,8 @@ def _chunk_of(layout: Layout, coordinate: int) -> int:
     return int(np.searchsorted(layout.starts, coordinate, "right")) - 1
 
 
-def _computable(recipe: AggregationPlan, submissions: Iterable[Submission]) -> bool:
-    """The kernels trust their recipe, and this one comes from the accused."""
-    most = {Kernel.TRIMMED_SUM: (len(recipe.weights) - 1) // 2, Kernel.SIGN_VOTE: 100}.get(recipe.kernel, 0)
-    clips = all(2**14 <= clip & 0xFFFF <= 2**15 and clip < 2**25 for clip in recipe.clips)
-    return recipe.parameter <= most and clips and all(submission.update for submission in submissions)
+def _computable(plan: AggregationPlan, submissions: Iterable[Submission]) -> bool:
+    """The kernels trust their plan, and this one comes from the accused."""
+    most = {Kernel.TRIMMED_SUM: (len(plan.weights) - 1) // 2, Kernel.SIGN_VOTE: 100}.get(plan.kernel, 0)
+    clips = all(2**14 <= clip & 0xFFFF <= 2**15 and clip < 2**25 for clip in plan.clips)
+    return plan.parameter <= most and clips and all(submission.update for submission in submissions)

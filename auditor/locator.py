@@ -27,7 +27,9 @@ from fedledger.user_code.own_projects import own_config
 
 @dataclass(frozen=True)
 class FederationLocator:
-    """With a URL, files come from the aggregator's server as far as `key` may read them, or from `folder`.
+    """Where a federation's chain and files are, and who asks for them.
+
+    With a URL, files come from the aggregator's server as far as `key` may read them, or from `folder`.
 
     `home` is the caller's own folder, where an auditor keeps the key to homomorphic sums.
     """
@@ -49,22 +51,25 @@ class FederationLocator:
         confirmations: int = 0,
         home: Path | None = None,
     ) -> "FederationLocator":
+        """Locates a federation by a run's folder, or by a chain's URL and a contract's address."""
         if "://" not in str(name):
             run = RunDirectory(name)
             if run.deployed and not run.chain.is_dir() and run.config_path() is None:
                 raise BadInput(f"{name} has no chain of its own; name the chain's URL, and this folder with --folder")
             return cls(address=run.deployment().address, key=key, folder=run)
         held = RunDirectory(folder) if folder else None
-        if contract := address or (held.deployment().address if held else None):
+        contract = address or (held.deployment().address if held else None)
+        if contract:
             return cls(str(name), address_of(contract), key, held, confirmations, home)
         raise BadInput("a chain's URL needs the contract too; give --address")
 
     @property
     def holder_folder(self) -> Path | None:
+        """The folder in which the caller would keep the keys to homomorphic sums."""
         return self.home or (self.folder.private if self.folder else None)
 
     def ledger(self, chain: EmbeddedChain | None = None) -> Ledger:
-        """For reading, unless `chain` is open for writing."""
+        """Reads the chain. The result cannot send to a folder's chain, unless `chain` is open for writing."""
         assert self.address
         if self.url:
             return Ledger(Federation(Connection.to(self.url, self.confirmations), self.address))
@@ -73,6 +78,7 @@ class FederationLocator:
 
     @contextmanager
     def writable(self) -> Iterator[Ledger]:
+        """Gives a ledger through which transactions can be sent."""
         if self.url or not self.folder:
             yield self.ledger()
         else:
@@ -85,14 +91,18 @@ class FederationLocator:
         return Config.load(path) if path else None
 
     def source(self, ledger: Ledger) -> Source | None:
+        """Returns where the caller reads files from, or None if it holds neither folder nor key."""
         return self.folder.store if self.folder else self.client(ledger)
 
     def verified_store(self, ledger: Ledger) -> VerifiedStore | None:
+        """Returns the federation's files, or None if the caller holds neither folder nor key."""
         source = self.source(ledger)
         return VerifiedStore(ledger, source) if source else None
 
     def required_archive(self, ledger: Ledger) -> VerifiedStore:
-        if verified_store := self.verified_store(ledger):
+        """Returns the federation's files, or raises `BadInput` if the caller may read none."""
+        verified_store = self.verified_store(ledger)
+        if verified_store:
             return verified_store
         raise BadInput("only members may read models; give your keystore with --key")
 
@@ -107,6 +117,7 @@ class FederationLocator:
         return self.reads_updates(ledger) and access.may_read_round(ledger, self.key.address, round)
 
     def client(self, ledger: Ledger) -> AggregatorClient | None:
+        """Returns a client for the aggregator's announced URL, or None without a key."""
         if self.key is None:
             return None
         if ledger.url is None:

@@ -52,6 +52,7 @@ class Verdict(Document):
 
     @property
     def verified(self) -> bool:
+        """Whether every check ran and passed."""
         return self.fault is None and not self.skipped
 
     @property
@@ -67,6 +68,8 @@ class Verdict(Document):
 
 
 class VerificationFailed(Failure):
+    """An audit found a fault. `verdict` says which."""
+
     def __init__(self, verdict: Verdict) -> None:
         super().__init__(f"verification failed at {verdict.fault}")
         self.verdict = verdict

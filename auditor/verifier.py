@@ -1,5 +1,6 @@
 """Verification: a list of named checks, on the chain, the store and the auditor's own task and secrets."""
 
+import logging
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -21,6 +22,8 @@ from fedledger.errors import BadInput, Corrupted, Denied, Failure, OtherRelease,
 from fedledger.protocol.round_record import Kernel
 from fedledger.reporting.progress import Progress, silent
 from fedledger.storage.store import NotStored
+
+log = logging.getLogger(__name__)
 
 
 def verify(
@@ -63,7 +66,7 @@ class Verifier:
     def __init__(self, target: FederationLocator, config: Config | None, ledger: Ledger | None = None) -> None:
         """`ledger` is the caller's own view of a chain that is named by URL, if it keeps one."""
         self._target = target
-        self._given_trail = ledger
+        self._given_ledger = ledger
         self._config = config
         self.begun = False
         self._remembered: str | None = None
@@ -78,7 +81,7 @@ class Verifier:
 
     @property
     def ledger(self) -> Ledger | None:
-        """The trail that the checks ran on, if the chain could be read. For a folder it comes from the journal."""
+        """The ledger that the checks ran on, if the chain could be read. For a folder it comes from the journal."""
         return self.audit.ledger if hasattr(self, "audit") else None
 
     @property
@@ -130,7 +133,7 @@ class Verifier:
         judged = self._replayed[-1:]
         if self._fault and self._fault.round:
             judged.append(self._current)
-        return any(it.void or it not in ledger.rounds[it.number - 1 : it.number] for it in judged)
+        return any(round.void or round not in ledger.rounds[round.number - 1 : round.number] for round in judged)
 
     def _begin(self, head: str | None) -> None:
         audit = self.audit = self._open()
@@ -150,7 +153,8 @@ class Verifier:
         ledger = self.audit.ledger
         # On another chain a reorganisation may rightly drop the block that the folder remembers.
         own = self._remembered if ledger.federation.connection.embedded else None
-        if heads := [it for it in (head, own) if it]:
+        heads = [known for known in (head, own) if known]
+        if heads:
             with self._check("head", len(ledger.rounds)):
                 for remembered in heads:
                     require(ledger.holds(remembered), f"the chain no longer holds block {remembered}")
@@ -218,14 +222,14 @@ class Verifier:
     def _open(self) -> Audit:
         target, folder = self._target, self._target.folder
         if folder is None:
-            ledger = self._given_trail or target.ledger()
+            ledger = self._given_ledger or target.ledger()
             source = target.source(ledger) if target.reads_updates(ledger) else None
             names = set(source.names()) if source else None
             ledger.refresh()
             return Audit(target, ledger, self._config, names, None)
         names, model = self._files()
         if target.url:
-            return Audit(target, self._given_trail or target.ledger(), self._config, names, model)
+            return Audit(target, self._given_ledger or target.ledger(), self._config, names, model)
         with self._check("journal", 0):
             self._chain = chain = EmbeddedChain.replay(folder.chain)
             ledger = target.ledger(chain)
@@ -274,7 +278,10 @@ class Verifier:
 
     def _round_of(self, error: Failure, current: int) -> int:
         if isinstance(error, BrokenJournal) and error.block and self._target.folder:
-            with suppress(BadInput):
+            try:
                 intact = self._target.ledger(EmbeddedChain.replay(self._target.folder.chain, before=error.block))
+            except BadInput as refusal:
+                log.debug("the journal breaks before the contract's deployment: %s", refusal)
+            else:
                 return len(intact.rounds) + (not intact.finished and not intact.open_round)
         return error.round if isinstance(error, run_checks.StrayFile) else current

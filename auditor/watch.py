@@ -92,7 +92,7 @@ class Watcher:
         self._verifier = Verifier(target, config, self.ledger)
         self._url = self.ledger.url
         self._patience: dict[int, _Patience] = {}
-        self._said: str | None = None
+        self._last_cause: str | None = None
 
     def step(self) -> bool:
         """Replays and votes on whatever is new. Returns whether this auditor's work is done."""
@@ -116,9 +116,11 @@ class Watcher:
         if ledger.url != self._url:
             self._url = ledger.url
             self._verifier.follow_the_aggregator()
-        own = (it for it in reversed(ledger.line) if not access.is_after_their_time(ledger, self._key.address, it))
+        own = (
+            round for round in reversed(ledger.line) if not access.is_after_their_time(ledger, self._key.address, round)
+        )
         try:
-            verdict = self._verifier.follow(self._progress, through=next((it.number for it in own), 0))
+            verdict = self._verifier.follow(self._progress, through=next((round.number for round in own), 0))
         except _UNAVAILABLE as error:
             self._cannot_replay(str(error))
             return None
@@ -142,7 +144,7 @@ class Watcher:
     def _act_on(self, verdict: Verdict) -> bool:
         """Objects, votes and approves, and returns whether this auditor's work is done."""
         ledger, key = self.ledger, self._key
-        seated = key.address in ledger.auditors
+        in_office = key.address in ledger.auditors
         if verdict.fault:
             try:
                 self._object(verdict, verdict.fault)
@@ -151,11 +153,11 @@ class Watcher:
             return False
         self._patience.clear()
         audit = self._verifier.audit
-        if seated and ledger.finished and verdict.replayed(ledger.tip):
+        if in_office and ledger.finished and verdict.replayed(ledger.tip):
             withhold_pay(audit.verified_store, key, audit.computation_at(ledger.tip))
         self._settle(verdict)
         _hold_the_key(self._target, audit.verified_store, key)
-        if not seated:
+        if not in_office:
             later = ledger.rounds[verdict.last_round :]
             return not any(access.judges(ledger, key.address, round) and not round.void for round in later)
         self._page.update(verdict, ledger)
@@ -211,8 +213,8 @@ class Watcher:
         return [round for round in waiting[first:] if address not in (*round.impeached_by, *round.unavailable_to)]
 
     def _say_waiting(self, cause: str) -> None:
-        if cause != self._said:
-            self._said = cause
+        if cause != self._last_cause:
+            self._last_cause = cause
             log.warning("waiting: %s", cause)
 
 

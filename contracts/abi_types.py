@@ -22,7 +22,7 @@ Named = TypeVar("Named", bound=StrEnum)
 
 
 class Status(StrEnum):
-    """A node's standing, in the contract's order."""
+    """A node's standing, as the contract's enum."""
 
     UNKNOWN = "unknown"
     ADMITTED = "admitted"
@@ -33,7 +33,7 @@ class Status(StrEnum):
 
 
 class StakeState(StrEnum):
-    """Where a stake or a bond is, in the order of the contract's `Place`."""
+    """Where a stake or a bond is."""
 
     OUTSIDE = "outside"
     STAKED = "staked"
@@ -42,7 +42,7 @@ class StakeState(StrEnum):
 
 
 class CaseStatus(StrEnum):
-    """How far a slashing case has come, in the order of the contract's `Stage`."""
+    """How far a penalty has come."""
 
     NONE = "none"
     OPEN = "open"
@@ -56,7 +56,7 @@ class CaseStatus(StrEnum):
 
 
 class Ballot(StrEnum):
-    """An auditor's vote on a case: let the node back, keep it out, or also slash its stake."""
+    """An auditor's vote on a penalty."""
 
     REJECT = "reject"
     CONFIRM = "confirm"
@@ -64,22 +64,22 @@ class Ballot(StrEnum):
 
 
 def ordinal(member: StrEnum) -> int:
-    """The contract's number for a member of one of these enums."""
+    """Returns the number that the contract has for an enum's member."""
     return list(type(member)).index(member)
 
 
 def named(kind: type[Named], number: int) -> Named:
-    """The member of an enum that the contract gives this number."""
+    """Returns the enum's member for the contract's number."""
     return list(kind)[number]
 
 
 def wei(ether: float) -> int:
-    """Converts ether to wei, exactly as the amount is written."""
+    """Converts ether to wei, with no binary rounding."""
     return int(Decimal(str(ether)) * 10**18)
 
 
 class Hashes(Document):
-    """The hashes of what was agreed, as the contract takes them."""
+    """The hashes by which the contract binds the agreement."""
 
     agreement: Hash
     config: Hash
@@ -89,7 +89,7 @@ class Hashes(Document):
 
 
 class ChainTerms(NamedTuple):
-    """The terms that the contract enforces: its `Terms` struct."""
+    """The terms that the contract enforces."""
 
     wait_seconds: int
     round_seconds: int
@@ -108,7 +108,7 @@ class ChainTerms(NamedTuple):
 
     @classmethod
     def of(cls, agreement: Agreement) -> Self:
-        """The terms that follow from an agreement."""
+        """Returns the contract's terms for an agreement."""
         budget = agreement.budget
         return cls(
             turns=budget.turns if budget else 2**16 - 1,
@@ -137,7 +137,7 @@ class ChainTerms(NamedTuple):
 
 
 class Member(NamedTuple):
-    """A node as the contract's `members` gives it."""
+    """The contract's record of one node."""
 
     address: str
     status: int
@@ -148,7 +148,7 @@ class Member(NamedTuple):
 
 
 class Outcome(Document):
-    """A round's result on chain. `epsilon` counts millionths."""
+    """What the chain holds of a finalised round."""
 
     round: int
     kernel: Kernel
@@ -161,23 +161,23 @@ class Outcome(Document):
 
 
 def as_struct(document: Hashes | Policy | Outcome | Entry) -> tuple[Any, ...]:
-    """A document's fields as the tuple that eth-abi encodes."""
+    """Returns a document's fields as the ABI takes them."""
     return tuple(from_hex(value) if isinstance(value, str) else int(value) for _, value in document)
 
 
 def from_struct(kind: type[Document], fields: dict[str, Any]) -> Any:
-    """Builds a document from a decoded struct, whose fields are in the same order."""
+    """Builds a document from a struct that has the same fields in the same order."""
     values = (to_hex(value) if isinstance(value, bytes) else value for value in fields.values())
     return kind(**dict(zip(kind.model_fields, values, strict=True)))
 
 
 def evidence_struct(evidence: Evidence) -> tuple[Any, ...]:
-    """A piece of evidence as the tuple that eth-abi encodes."""
+    """Returns a piece of evidence as the ABI takes it."""
     return ordinal(evidence.test), evidence.node, evidence.other, evidence.score, from_hex(evidence.sketches)
 
 
 def evidence_from(fields: dict[str, Any]) -> Evidence:
-    """Builds a piece of evidence from a decoded struct."""
+    """Reads a piece of evidence from an event."""
     evidence: Evidence = from_struct(Evidence, fields | {"test": named(EvidenceKind, fields["test"])})
     return evidence
 
@@ -188,7 +188,7 @@ def packed(entries: list[Entry]) -> bytes:
 
 
 def compact(signature: bytes) -> tuple[bytes, bytes]:
-    """Converts a 65-byte signature to ERC-2098's compact form."""
+    """Returns a signature in ERC-2098's compact form."""
     return signature[:32], (int.from_bytes(signature[32:64]) | (signature[64] - 27) << 255).to_bytes(32)
 
 
@@ -201,7 +201,7 @@ class RoundData(NamedTuple):
 
     @property
     def struct(self) -> tuple[Any, ...]:
-        """The tuple that eth-abi encodes."""
+        """Itself, as the ABI takes it."""
         return from_hex(self.previous_model), as_struct(self.outcome), list(map(as_struct, self.entries))
 
     @property

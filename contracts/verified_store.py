@@ -11,11 +11,11 @@ from fedledger.protocol.layout import Weights
 from fedledger.protocol.model_file import decode_weights, encode_weights, model_hash
 from fedledger.protocol.node_metadata import Moments
 from fedledger.protocol.round_context import RoundContext
-from fedledger.protocol.round_record import EvidenceKind, PrivateRoundRecord, RoundRecord, UpdateStatus
+from fedledger.protocol.round_record import PrivateRoundRecord, RoundRecord, UpdateStatus
 from fedledger.protocol.submission import Slot, Submission
 from fedledger.protocol.update import Update, Updates, fits_memory
 from fedledger.storage import store
-from fedledger.storage.store import NotStored, Source, read_hashed, round_file, update_file
+from fedledger.storage.store import Source, read_hashed, round_file, update_file
 
 
 class VerifiedStore:
@@ -60,6 +60,7 @@ class VerifiedStore:
 
     @cached_property
     def frozen(self) -> Weights:
+        """The tensors that never change."""
         expected = self._first_agreement.frozen_file
         return decode_weights(read_hashed(self.source, store.FROZEN, expected)) if expected else {}
 
@@ -68,10 +69,11 @@ class VerifiedStore:
         return self._checked_model(round, self.ledger.model_hash(round))
 
     def parent(self, round: int) -> int:
+        """Returns the round whose model a round started from."""
         return self.ledger.rounds[round - 1].parent
 
     def aggregate(self, round: int) -> Aggregate:
-        """The aggregator's own, right or wrong."""
+        """Returns the aggregate that the aggregator published, right or wrong."""
         name, outcome = round_file(round, store.AGGREGATE), self.ledger.rounds[round - 1].outcome
         data = read_hashed(self.source, name, self.record(round).aggregate_file)
         aggregate = Aggregate.decode(self.layout, data)
@@ -80,32 +82,25 @@ class VerifiedStore:
         return aggregate
 
     def record(self, round: int) -> RoundRecord:
+        """Returns the record of a finalised round, which any member may read."""
         outcome = self.ledger.rounds[round - 1].outcome
         assert outcome
         return RoundRecord.decode(read_hashed(self.source, round_file(round, store.RECORD), outcome.record_hash))
 
     def features(self) -> Moments | None:
-        """As the first round that pooled any has them."""
-        pooled = (self.record(it.number).reports.features for it in self.ledger.line)
+        """Returns the pooled feature statistics, as the first round that pooled any has them."""
+        pooled = (self.record(round.number).reports.features for round in self.ledger.line)
         return next(filter(None, pooled), None) if self.layout.features else None
 
     def private_record(self, round: int) -> PrivateRoundRecord:
+        """Returns a round's scores and plan, which only officials may read."""
         expected = self.record(round).workings_file
         return PrivateRoundRecord.decode(read_hashed(self.source, round_file(round, store.WORKINGS), expected))
 
     def findings(self, round: int) -> Weights:
+        """Returns what a round's screens found, and its scheme's transcript."""
         expected = self.private_record(round).findings_file
         return decode_weights(read_hashed(self.source, round_file(round, store.FINDINGS), expected)) if expected else {}
-
-    def trigger(self, node: int) -> bytes:
-        """The trigger behind the last strike on chain against a node, as a safetensors file."""
-        for round in reversed(self.ledger.line):
-            if any(evidence.test is EvidenceKind.TRIGGER and evidence.node == node for evidence in round.evidence):
-                found = self.findings(round.number)
-                names = {part: f"backdoor|{node}/{part}" for part in ("target", "mask", "pattern")}
-                if found.keys() >= {*names.values()}:
-                    return encode_weights({part: found[name] for part, name in names.items()})
-        raise NotStored(f"a trigger against node {node}")
 
     def model_file(self, round: int) -> bytes:
         """The whole model after a round, frozen tensors too, as `safetensors.torch.load_model` takes it."""
@@ -117,6 +112,7 @@ class VerifiedStore:
         return Submission.decode(self.layout, slot, data, address, self.capabilities.hides_updates)
 
     def signed_answer(self, round: int, node: int) -> Submission:
+        """Returns a stored submission, checked against its signature alone."""
         name, slot = update_file(round, node), Slot(self.ledger.federation.domain, round, node)
         try:
             return self.decode(slot, self.source.read(name))
@@ -124,27 +120,31 @@ class VerifiedStore:
             raise Corrupted(f"{name}: {error}") from None
 
     def submission(self, round: int, node: int) -> Submission:
+        """Returns a stored submission, checked against its commitment on chain too."""
         submission = self.signed_answer(round, node)
         if submission.root != self.ledger.rounds[round - 1].commitments[node]:
             raise Corrupted(f"{update_file(round, node)} is not the update that node {node} committed to")
         return submission
 
     def submissions(self, round: int) -> dict[int, Submission]:
+        """Returns every submission that a finalised round received."""
         entries = self.ledger.rounds[round - 1].entries
         return {
-            it.node: self.light(self.submission(round, it.node))
-            for it in entries
-            if it.part is not UpdateStatus.MISSING
+            entry.node: self.light(self.submission(round, entry.node))
+            for entry in entries
+            if entry.part is not UpdateStatus.MISSING
         }
 
     def light(self, submission: Submission) -> Submission:
-        """Without its update, if a round's updates are too many to hold."""
+        """Returns a submission without its update, if a round's updates are too many to hold."""
         round_size = self.agreement_at(submission.slot.round).terms.round_size
         if submission.update is None or fits_memory(self.layout, round_size):
             return submission
         return replace(submission, update=None, left_in_store=True)
 
     def updates(self, submissions: dict[int, Submission]) -> Updates:
+        """Stacks the plain updates among some submissions, and reads again any that were left in the store."""
+
         def update_of(node: int) -> Update:
             light = submissions[node]
             whole = self.signed_answer(light.slot.round, node) if light.left_in_store else light
@@ -154,14 +154,16 @@ class VerifiedStore:
 
         return Updates.gather(
             self.layout,
-            [node for node, it in submissions.items() if it.update or it.left_in_store],
+            [node for node, signed in submissions.items() if signed.update or signed.left_in_store],
             update_of,
         )
 
     def turns(self, node: int) -> list[int]:
+        """Returns the standing rounds that a node took part in."""
         return self.ledger.nodes[node].standing_turns
 
     def update(self, round: int, node: int) -> Update | None:
+        """Returns a node's update in a round, or None if it sent no plain one."""
         return self.submission(round, node).update
 
     def _model(self, round: int, on_chain: str) -> Weights:

@@ -31,6 +31,7 @@ class Outbox:
         return cls(folder / "outbox", domain, verified_store.layout, hidden)
 
     def kept(self, key: LocalAccount, node: int, round: int) -> Submission | None:
+        """Returns the submission that a node has signed for a round, if any."""
         path = self._path(node, round)
         if not path.is_file():
             return None
@@ -40,9 +41,10 @@ class Outbox:
     def sign(
         self, key: LocalAccount, node: int, round: int, update: Content, notes: NodeMetadata | None = None
     ) -> Submission:
+        """Signs a submission and writes it down, in place of the node's earlier ones."""
         submission = Submission.sign(self._layout, Slot(self._domain, round, node), update, key, notes)
         path = self._path(node, round)
-        earlier = [it for it in path.parent.iterdir() if it != path] if path.parent.is_dir() else []
+        earlier = [other for other in path.parent.iterdir() if other != path] if path.parent.is_dir() else []
         write_durably(path, submission.encode(), spent=earlier.pop() if earlier else None)
         for leftover in earlier:
             leftover.unlink(missing_ok=True)
@@ -63,9 +65,11 @@ class Outbox:
         return int(path.read_bytes()) if path.is_file() else 0
 
     def spend(self, node: int, turns: int) -> None:
+        """Writes down the turns that a node has paid for."""
         write_durably(self._folder / f"{node}.spent", str(turns).encode())
 
     def write_ahead_log(self, node: int) -> WriteAheadLog:
+        """Returns the log of what a node has said in a round's exchanges."""
         return WriteAheadLog(self._folder / f"{node}.stages")
 
     def _path(self, node: int, round: int) -> Path:

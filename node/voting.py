@@ -13,6 +13,8 @@ from fedledger.protocol.layout import Array
 
 
 class Voter:
+    """Judges each round's model on a node's own data, for BaFFLe."""
+
     def __init__(self, review: Baffle, verified_store: VerifiedStore, learner: Learner) -> None:
         self._review = review
         self._verified_store = verified_store
@@ -20,17 +22,19 @@ class Voter:
         self._rates: dict[int, dict[int, Array | None]] = {}
 
     def poisoned(self, node: int, data: Path | None, round: int) -> bool | None:
-        """None while there are too few models to compare with, and for a model that was accepted before."""
+        """Whether the model looks poisoned. It is None while too few came before, or if it was accepted before."""
         verified_store, known, needed = self._verified_store, self._rates.get(node, {}), self._review.lookback + 2
         rounds = list(islice(self._accepted(verified_store.parent(round)), needed))
         if len(rounds) < needed or rounds[0] != verified_store.parent(round):
             return None
         self._rates[node] = {
-            it: known[it] if it in known else self._learner.errors(node, data, round, verified_store.model(it))
-            for it in reversed(rounds)
+            earlier: known[earlier]
+            if earlier in known
+            else self._learner.errors(node, data, round, verified_store.model(earlier))
+            for earlier in reversed(rounds)
         }
         rates = list(self._rates[node].values())
-        return None if any(it is None for it in rates) else self._review.suspicious(np.array(rates))
+        return None if any(rate is None for rate in rates) else self._review.suspicious(np.array(rates))
 
     def _accepted(self, round: int) -> Iterator[int]:
         """The rounds whose models led to this one's, newest first."""

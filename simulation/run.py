@@ -56,18 +56,24 @@ log = logging.getLogger(__name__)
 class NodeBackend(Protocol):
     """Whatever gives the nodes their turns."""
 
-    def start(self, aggregator: "Aggregator", folder: RunDirectory, url: str) -> None: ...
+    def start(self, aggregator: "Aggregator", folder: RunDirectory, url: str) -> None:
+        """Gets ready to train for this aggregator. `url` is the chain's."""
 
-    def gather(self, round: RoundState) -> None: ...
+    def gather(self, round: RoundState) -> None:
+        """Puts each selected node's submission in the inbox, or returns at the deadline."""
 
-    def stop(self) -> None: ...
+    def stop(self) -> None:
+        """Ends whatever it started. It may be called twice."""
 
 
 @dataclass(frozen=True)
 class Run:
-    """`rounds` and `nodes` are the rows of `audit rounds` and `audit nodes`. `caveats` holds each screen that
-    could not judge the last round in full, with the reason. `overview` says who shaped the model and who did not, and
-    `stakes` where each penalised node's stake is."""
+    """A finished and audited run.
+
+    `rounds` and `nodes` are the rows of `audit rounds` and `audit nodes`. `caveats` holds each screen that could not
+    judge the last round in full, with the reason. `overview` says who shaped the model and who did not, and `stakes`
+    where each penalised node's stake is.
+    """
 
     folder: Path
     terms: Terms
@@ -112,7 +118,8 @@ def run_federation(
     if ray:
         from fedledger.simulation.backends.ray_backend import RayBackend
 
-        with (cluster := Cluster(ray, gpu_share)).joined() as module:
+        cluster = Cluster(ray, gpu_share)
+        with cluster.joined() as module:
             return run_on(RayBackend(loaded, cluster, module), loaded, folder, progress, outputs=outputs)
     with ForkServer() as fork_server:
         pool = ProcessPoolBackend(fork_server, loaded, min(workers or cores(), loaded.terms.round_size))
@@ -120,7 +127,7 @@ def run_federation(
 
 
 def run_on(
-    host: NodeBackend,
+    backend: NodeBackend,
     config: Config,
     folder: RunDirectory,
     progress: Progress,
@@ -128,25 +135,27 @@ def run_on(
     outputs: OutputOptions = OutputOptions(),  # noqa: B008
     fork_server: ForkServer | None = None,
 ) -> Run:
-    """`corrupt` is for experiments: it gets the aggregator before the first round, to make a cheat of it.
+    """Runs or resumes a federation whose nodes a backend hosts.
+
+    `corrupt` is for experiments: it gets the aggregator before the first round, to make a cheat of it.
 
     With a `fork_server` the audit runs beside the rounds, and not after them.
     """
     with ExitStack() as held:
-        held.callback(host.stop)
+        held.callback(backend.stop)
         page = held.enter_context(ReportKeeper(folder, wanted=outputs.report))
         aggregator, url = _prepare(config, folder, outputs, held)
         page.withdraw("the run was started again, and has not reached its audit")
         if corrupt:
             corrupt(aggregator)
         aggregator.post_bond()
-        host.start(aggregator, folder, url)
+        backend.start(aggregator, folder, url)
         background_auditor = fork_server and BackgroundAuditor(fork_server, folder.path, config.path)
         if background_auditor:
             held.callback(background_auditor.stop)
 
         def gather(round: RoundState) -> None:
-            host.gather(round)
+            backend.gather(round)
             if background_auditor and round.parent:
                 background_auditor.advance()
 
@@ -156,7 +165,7 @@ def run_on(
                 aggregator.run(gather, progress, InProcessChannel(aggregator.task, folder, aggregator.verified_store))
         except Stalled as error:
             stalled = error
-        host.stop()
+        backend.stop()
         verdict = (background_auditor and background_auditor.verdict()) or examine(
             FederationLocator.named(folder.path), config.path, None, progress
         )
@@ -185,7 +194,8 @@ def _prepare(config: Config, folder: RunDirectory, outputs: OutputOptions, held:
     owner, aggregator_key, auditor = account(keys.owner), account(keys.aggregator), account(keys.auditor)
     if deployer:
         EmbeddedChain.create(folder.chain, [key.address for key in (owner, aggregator_key, auditor)])
-    connection = Connection(rpc := Rpc(held.enter_context(EmbeddedChain.open(folder.chain))))
+    rpc = Rpc(held.enter_context(EmbeddedChain.open(folder.chain)))
+    connection = Connection(rpc)
     url = held.enter_context(serve(rpc.app(), Listener()))
     if deployer:
         secrets = Secrets.generate(repeatable=None if terms.capabilities.adds_noise else terms.seed)
@@ -220,7 +230,8 @@ def _conclude(aggregator: "Aggregator", verdict: Verdict, page: ReportKeeper) ->
         log.warning("%s", object_to(verified_store, auditor, fault))
         folder.write(folder.model, verified_store.model_file(ledger.tip))
     settle(ledger, auditor, verdict)
-    folder.remember(Deployment(address=federation.address, head=(head := federation.connection.head())))
+    head = federation.connection.head()
+    folder.remember(Deployment(address=federation.address, head=head))
     queries = Queries(target, ledger)
     page.write(verdict, queries)
     if verdict.fault:
@@ -243,9 +254,13 @@ def _with_local_causes(overview: Overview, aggregator: "Aggregator") -> Overview
     outbox, sites = Outbox.of(aggregator.folder.private, aggregator.verified_store), []
     standing = {round.number for round in ledger.line}
     for site in overview.sites:
-        own = {round: Reason.of_cause(it) for round, it in outbox.abstentions(site.index).items() if round in standing}
+        own = {
+            round: Reason.of_cause(cause)
+            for round, cause in outbox.abstentions(site.index).items()
+            if round in standing
+        }
         absences = grouped(aggregator.reasons.of_node(ledger.nodes[site.index]) | own)
-        sites.append(replace(site, included=[it for it in site.included if it not in own], absences=absences))
+        sites.append(replace(site, included=[round for round in site.included if round not in own], absences=absences))
     return replace(overview, sites=sites)
 
 

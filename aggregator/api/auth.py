@@ -32,17 +32,23 @@ class Authenticator:
         self._lock = threading.Lock()
 
     def node(self, request: Request, in_good_standing: bool = True) -> NodeState:
-        if node := self._ledger.node_at.get(self.caller(request, in_good_standing)):
+        """Returns the node that signed a request, and refuses any other signer."""
+        caller = self.caller(request, in_good_standing)
+        node = self._ledger.node_at.get(caller)
+        if node:
             return node
         raise HTTPException(403, "only a node may ask this")
 
     def require_official(self, caller: str) -> None:
+        """Refuses anyone but the aggregator and the auditors."""
         if not access.is_official(self._ledger, caller):
             raise HTTPException(403, "only the aggregator and the auditors may read this")
 
     def caller(self, request: Request, in_good_standing: bool = True) -> str:
+        """Returns the address of the member that signed a request, and refuses a stranger or a replay."""
         ledger = self._ledger
-        if not (match := _AUTHORIZATION.fullmatch(request.headers.get("authorization", ""))):
+        match = _AUTHORIZATION.fullmatch(request.headers.get("authorization", ""))
+        if not match:
             raise HTTPException(401, "the request is not signed")
         signed, now = int(match[1]), time.time()
         if abs(signed - now) > CLOCK_SKEW_SECONDS:

@@ -53,18 +53,22 @@ class Server:
         self._checking = asyncio.Semaphore(_ANSWERS_IN_MEMORY)
 
     def app(self) -> Starlette:
+        """Returns the ASGI application."""
         ledger = self._ledger
         gauges = {
             "rounds": ("Rounds that stand", lambda: len(ledger.line)),
             "finished": ("1 once the run is over", lambda: bool(ledger.finished)),
-            "active_nodes": ("Nodes in good standing", lambda: sum(it.status is Status.ACTIVE for it in ledger.nodes)),
+            "active_nodes": (
+                "Nodes in good standing",
+                lambda: sum(node.status is Status.ACTIVE for node in ledger.nodes),
+            ),
             "penalised_nodes": (
                 "Nodes that were ever penalised",
-                lambda: sum(bool(it.penalties) for it in ledger.nodes),
+                lambda: sum(bool(node.penalties) for node in ledger.nodes),
             ),
             "epsilon": (
                 "Spent so far",
-                lambda: sum(it.outcome.epsilon for it in ledger.line[-1:] if it.outcome) / MICRO,
+                lambda: sum(last.outcome.epsilon for last in ledger.line[-1:] if last.outcome) / MICRO,
             ),
             "block": ("The last block read", lambda: ledger.block),
         }

@@ -8,18 +8,25 @@ from fedledger.errors import Unreachable
 
 
 class Uploads:
-    """Only the server's event loop calls this. A refusal tells the node to try again."""
+    """Holds each node's unfinished upload.
+
+    Only the server's event loop calls this. A refusal tells the node to try again.
+    """
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._latest: dict[int, tuple[str, Request]] = {}
 
     def held(self, node: int, name: str) -> int:
+        """Returns how many bytes of an upload are here."""
         path = self._path(node)
         return path.stat().st_size if self._latest.get(node, ("",))[0] == name and path.is_file() else 0
 
     async def receive(self, node: int, name: str, offset: int, request: Request) -> None:
-        """It takes the place of an earlier request, which may hang on a dead connection."""
+        """Writes a request's body from an offset.
+
+        It takes the place of an earlier request, which may hang on a dead connection.
+        """
         if offset > self.held(node, name):
             raise Unreachable(f"only {self.held(node, name)} bytes of that upload are here")
         self._latest[node] = name, request
@@ -31,6 +38,7 @@ class Uploads:
                 file.flush()
 
     def take(self, node: int, request: Request) -> bytes:
+        """Returns a finished upload, and removes its file."""
         self._require_latest(node, request)
         data = self._path(node).read_bytes()
         self._path(node).unlink()

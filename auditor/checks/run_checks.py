@@ -2,6 +2,8 @@
 
 import re
 
+from fedledger.aggregator.defence import Defence
+from fedledger.aggregator.schemes.factory import scheme_for
 from fedledger.auditor.audit import Audit, Skipped, require
 from fedledger.contracts.bytecode import require_genuine
 from fedledger.contracts.selection import budget_is_spent
@@ -12,6 +14,8 @@ from fedledger.storage import store
 
 
 class StrayFile(Failure):
+    """A file in the store that nothing on chain accounts for."""
+
     def __init__(self, name: str) -> None:
         super().__init__(f"the store holds {name!r}, which nothing on chain accounts for")
         match = re.match(r"rounds/([0-9]{5})/", name)
@@ -25,7 +29,9 @@ def contract(audit: Audit) -> None:
 
 def agreement(audit: Audit) -> None:
     """The agreement is the one on chain, and its noise keeps within the epsilon that it states."""
-    unsoundness = audit.computation_at(0).scheme.unsoundness()
+    agreed = audit.agreement_at(0)
+    # With no folder: the user's own methods are not loaded before `task` has shown them to be the agreed code.
+    unsoundness = scheme_for(agreed, Defence.of(agreed.terms, None)).unsoundness()
     if unsoundness:
         raise Failure(unsoundness)
 
@@ -66,7 +72,7 @@ def inventory(audit: Audit) -> None:
             if entry.part is not UpdateStatus.MISSING
         }
     rest = sorted((audit.names or set()) - known)
-    unfinished = tuple(store.round_file(it.number, "") for it in ledger.rounds[ledger.tip :])
+    unfinished = tuple(store.round_file(later.number, "") for later in ledger.rounds[ledger.tip :])
     stray = [name for name in rest if not name.startswith(unfinished)]
     if stray:
         raise StrayFile(stray[0])

@@ -8,17 +8,18 @@ from fedledger.auditor.exports.provenance import Provenance
 def bill_of_materials(
     provenance: Provenance, name: str, digest: str, metrics: dict[str, float | None]
 ) -> dict[str, Any]:
+    """Returns the ML-BOM of a model file with this name and SHA-256 digest."""
     chain = provenance.chain
     facts = chain.model_dump(exclude={"agreement", "contributors", "contributions"}, exclude_none=True)
     facts |= {"agreement": chain.agreement.agreement, "head": provenance.head, "privacy": provenance.privacy}
     data = [
         {
             "type": "data",
-            "bom-ref": f"node-{it.node}",
-            "name": f"The private data of node {it.node}",
-            "properties": _properties({"address": it.address, "rounds": it.rounds}),
+            "bom-ref": f"node-{contributor.node}",
+            "name": f"The private data of node {contributor.node}",
+            "properties": _properties({"address": contributor.address, "rounds": contributor.rounds}),
         }
-        for it in chain.contributors
+        for contributor in chain.contributors
     ]
     measured = [{"type": metric, "value": str(value)} for metric, value in metrics.items() if value is not None]
     model = {
@@ -28,7 +29,7 @@ def bill_of_materials(
         "version": str(chain.round),
         "hashes": [{"alg": "SHA-256", "content": digest}],
         "modelCard": {
-            "modelParameters": {"datasets": [{"ref": it["bom-ref"]} for it in data]},
+            "modelParameters": {"datasets": [{"ref": dataset["bom-ref"]} for dataset in data]},
             "quantitativeAnalysis": {"performanceMetrics": measured},
         },
         "properties": _properties(facts),

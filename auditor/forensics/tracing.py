@@ -41,14 +41,15 @@ Rounds = Iterator[tuple[int, Updates]]
 class Gain(Section):
     """Scores each update as the backdoor screen would, on the examples that the model gets wrong (our own test)."""
 
-    def named(self, audit: Audit, blame: "Attribution", rounds: Rounds) -> Strikes:
-        """For as many strikes as the backdoor screen needs, or for one round at three times the limit."""
+    def named(self, audit: Audit, attribution: "Attribution", rounds: Rounds) -> Strikes:
+        """Names the nodes with as many strikes as the backdoor screen needs, or one at three times the limit."""
         policy, strikes = audit.verified_store.agreement.policy, Strikes()
         for round, updates in rounds:
             view = audit.computation_at(round).view(round, updates, audit.verified_store, None, None)
-            blame.start_from(view.model)
+            attribution.start_from(view.model)
             for row, node in enumerate(updates.nodes):
-                if (score := fixed(blame.score(view.model_of(row)))) >= policy.trigger_from:
+                score = fixed(attribution.score(view.model_of(row)))
+                if score >= policy.trigger_from:
                     strikes.setdefault(node, {})[round] = score
         return {
             node: scores
@@ -63,9 +64,9 @@ class BlockFla(Section):
     parameters: int = Field(default=10, ge=1, description="use how many parameters count, such as 10")
     multiple: float = Field(default=1.75, gt=1, description="use a multiple of the median node's, over 1")
 
-    def named(self, audit: Audit, blame: "Attribution", rounds: Rounds) -> Strikes:
-        """A ranking always has a first, so a node must also stand well above the median, on average."""
-        fisher = blame.fisher(audit.verified_store.layout, audit.verified_store.model(audit.ledger.tip))
+    def named(self, audit: Audit, attribution: "Attribution", rounds: Rounds) -> Strikes:
+        """Names the nodes that stand well above the median on average, since a ranking always has a first."""
+        fisher = attribution.fisher(audit.verified_store.layout, audit.verified_store.model(audit.ledger.tip))
         places, scores = np.argsort(-fisher, kind="stable")[: self.parameters], Strikes()
         for round, updates in rounds:
             norms = np.linalg.norm(updates.at(places), axis=1)
@@ -78,6 +79,7 @@ TRACERS: dict[str, type[Gain | BlockFla]] = {"gain": Gain, "blockfla": BlockFla}
 
 
 def trace(audit: Audit, examples: Path, method: Method, progress: Progress) -> Trace:
+    """Finds the nodes whose updates taught the latest model its wrong answers on some examples."""
     from fedledger.auditor.forensics.attribution import Attribution
 
     tracer, validation = method.build(TRACERS, "--method"), with_updates(audit)
@@ -85,16 +87,18 @@ def trace(audit: Audit, examples: Path, method: Method, progress: Progress) -> T
 
     def rounds() -> Rounds:
         for done, round in enumerate(ledger.line, 1):
-            if len(updates := verified_store.updates(verified_store.submissions(round.number))):
+            updates = verified_store.updates(verified_store.submissions(round.number))
+            if len(updates):
                 yield round.number, updates
             progress("Tracing", done, len(ledger.line))
 
     with validation.threads():
-        named = tracer.named(
-            audit, blame := Attribution(validation, examples, verified_store.model(ledger.tip)), rounds()
-        )
+        attribution = Attribution(validation, examples, verified_store.model(ledger.tip))
+        named = tracer.named(audit, attribution, rounds())
     digest = sha256(examples.read_bytes())
-    return Trace(examples_file=digest, examples=blame.examples, round=ledger.tip, named=dict(sorted(named.items())))
+    return Trace(
+        examples_file=digest, examples=attribution.examples, round=ledger.tip, named=dict(sorted(named.items()))
+    )
 
 
 def charge(ledger: Ledger, key: LocalAccount, found: Trace) -> dict[int, str]:
@@ -115,7 +119,7 @@ def charge(ledger: Ledger, key: LocalAccount, found: Trace) -> dict[int, str]:
 
 
 def with_updates(audit: Audit) -> "Validation":
-    """For work that reads every update."""
+    """Returns the validation set, or raises `BadInput` unless the caller may read every single update."""
     with _required():
         if audit.private_store.capabilities.conceals_contributions:
             raise BadInput("this reads single updates, so its result would lie outside the run's epsilon")
@@ -127,9 +131,11 @@ def with_updates(audit: Audit) -> "Validation":
 
 
 def clean_examples(audit: Audit) -> "Validation":
+    """Returns the validation set, or raises `BadInput` if there is none."""
     with _required():
         run_checks.task(audit)
-        if validation := audit.any_validation:
+        validation = audit.any_validation
+        if validation:
             return validation
     raise BadInput("this needs clean examples to compare with, and the task has no validation_dataset()")
 

@@ -29,7 +29,8 @@ def repair(audit: Audit, nodes: Collection[int], out: Path, progress: Progress) 
 
     validation, verified_store, ledger = with_updates(audit), audit.verified_store, audit.ledger
     layout = verified_store.layout
-    if unknown := [node for node in nodes if not 0 <= node < len(ledger.nodes)]:
+    unknown = [node for node in nodes if not 0 <= node < len(ledger.nodes)]
+    if unknown:
         raise BadInput(f"there is no node {unknown[0]}; give indices under {len(ledger.nodes)}")
     if any(audit.agreement_at(round.number).kernel in (Kernel.CUSTOM, Kernel.SMOOTHED) for round in ledger.line):
         raise BadInput("repair cannot combine rounds again under this rule or optimizer; it needs provable rounds")
@@ -49,18 +50,18 @@ def repair(audit: Audit, nodes: Collection[int], out: Path, progress: Progress) 
 
 
 def mend(audit: Audit, method: Method, out: Path) -> tuple[str, str]:
-    """Gives the mended model's hash, and what was done."""
+    """Removes a backdoor from the latest model. Returns the new model's hash, and what was done."""
     from fedledger.auditor.forensics.backdoor_removal import REMOVERS
 
     remover, validation, verified_store = method.build(REMOVERS, "METHOD"), clean_examples(audit), audit.verified_store
     with validation.threads(), validation.task.user_code(f"mending by {method.use}"):
-        weights, said = remover.mend(
+        weights, description = remover.mend(
             validation,
             verified_store.layout,
             verified_store.model(audit.ledger.tip),
             _sites(audit, validation),
         )
-    return _written(audit, weights, out), said
+    return _written(audit, weights, out), description
 
 
 def _sites(audit: Audit, validation: "Validation") -> list[Any]:
@@ -75,7 +76,7 @@ def _sites(audit: Audit, validation: "Validation") -> list[Any]:
         return [validation.dataset]
     trainer = Trainer(validation.task, agreement.layout, audit.verified_store.frozen)
     nodes = [node.index for node in audit.ledger.nodes if node.standing_turns and not node.penalties][:_MOST_SITES]
-    return [trainer.dataset(it, data_of(it), audit.ledger.tip)[1] for it in nodes] or [validation.dataset]
+    return [trainer.dataset(node, data_of(node), audit.ledger.tip)[1] for node in nodes] or [validation.dataset]
 
 
 def _written(audit: Audit, weights: Weights, out: Path) -> str:

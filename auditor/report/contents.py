@@ -48,7 +48,7 @@ class NodeSection:
 
     def count(self, *turnouts: Turnout) -> int:
         """The standing rounds that it missed in one of these ways."""
-        return sum(len(it.rounds) for it in self.site.absences if it.reason.turnout in turnouts)
+        return sum(len(absence.rounds) for absence in self.site.absences if absence.reason.turnout in turnouts)
 
 
 class AbsenceGroup(NamedTuple):
@@ -86,7 +86,10 @@ def contents(queries: Queries, verdict: Verdict) -> dict[str, Any]:
     ]
     grid[:, [round.void for round in finalised]] = _CODES[charts.VOID]
     pairs = Counter(
-        (it.node, it.other) for round in ledger.line for it in round.evidence if it.test.offence is Offence.SYBIL
+        (piece.node, piece.other)
+        for round in ledger.line
+        for piece in round.evidence
+        if piece.test.offence is Offence.SYBIL
     )
     return {
         "ledger": ledger,
@@ -96,8 +99,8 @@ def contents(queries: Queries, verdict: Verdict) -> dict[str, Any]:
         "disputes": disputes(ledger),
         "rounds": rounds,
         "nodes": nodes,
-        "lifted": [node for node in nodes if node.cases and all(it.penalty.stage in LIFTED for it in node.cases)],
-        "curves": _curves(ledger, verified_store, [it.row for it in rounds if not it.ledger.void]),
+        "lifted": [node for node in nodes if node.cases and all(case.penalty.stage in LIFTED for case in node.cases)],
+        "curves": _curves(ledger, verified_store, [shown.row for shown in rounds if not shown.ledger.void]),
         "small": small,
         "cells": grid.tolist() if small else None,
         "map": None if small else charts.round_submissions(grid),
@@ -123,7 +126,7 @@ def _round(queries: Queries, verdict: Verdict, round: RoundState, row: Row, colu
     def playing(turnout: Turnout) -> list[int]:
         return np.flatnonzero(column == _CODES[turnout]).tolist()
 
-    reasons = {node: it for node, it in queries.reasons.of_round(round).items() if node < len(column)}
+    reasons = {node: reason for node, reason in queries.reasons.of_round(round).items() if node < len(column)}
     for turnout in (Turnout.SUSPENDED, Turnout.NOT_JOINED):
         reasons |= dict.fromkeys(playing(turnout), public_reason(turnout))
     groups = defaultdict[tuple[str, str], list[int]](list)
@@ -151,7 +154,7 @@ def _trigger(queries: Queries, node: NodeState) -> TriggerPicture | None:
     if (
         verified_store is None
         or verified_store.capabilities.conceals_contributions
-        or all(it.offence is not Offence.BACKDOOR for it in node.penalties)
+        or all(penalty.offence is not Offence.BACKDOOR for penalty in node.penalties)
     ):
         return None
     if not queries.target.reads_updates(queries.ledger):

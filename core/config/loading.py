@@ -15,6 +15,7 @@ Model = TypeVar("Model", bound=BaseModel)
 
 
 def read_settings(path: Path, model: type[Model]) -> Model:
+    """Reads a TOML file into a model, or raises `BadInput` with a remedy."""
     try:
         table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except OSError as error:
@@ -30,6 +31,7 @@ def read_settings(path: Path, model: type[Model]) -> Model:
 
 
 def check_settings(table: dict[str, Any], model: type[Model], where: str) -> Model:
+    """Validates a table, or raises `BadInput` with a line for each mistake. `where` starts each line."""
     try:
         return model.model_validate(table)
     except ValidationError as error:
@@ -38,6 +40,7 @@ def check_settings(table: dict[str, Any], model: type[Model], where: str) -> Mod
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:
+    """Returns the remedy for an unknown word: the nearest choice, or all of them."""
     known = sorted(choices)
     close = difflib.get_close_matches(word, known, n=1)
     if close:
@@ -70,7 +73,8 @@ def _home(model: type[BaseModel], name: str) -> str | None:
     if name in model.model_fields:
         return "move it above the first [table]"
     for table, field in model.model_fields.items():
-        if (section := _model_in(field.annotation)) and name in section.model_fields:
+        section = _model_in(field.annotation)
+        if section and name in section.model_fields:
             return f"move it under [{table}]"
     return None
 

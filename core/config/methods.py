@@ -32,6 +32,7 @@ class Method(Section):
 
     @property
     def settings(self) -> dict[str, Any]:
+        """The keys beside `use`."""
         return dict(self.model_extra or {})
 
     def __str__(self) -> str:
@@ -44,9 +45,10 @@ class Method(Section):
         return check_settings(self.settings, known[self.use], f"{key}: {self.use}")
 
     def own(self, folder: Path, key: str) -> Any:
-        """What it names in the user's file."""
+        """Loads the function or class that it names in the user's file."""
         path, name = folder / str(self.file), self.use.rpartition(":")[2]
-        if not callable(found := getattr(load_module(path, key), name, None)):
+        found = getattr(load_module(path, key), name, None)
+        if not callable(found):
             raise BadInput(f"{key}: {path} has no function {name}; write it as file.py:function")
         return found
 
@@ -62,6 +64,7 @@ class Method(Section):
 
     @property
     def file(self) -> str | None:
+        """The user's file that it names, or None for a built-in method."""
         return self.use.rpartition(":")[0] or None
 
 

@@ -19,6 +19,8 @@ DAY = 24 * 3600
 
 
 class Training(Section):
+    """The `[training]` table: how each node trains."""
+
     epochs: int = Field(default=1, ge=1, description="use a whole number of local passes, 1 or more")
     batch_size: int = Field(default=32, ge=1, description="use a whole number of examples, 1 or more")
     learning_rate: float = Field(default=0.03, gt=0, description="use a positive number, such as 0.03")
@@ -33,6 +35,8 @@ class Training(Section):
 
 
 class Aggregation(Section):
+    """The `[aggregation]` table: how updates are screened, hidden and combined."""
+
     rule: NamedMethod | None = Field(default=None, description='name a rule, as in rule = "median"')
     screens: list[NamedMethod] | None = Field(
         default=None, description='list screens by name, as in screens = ["sybil"]'
@@ -44,10 +48,13 @@ class Aggregation(Section):
 
     @property
     def methods(self) -> list[Method]:
+        """The rule and the screens that it names."""
         return [method for method in (self.rule, *(self.screens or [])) if method]
 
 
 class Privacy(Section):
+    """The `[privacy]` table: central or local differential privacy."""
+
     mode: Literal["central", "local"] = Field(description='use mode = "central" or mode = "local"')
     epsilon: float = Field(ge=0.01, le=1000, description="use a number from 0.01 to 1000, such as 8.0")
     delta: float = Field(default=1e-5, ge=1e-30, lt=1, description="use a number from 1e-30 to well under 1, as 1e-5")
@@ -60,6 +67,8 @@ class Privacy(Section):
 
 
 class Money(Section):
+    """The `[money]` table: stakes, rewards and the time limits on them."""
+
     stake: float = Field(default=1.0, ge=0, le=1e6, description="use each node's stake in ether, up to 1e6")
     rewards: float = Field(default=1.0, ge=0, le=1e6, description="use the whole pool in ether, up to 1e6")
     bond: float = Field(default=5.0, ge=0, le=1e6, description="use the aggregator's bond in ether, up to 1e6")
@@ -69,6 +78,8 @@ class Money(Section):
 
 
 class SiteConfig(Section):
+    """One `[[sites]]` table."""
+
     name: str = Field(min_length=1, max_length=200, description="give each site a name of its own")
     data: str | None = Field(default=None, description="use the path of the site's data, in quotes")
 
@@ -140,11 +151,6 @@ class Terms(Section):
         return self.capabilities.forbids_side_information
 
     @property
-    def central(self) -> bool:
-        """Whether the aggregator adds the noise."""
-        return self.capabilities.conceals_contributions
-
-    @property
     def updates_are_perturbed(self) -> bool:
         """Whether honest nodes add noise to their updates, or take parts out."""
         return bool(self.training.protections) or self.capabilities.trains_privately
@@ -156,11 +162,12 @@ class Terms(Section):
 
     @property
     def round_size(self) -> int:
+        """The nodes that a round selects."""
         return self.nodes_per_round or self.nodes
 
     @property
     def hash(self) -> str:
-        """The same for two files that differ only in order, spacing or in spelling out a default."""
+        """The hash that goes on chain. Order, spacing and spelling out a default do not change it."""
         return sha256(json.dumps(self.model_dump(mode="json", exclude_defaults=True), sort_keys=True).encode())
 
     def quorum_of(self, selected: int) -> int:
@@ -168,10 +175,13 @@ class Terms(Section):
         return self.quorum or max(1, (selected + 1) // 2)
 
     def site_name(self, index: int) -> str | None:
+        """Returns a node's name, if the config lists sites."""
         return self.sites[index].name if self.sites else None
 
 
 class ConfigFile(Terms):
+    """`federation.toml` as it is written: the terms, and this machine's paths."""
+
     task: str = Field(description='name the task file, as in task = "task.py"')
     start_from: str | None = Field(default=None, description="use the path of a .safetensors file, in quotes")
 
@@ -187,6 +197,7 @@ class Config(Document):
 
     @classmethod
     def load(cls, path: Path | str) -> Self:
+        """Reads and checks a config file, and resolves its paths."""
         path = Path(path).resolve()
         file = read_settings(path, ConfigFile)
         shared = {key: getattr(file, key) for key in Terms.model_fields}
@@ -199,9 +210,13 @@ class Config(Document):
         )
 
     def data_of(self, node: int) -> Path | None:
+        """Returns the path that the config gives for a node's data, if any."""
         return self.data[node] if self.data else None
 
     @property
     def code_files(self) -> list[Path]:
         """The task, then the files of the user's own rule and screens."""
-        return [self.task, *(self.path.parent / it.file for it in self.terms.aggregation.methods if it.file)]
+        return [
+            self.task,
+            *(self.path.parent / method.file for method in self.terms.aggregation.methods if method.file),
+        ]

@@ -25,12 +25,12 @@ _LOCAL_ORDERS = np.concatenate([np.arange(11, 110) / 10, np.unique(np.geomspace(
 
 
 def epsilon_of(renyi: Array, orders: Array, delta: float) -> float:
-    """The bound at the best order."""
+    """Converts Renyi divergences to the epsilon of an (epsilon, delta) guarantee, at the order that gives the least."""
     return max(0.0, float((renyi + _conversion(orders, delta)).min()))
 
 
 def epsilon(multiplier: float, turns: int, delta: float) -> float:
-    """Of the discrete Gaussian, for which the exact formula for continuous noise is no proof."""
+    """Returns the epsilon of some turns of the discrete Gaussian. The formula for continuous noise is no proof."""
     return epsilon_of(turns * _ORDERS / (2 * multiplier**2), _ORDERS, delta) if turns else 0.0
 
 
@@ -55,10 +55,13 @@ class CentralDpMechanism(Document):
     @classmethod
     def for_terms(cls, terms: Terms, parameters: Array) -> Self | None:
         """The least noise that keeps the most-used node within the budget. `parameters` are the starting model's."""
-        if (privacy := terms.privacy) is None or privacy.mode != "central":
+        privacy = terms.privacy
+        if privacy is None or privacy.mode != "central":
             return None
         turns = _turns(terms)
-        multiplier = calibrate_noise_multiplier(lambda it: epsilon(it, turns, privacy.delta) <= _budget(privacy), 30)
+        multiplier = calibrate_noise_multiplier(
+            lambda sigma: epsilon(sigma, turns, privacy.delta) <= _budget(privacy), 30
+        )
         clip_norm = privacy.clip_norm or default_clip_norm(terms, multiplier, parameters) / privacy.server_rate
         exponent = math.frexp(clip_norm * max(1.0, multiplier))[1] - GRID_BITS
         clip = math.floor(math.ldexp(clip_norm, -exponent))
@@ -90,14 +93,19 @@ class LocalDpBudget:
 
     @classmethod
     def for_terms(cls, terms: Terms) -> Self | None:
-        """At the order that asks the least noise of a node that uses all of its records in every step."""
-        if (privacy := terms.privacy) is None or privacy.mode != "local":
+        """Returns the terms' local budget, if they have one.
+
+        At the order that asks the least noise of a node that uses all of its records in every step.
+        """
+        privacy = terms.privacy
+        if privacy is None or privacy.mode != "local":
             return None
         room = _budget(privacy) - 1e-9 - _conversion(_LOCAL_ORDERS, privacy.delta)
         best = (room / _LOCAL_ORDERS).argmax()
         return cls(float(_LOCAL_ORDERS[best]), float(room[best]) / _turns(terms), _turns(terms), privacy.delta)
 
     def spent(self, turns: int) -> int:
+        """Returns epsilon in millionths, rounded up, for a node that has taken this many turns."""
         found = epsilon_of(np.array([turns * self.per_turn]), np.array([self.order]), self.delta)
         return math.ceil(found * MICRO) if turns else 0
 
@@ -116,7 +124,9 @@ def _budget(privacy: Privacy) -> float:
 
 
 def default_clip_norm(terms: Terms, multiplier: float, parameters: Array) -> float:
-    """The largest at which the whole run's noise is twice a typical weight, up to a tenth of the weights' norm.
+    """Chooses central privacy's clip norm.
+
+    The largest at which the whole run's noise is twice a typical weight, up to a tenth of the weights' norm.
 
     It follows from the terms and the starting model alone, so it costs no privacy.
     """

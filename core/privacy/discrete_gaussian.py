@@ -31,7 +31,8 @@ class _ExactSampler:
         words = self._stream.words(count)
         share = np.uint64((2**64 - 1) // bound)
         draws: Array = (words // share).astype(np.int64)
-        if (over := np.flatnonzero(draws >= bound)).size:
+        over = np.flatnonzero(draws >= bound)
+        if over.size:
             draws[over] = self.below(bound, over.size)
         return draws
 

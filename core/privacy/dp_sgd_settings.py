@@ -32,7 +32,10 @@ _LARGEST_STEP = 3.5
 
 @dataclass(frozen=True)
 class Settings:
-    """`shares` holds, for each parameter that is to move more slowly, its share of the rate."""
+    """One node's settings for DP-SGD.
+
+    `shares` holds, for each parameter that is to move more slowly, its share of the rate.
+    """
 
     training: Training
     shares: dict[str, float]
@@ -92,4 +95,8 @@ def _starting_weights(task: Task) -> tuple[float, list[str]]:
 
 
 def _trained(model: nn.Module) -> dict[str, Tensor]:
-    return {name: it.detach().float() for name, it in model.named_parameters() if it.requires_grad and it.numel()}
+    return {
+        name: parameter.detach().float()
+        for name, parameter in model.named_parameters()
+        if parameter.requires_grad and parameter.numel()
+    }

@@ -27,11 +27,14 @@ class Policy(Document):
     backdoor_strikes: int = 3
 
     def strikes(self, offence: Offence) -> int:
+        """Returns how many strikes for an offence make a penalty."""
         needed = {Offence.FREE_RIDING: self.free_riding_strikes, Offence.SYBIL: self.sybil_strikes}
         return needed.get(offence, self.backdoor_strikes)
 
 
 class Agreement(Document):
+    """The terms, and the hashes of the code, validation set and starting model that go with them."""
+
     format: Literal[1] = 1
     # Agreements of version 1 do not name it.
     protocol: int = 1

@@ -24,7 +24,10 @@ class Baffle(Section):
     margin: float = Field(default=1.25, ge=1, description="use a multiple of the usual outlier factor, 1 or more")
 
     def suspicious(self, rates: Array) -> bool:
-        """`rates` has a row for each of `lookback + 1` accepted models, oldest first, and then the new one's."""
+        """Whether the last change in error rates is an outlier.
+
+        `rates` has a row for each of `lookback + 1` accepted models, oldest first, and then the new one's.
+        """
         from sklearn.neighbors import LocalOutlierFactor
 
         changes, window = np.diff(rates, axis=0), math.ceil(3 * self.lookback / 4) - 1
@@ -42,6 +45,7 @@ REVIEWS = {"baffle": Baffle}
 
 
 def review_of(terms: Terms) -> Baffle | None:
+    """Builds the review that the terms name, if any, or raises `BadInput`."""
     if terms.aggregation.review is None:
         return None
     review = terms.aggregation.review.build(REVIEWS, "aggregation.review")

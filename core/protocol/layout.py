@@ -20,7 +20,7 @@ Weights = dict[str, Array]
 
 
 class Tensor(Document):
-    """`dtype` is that of the master copy: float32 for every narrower float."""
+    """One named array of the model. `dtype` is that of the master copy: float32 for every narrower float."""
 
     name: str
     shape: tuple[int, ...]
@@ -29,10 +29,12 @@ class Tensor(Document):
 
     @property
     def size(self) -> int:
+        """Its count of real numbers. A complex value is two."""
         return math.prod(self.shape) * (2 if np.dtype(self.dtype).kind == "c" else 1)
 
     @property
     def discrete(self) -> bool:
+        """Whether it holds integers or booleans."""
         return np.dtype(self.dtype).kind in "biu"
 
 
@@ -62,24 +64,29 @@ class Layout(Document):
 
     @cached_property
     def size(self) -> int:
+        """The length of the vector."""
         return sum(tensor.size for tensor in self.tensors)
 
     @property
     def chunks(self) -> int:
+        """The number of chunks."""
         return len(self.starts) - 1
 
     @cached_property
     def parameter_chunks(self) -> int:
+        """The number of chunks that hold parameters."""
         return max((chunks.stop for t, _, chunks in self.spans() if t.role == "parameter"), default=0)
 
     @property
     def parameter_size(self) -> int:
+        """The length of the parameters' part of the vector."""
         return int(self.starts[self.parameter_chunks])
 
     @property
     def features(self) -> Tensor | None:
         """The buffer that holds the federation's mean of each input feature."""
-        return next((it for it in self.tensors if it.role == "buffer" and it.name.split(".")[-1] == FEATURE_MEAN), None)
+        buffers = (tensor for tensor in self.tensors if tensor.role == "buffer")
+        return next((buffer for buffer in buffers if buffer.name.split(".")[-1] == FEATURE_MEAN), None)
 
     def spread(self, per_chunk: Array) -> Array:
         """Repeats a value for each of the first chunks over that chunk's coordinates."""
@@ -96,8 +103,10 @@ def flat(array: Array) -> Array:
 
 
 def parameters_of(layout: Layout, weights: Weights) -> Array:
-    """As one float32 vector."""
-    return np.concatenate([flat(weights[it.name]) for it in layout.tensors if it.role == "parameter"], dtype=np.float32)
+    """Returns a model's parameters as one float32 vector."""
+    return np.concatenate(
+        [flat(weights[tensor.name]) for tensor in layout.tensors if tensor.role == "parameter"], dtype=np.float32
+    )
 
 
 def apply_delta(layout: Layout, weights: Weights, change: Array) -> Weights:

@@ -32,9 +32,9 @@ class Moments(Document):
 
     @classmethod
     def pooled(cls, parts: Iterable["Moments"]) -> Self:
-        """As of all the values together. Each sum is rounded once, so every machine gets the same."""
+        """Returns the moments of all the values together. Each sum is rounded once, so all machines agree."""
         counts, means, variances = [], [], []
-        for feature in zip(*(zip(it.counts, it.means, it.variances, strict=True) for it in parts), strict=True):
+        for feature in zip(*(zip(part.counts, part.means, part.variances, strict=True) for part in parts), strict=True):
             total = sum(count for count, _, _ in feature)
             mean = math.fsum(count * own for count, own, _ in feature) / (total or 1)
             spread = math.fsum(count * (variance + (own - mean) * (own - mean)) for count, own, variance in feature)
@@ -45,14 +45,14 @@ class Moments(Document):
 
 
 class Vote(Document):
-    """On the model that the node was given. It has a signature of its own, so that it can go on chain alone."""
+    """A node's vote on the model that it was given. It has its own signature, so that it can go on chain alone."""
 
     poisoned: bool
     signature: Hex
 
 
 class NodeMetadata(Document):
-    """`holdout` measures the model that the node was given, before it trained."""
+    """What a node says beside its update. `holdout` measures the model that the node was given, before it trained."""
 
     model_config = ConfigDict(allow_inf_nan=False)
 

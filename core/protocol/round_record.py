@@ -26,6 +26,7 @@ Sketch = Annotated[str, Field(pattern=rf"^0x[0-9a-f]{{{SKETCH_BITS // 4}}}$")]
 
 
 def fixed(value: float) -> int:
+    """Returns a float as a fixed-point score, clamped to what the contract holds."""
     return round(max(-MAX_SCORE, min(MAX_SCORE, float(value) * ONE)))
 
 
@@ -35,7 +36,7 @@ def within_tolerance(own: Any, recorded: Any) -> Any:
 
 
 class Offence(StrEnum):
-    """In the contract's order."""
+    """What a node is penalised for, in the contract's order."""
 
     FREE_RIDING = "free-riding"
     SYBIL = "sybil"
@@ -53,12 +54,15 @@ class EvidenceKind(StrEnum):
 
     @property
     def offence(self) -> Offence:
+        """The offence that such evidence counts towards."""
         return {EvidenceKind.EFFORT: Offence.FREE_RIDING, EvidenceKind.TRIGGER: Offence.BACKDOOR}.get(
             self, Offence.SYBIL
         )
 
 
 class Kernel(IntEnum):
+    """The arithmetic by which a round's updates are combined, as the chain is told it."""
+
     SKIPPED = 0
     WEIGHTED_SUM = 1
     TRIMMED_SUM = 2
@@ -107,7 +111,10 @@ class AggregationPlan(Document):
         return [row for row, weight in enumerate(self.weights) if weight]
 
     def parts(self) -> list[UpdateStatus]:
-        """An update is left out when it gets no weight, or under a tenth of the median weight."""
+        """Returns each update's status.
+
+        An update is left out when it gets no weight, or under a tenth of the median weight.
+        """
         if self.kernel is Kernel.SKIPPED:
             return [UpdateStatus.UNUSED] * len(self.weights)
         typical = median(self.weights or [0])
@@ -118,6 +125,8 @@ class AggregationPlan(Document):
 
 
 class Entry(Document):
+    """What the chain holds of one node in one round: its commitment, status, weight and clip factor."""
+
     node: int
     part: UpdateStatus
     weight: int = 0
@@ -168,6 +177,7 @@ class Evidence(Document):
 
     @property
     def accused(self) -> Iterable[int]:
+        """The node or nodes that it counts against."""
         return (self.node, self.other) if self.test.offence is Offence.SYBIL else (self.node,)
 
 

@@ -40,15 +40,18 @@ class Slot:
 
     @property
     def binding(self) -> bytes:
+        """The hash that ties a leaf to this slot."""
         return hashlib.sha256(self.domain.packed + self.round.to_bytes(4) + self.node.to_bytes(4)).digest()
 
 
 @dataclass(frozen=True)
 class Submission:
-    """An abstention commits to one chunk, empty or with its `cause`, so on chain it looks like any update.
+    """A node's signed submission to a round.
 
-    `payload` is what follows the update, or stands in its place: the node's notes, a hidden update or a cause. In
-    a large round the update is `left_in_store`: it stays in the store until it is needed.
+    An abstention commits to one chunk, empty or with its `cause`, so on chain it looks like any update.
+
+    `payload` is what follows the update, or stands in its place: the node's notes, a hidden update or a cause. In a
+    large round the update is `left_in_store`: it stays in the store until it is needed.
     """
 
     slot: Slot
@@ -77,7 +80,10 @@ class Submission:
 
     @classmethod
     def decode(cls, layout: Layout, slot: Slot, data: bytes, address: str, hiding: bool = False) -> Self:
-        """Checks every byte: the shape against the layout, the rest against the node's signature."""
+        """Reads a submission, or raises `Malformed`.
+
+        Checks every byte: the shape against the layout, the rest against the node's signature.
+        """
         cause = _cause_in(data) if data.startswith(ABSTENTION_MAGIC) and not hiding else None
         if not cause and not data.startswith(HIDDEN_MAGIC if hiding and len(data) > HEADER_SIZE else MAGIC):
             raise Malformed(f"not {'a hidden' if hiding else 'an'} update in format 1")
@@ -101,13 +107,16 @@ class Submission:
 
     @property
     def hidden(self) -> bytes | None:
+        """The hidden update, if that is what the payload is."""
         return None if self.update or self.left_in_store or self.cause else self.payload or None
 
     @property
     def notes(self) -> NodeMetadata | None:
+        """The node's metadata, if that is what the payload is."""
         return NodeMetadata.decode(self.payload) if self.payload and not (self.hidden or self.cause) else None
 
     def encode(self) -> bytes:
+        """Returns it as it travels and is stored."""
         arrays = (self.update.values.data, self.update.exponents.data) if self.update else ()
         magic = HIDDEN_MAGIC if self.hidden else MAGIC
         return b"".join(
@@ -115,6 +124,7 @@ class Submission:
         )
 
     def open(self, layout: Layout, index: int) -> Opening:
+        """Returns one chunk with its Merkle proof, for a fraud proof."""
         salt, exponent, values = list(self._chunks(layout))[index]
         return Opening(index, salt, exponent + values, merkle.proof(self._leaves(layout), index))
 
@@ -142,13 +152,16 @@ def _cause_in(abstention: bytes) -> Cause:
 
 
 def hidden_updates(submissions: dict[int, Submission]) -> dict[int, bytes]:
+    """Returns the hidden updates among some submissions, by node."""
     return {node: submission.hidden for node, submission in submissions.items() if submission.hidden}
 
 
 def metadata_of(submissions: dict[int, Submission]) -> dict[int, NodeMetadata]:
-    return {node: notes for node, submission in submissions.items() if (notes := submission.notes)}
+    """Returns the metadata among some submissions, by node."""
+    metadata = {node: submission.notes for node, submission in submissions.items()}
+    return {node: notes for node, notes in metadata.items() if notes}
 
 
 def submission_size(layout: Layout) -> int:
-    """Without notes."""
+    """Returns the bytes of a submission with a plain update and no metadata."""
     return HEADER_SIZE + 2 * layout.size + layout.chunks

@@ -25,13 +25,14 @@ class Diverged(Failure):
 
 @dataclass(frozen=True)
 class Update:
-    """Coordinate `i` of chunk `c` is `values[i] * 2 ** exponents[c]`."""
+    """A node's quantised change to the model. Coordinate `i` of chunk `c` is `values[i] * 2 ** exponents[c]`."""
 
     values: Array
     exponents: Array
 
     @classmethod
     def quantise(cls, layout: Layout, change: Array) -> Self:
+        """Rounds a vector of floats to an update, or raises `Diverged`."""
         peaks = np.maximum.reduceat(np.abs(change), layout.starts[:-1])
         if not (peaks < 2.0 ** (MAX_EXPONENT + 15)).all():
             raise Diverged("the update is not finite, or is too large to encode")
@@ -43,19 +44,23 @@ class Update:
 
     @classmethod
     def of_parameters(cls, layout: Layout, change: Array) -> Self:
-        """It leaves the buffers as they are."""
+        """Quantises a change to the parameters, and leaves the buffers as they are."""
         whole = np.zeros(layout.size, np.float32)
         whole[: layout.parameter_size] = change
         return cls.quantise(layout, whole)
 
     def check(self, layout: Layout) -> None:
-        """Scales must be tight: a loose one would cost the other updates their precision."""
+        """Raises `Malformed` unless it is in the format's range.
+
+        Scales must be tight: a loose one would cost the other updates their precision.
+        """
         starts = layout.starts[:-1]
         lowest = np.minimum.reduceat(self.values, starts).astype(np.int32)
         peaks = np.maximum(np.maximum.reduceat(self.values, starts), -lowest)
         tight = (peaks >= 2**14) | (self.exponents == MIN_EXPONENT)
         in_range = (self.exponents >= MIN_EXPONENT) & (self.exponents <= MAX_EXPONENT) & (peaks <= MAX_VALUE)
-        if (bad := np.flatnonzero(~(tight & in_range))).size:
+        bad = np.flatnonzero(~(tight & in_range))
+        if bad.size:
             raise Malformed(f"chunk {bad[0]} has a scale or a value that the format does not allow")
 
     def parameters(self, layout: Layout) -> Array:
@@ -65,6 +70,7 @@ class Update:
 
 
 def fits_memory(layout: Layout, updates: int) -> bool:
+    """Whether this many updates may be held in memory at once."""
     return 2 * layout.size * updates <= MEMORY_BYTES
 
 
@@ -80,11 +86,12 @@ class Updates:
 
     @classmethod
     def stack(cls, layout: Layout, by_node: dict[int, Update]) -> Self:
+        """Stacks updates that are in memory."""
         return cls.gather(layout, by_node, by_node.__getitem__)
 
     @classmethod
     def gather(cls, layout: Layout, of: Collection[int], update_of: Callable[[int], Update]) -> Self:
-        """Holds one of the updates at a time."""
+        """Stacks the updates of some nodes, and holds only one of them apart at a time."""
         nodes, exponents = tuple(sorted(of)), np.empty((len(of), layout.chunks), np.int8)
 
         def rows() -> Iterator[Array]:
@@ -116,13 +123,14 @@ class Updates:
         return Update(self.values[row], self.exponents[row])
 
     def rows(self, rows: Sequence[int]) -> "Updates":
+        """Returns some of the updates."""
         if len(rows) == len(self):
             return self
         places = {self.nodes[row]: row for row in rows}
         return Updates.gather(self.layout, places, lambda node: self[places[node]])
 
     def within(self, kept: Array | None) -> "Updates":
-        """With zeros wherever `kept` is false."""
+        """Returns the updates with zeros wherever `kept` is false."""
         if kept is None:
             return self
 
@@ -136,7 +144,9 @@ class Updates:
         """Some coordinates of every update, as float64."""
         chunks = np.searchsorted(self.layout.starts, places, "right") - 1
         rows = (self[row] for row in range(len(self)))
-        return np.array([np.ldexp(it.values[places].astype(np.float64), it.exponents[chunks]) for it in rows])
+        return np.array(
+            [np.ldexp(update.values[places].astype(np.float64), update.exponents[chunks]) for update in rows]
+        )
 
     @cached_property
     def floats(self) -> Array:

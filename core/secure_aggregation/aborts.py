@@ -25,6 +25,7 @@ class Aborts(Document):
 
     @property
     def findings(self) -> Weights:
+        """Themselves, as a round's findings store them."""
         return {_NAME: np.frombuffer(self.encode(), np.uint8)}
 
     def rule_out_unmasking(self, graph: SecAggGraph) -> bool:

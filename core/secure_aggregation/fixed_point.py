@@ -18,13 +18,18 @@ _HEADROOM = 32
 
 
 class OpenedSum(NamedTuple):
+    """The nodes in a hidden sum, and the mean of their updates."""
+
     nodes: list[int]
     mean: Aggregate
 
 
 @dataclass(frozen=True)
 class FixedPointEncoder:
-    """Floats count steps of `2 ** exponent`, and integer buffers count ones. No sum of `count` passes 32 bits."""
+    """Encodes updates as 32-bit integers for secure aggregation.
+
+    Floats count steps of `2 ** exponent`, and integer buffers count ones. No sum of `count` passes 32 bits.
+    """
 
     layout: Layout
     exponent: int
@@ -32,9 +37,14 @@ class FixedPointEncoder:
 
     @classmethod
     def after(cls, layout: Layout, before: Weights, after: Weights, count: int) -> Self:
-        """Sized by the last change to the model, which every member knows, with room for one node to have made it."""
+        """Returns the encoder for a round.
+
+        Sized by the last change to the model, which every member knows, with room for one node to have made it.
+        """
         with np.errstate(invalid="ignore", over="ignore"):
-            changes = [flat(after[it.name]) - flat(before[it.name]) for it in layout.tensors if not it.discrete]
+            changes = [
+                flat(after[tensor.name]) - flat(before[tensor.name]) for tensor in layout.tensors if not tensor.discrete
+            ]
         peak = max(float(np.abs(change).max(initial=0, where=np.isfinite(change))) for change in changes)
         exponent = math.frexp((max(_HEADROOM, count) * peak or _FIRST_BOUND) / _limit(count))[1]
         return cls(layout, min(max(exponent, MIN_EXPONENT + count.bit_length()), MAX_EXPONENT), count)
@@ -51,6 +61,7 @@ class FixedPointEncoder:
         return values
 
     def total(self, nodes: list[int], sums: Array) -> OpenedSum:
+        """Turns the integer sum of these nodes' updates into their mean."""
         guard = len(nodes).bit_length() - 1
         mean = np.sign(sums) * ((np.abs(sums.astype(np.int64)) << guard) // len(nodes))
         return OpenedSum(

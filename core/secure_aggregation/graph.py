@@ -18,7 +18,9 @@ class TooFewNodes(Malformed):
 
 @dataclass(frozen=True)
 class SecAggGraph:
-    """`members` gives each selected node's address. `seed` is public, and orders them on a ring (Bell 2020).
+    """The neighbour graph of one round of secure aggregation.
+
+    `members` gives each selected node's address. `seed` is public, and orders them on a ring (Bell 2020).
 
     `agreed` is the agreed size of a round. The aggregator names the members, and must gain nothing by naming few.
     """
@@ -31,11 +33,12 @@ class SecAggGraph:
 
     @property
     def size(self) -> int:
+        """The round's size, from which its thresholds follow."""
         return max(self.agreed, len(self.members))
 
     @property
     def quorum(self) -> int:
-        """Up to a third may drop out."""
+        """The fewest updates that a sum may hold. Up to a third may drop out."""
         return self.size - self.size // 3
 
     @property
@@ -44,12 +47,15 @@ class SecAggGraph:
         return reach_and_threshold(self.size)[1]
 
     def neighbours(self, node: int) -> set[int]:
-        """The node itself is one of them."""
+        """Returns the nodes that hold shares of a node's secrets. The node itself is one of them."""
         ring, reach, place = self._ring, reach_and_threshold(self.size)[0], self._ring.index(node)
         return {ring[(place + step) % len(ring)] for step in range(-reach, reach + 1)}
 
     def require_enough(self, nodes: Collection[int]) -> None:
-        """Two wide gaps would cut the ring in two, and each part's sum could be read alone."""
+        """Raises unless a sum of these nodes' updates hides each one.
+
+        Two wide gaps would cut the ring in two, and each part's sum could be read alone.
+        """
         if not self.members.keys() >= set(nodes) or len(set(nodes)) != len(nodes):
             raise Malformed("the list holds a node twice, or one that is not in the round")
         if len(nodes) < self.quorum:
@@ -61,9 +67,11 @@ class SecAggGraph:
             raise TooFewNodes("the nodes that are left fall into groups that share no mask")
 
     def statement(self, subject: str, content: bytes) -> Message:
+        """Returns the message by which a party signs something about this round."""
         return self.domain.statement(self.round, subject, content)
 
     def signed(self, node: int, subject: str, content: bytes, signature: bytes) -> bool:
+        """Whether a node of the round signed that statement."""
         return (
             node in self.members and _signer(self.domain, self.round, subject, content, signature) == self.members[node]
         )

@@ -142,7 +142,7 @@ def _read(context: Any, body: bytes, size: int) -> list[Any]:
     parts, lengths = unpack(body), [min(_SLOTS, size - at) for at in range(0, size, _SLOTS)]
     pieces = [library().bfv_vector_from(context, parts[str(index)]) for index in range(len(lengths))]
     fresh = (2, context.seal_context().data.first_parms_id(), False)
-    shapes = [[(it.size(), it.parms_id(), it.is_ntt_form()) for it in piece.ciphertext()] for piece in pieces]
+    shapes = [[(part.size(), part.parms_id(), part.is_ntt_form()) for part in piece.ciphertext()] for piece in pieces]
     if [piece.size() for piece in pieces] != lengths or any(shape != [fresh] for shape in shapes):
         raise Malformed("it has not the model's shape")
     return pieces

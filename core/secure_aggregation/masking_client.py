@@ -16,7 +16,16 @@ from fedledger.protocol.document import from_hex, sha256, to_hex
 from fedledger.protocol.layout import Array
 from fedledger.secure_aggregation import masks
 from fedledger.secure_aggregation.graph import SecAggGraph, TooFewNodes
-from fedledger.secure_aggregation.masks import SECRET_SIZE, KeyList, Parcels, PublicKeys
+from fedledger.secure_aggregation.masks import (
+    SECRET_SIZE,
+    EncryptedShares,
+    KeyList,
+    PublicKeys,
+    ShareDelivery,
+    SurvivorList,
+    SurvivorSignatures,
+    UnmaskShares,
+)
 from fedledger.secure_aggregation.stages import Party, SecAggStage
 
 if TYPE_CHECKING:
@@ -29,11 +38,12 @@ _NONCE = bytes(12)
 
 
 def survivors_statement(group: KeyList, survivors: list[int]) -> bytes:
+    """Returns what a node signs to confirm a list of survivors."""
     return group.digest + b"".join(node.to_bytes(4) for node in sorted(survivors))
 
 
 class SecAggClient(Party):
-    """One node in one round of masking."""
+    """One node in one round of secure aggregation by masking."""
 
     opening_stage = SecAggStage.UNMASK
 
@@ -62,34 +72,35 @@ class SecAggClient(Party):
         signature = self.graph.statement("advert", advert.content).sign(self.key)
         return advert.model_copy(update={"signature": to_hex(signature)}).encode()
 
-    def _share(self, question: bytes) -> bytes:
-        (roster := KeyList.decode(question)).check(self.graph)
-        if self._node not in roster.adverts:
-            raise Malformed("the roster leaves this node out")
+    def _share(self, request: bytes) -> bytes:
+        key_list = KeyList.decode(request)
+        key_list.check(self.graph)
+        if self._node not in key_list.adverts:
+            raise Malformed("the list of keys leaves this node out")
         seeds, keys = (masks.split(self._secret(name), self.graph, self._node) for name in ("seed", "mask"))
-        parcels = {}
-        for other in seeds.keys() & roster.adverts.keys():
-            sealed = self._cipher(roster, self._node, other).encrypt(_NONCE, seeds[other] + keys[other], None)
-            parcels[other] = to_hex(sealed + masks.share_hash(seeds[other]) + masks.share_hash(keys[other]))
-        return Parcels(parcels=parcels).encode()
+        shares = {}
+        for other in seeds.keys() & key_list.adverts.keys():
+            sealed = self._cipher(key_list, self._node, other).encrypt(_NONCE, seeds[other] + keys[other], None)
+            shares[other] = to_hex(sealed + masks.share_hash(seeds[other]) + masks.share_hash(keys[other]))
+        return EncryptedShares(shares=shares).encode()
 
-    def _receive(self, question: bytes) -> bytes:
-        delivery, roster = Parcels.decode(question), KeyList.decode(self.asked(SecAggStage.SHARE))
-        self._require_among(delivery.nodes, roster)
+    def _receive(self, request: bytes) -> bytes:
+        delivery, key_list = ShareDelivery.decode(request), KeyList.decode(self.asked(SecAggStage.SHARE))
+        self._require_among(delivery.nodes, key_list)
         return b""
 
-    def _confirm(self, question: bytes) -> bytes:
-        survivors, group = Parcels.decode(question).nodes, self._group()
+    def _confirm(self, request: bytes) -> bytes:
+        survivors, group = SurvivorList.decode(request).nodes, self._group()
         self._require_among(survivors, group)
         return self.graph.statement("survivors", survivors_statement(group, survivors)).sign(self.key)
 
-    def _unmask(self, question: bytes) -> bytes:
+    def _unmask(self, request: bytes) -> bytes:
         """For each neighbour it gives up a share of one secret, and only if a quorum was shown the same survivors.
 
         Its own seed goes whole. Its neighbours now give that up in any case, and joining their shares is slow.
         """
-        survivors, group = Parcels.decode(self.asked(SecAggStage.CONFIRM)).nodes, self._group()
-        statement, signatures = survivors_statement(group, survivors), Parcels.decode(question).parcels
+        survivors, group = SurvivorList.decode(self.asked(SecAggStage.CONFIRM)).nodes, self._group()
+        statement, signatures = survivors_statement(group, survivors), SurvivorSignatures.decode(request).signatures
         agreeing = [
             node
             for node in signatures.keys() & survivors
@@ -99,7 +110,7 @@ class SecAggClient(Party):
             raise TooFewNodes(
                 f"only {len(agreeing)} nodes confirmed these survivors, and {self.graph.quorum} are needed"
             )
-        released, sealed = {}, Parcels.decode(self.asked(SecAggStage.RECEIVE)).parcels
+        released, sealed = {}, ShareDelivery.decode(self.asked(SecAggStage.RECEIVE)).shares
         for other in sealed.keys() & group.adverts.keys():
             try:
                 both = self._cipher(group, other, self._node).decrypt(_NONCE, from_hex(sealed[other]), None)
@@ -107,21 +118,22 @@ class SecAggClient(Party):
                 log.warning("round %d: the shares that node %d sent cannot be decrypted", self.graph.round, other)
                 continue
             released[other] = to_hex(both[:SECRET_SIZE] if other in survivors else both[SECRET_SIZE:])
-        return Parcels(parcels=released | {self._node: to_hex(self._secret("seed"))}).encode()
+        return UnmaskShares(shares=released | {self._node: to_hex(self._secret("seed"))}).encode()
 
-    def _require_among(self, nodes: list[int], roster: KeyList) -> None:
+    def _require_among(self, nodes: list[int], key_list: KeyList) -> None:
         self.graph.require_enough(nodes)
-        if self._node not in nodes or not roster.adverts.keys() >= set(nodes):
+        if self._node not in nodes or not key_list.adverts.keys() >= set(nodes):
             raise Malformed("the list leaves this node out, or holds one that has no masks")
         if len(self.graph.neighbours(self._node).intersection(nodes)) < self.graph.threshold:
             raise TooFewNodes("too few of this node's neighbours are left")
 
     def _group(self) -> KeyList:
         """The nodes that shared their secrets, and so mask with each other."""
-        return KeyList.decode(self.asked(SecAggStage.SHARE)).of(Parcels.decode(self.asked(SecAggStage.RECEIVE)).nodes)
+        key_list = KeyList.decode(self.asked(SecAggStage.SHARE))
+        return key_list.of(ShareDelivery.decode(self.asked(SecAggStage.RECEIVE)).nodes)
 
-    def _cipher(self, roster: KeyList, sender: int, receiver: int) -> ChaCha20Poly1305:
-        other = roster.adverts[receiver if sender == self._node else sender]
+    def _cipher(self, key_list: KeyList, sender: int, receiver: int) -> ChaCha20Poly1305:
+        other = key_list.adverts[receiver if sender == self._node else sender]
         return ChaCha20Poly1305(masks.agreed(self._cipher_key, other.cipher_key, f"{sender} to {receiver}"))
 
     @cached_property

@@ -13,7 +13,17 @@ from fedledger.protocol.layout import Array, Weights
 from fedledger.secure_aggregation import masks
 from fedledger.secure_aggregation.graph import SecAggGraph, TooFewNodes
 from fedledger.secure_aggregation.masking_client import survivors_statement
-from fedledger.secure_aggregation.masks import SEALED_SIZE, SECRET_SIZE, KeyList, Parcels, PublicKeys
+from fedledger.secure_aggregation.masks import (
+    SEALED_SIZE,
+    SECRET_SIZE,
+    EncryptedShares,
+    KeyList,
+    PublicKeys,
+    ShareDelivery,
+    SurvivorList,
+    SurvivorSignatures,
+    UnmaskShares,
+)
 from fedledger.secure_aggregation.stages import SecAggStage
 
 log = logging.getLogger(__name__)
@@ -25,23 +35,29 @@ Reply = TypeVar("Reply", bound=Document)
 
 
 class Transcript(Document):
-    """`secrets` holds each survivor's own seed, and each dropout's mask key. It opens no single update."""
+    """The secrets that open a round's masked sum.
+
+    `secrets` holds each survivor's own seed, and each dropout's mask key. It opens no single update.
+    """
 
     group: KeyList
     secrets: dict[int, Hash]
 
     @classmethod
     def within(cls, findings: Weights) -> Self:
+        """Reads it from a round's findings."""
         return cls.decode(findings[_NAME].tobytes() if _NAME in findings else b"")
 
     @property
     def findings(self) -> Weights:
+        """Itself, as a round's findings store it."""
         return {_NAME: np.frombuffer(self.encode(), np.uint8)}
 
     def unmask(self, graph: SecAggGraph, hidden: dict[int, bytes], size: int) -> tuple[list[int], Array]:
-        """The survivors, and the sum of their updates."""
+        """Returns the survivors, and the sum of their updates."""
         self.group.check(graph)
-        graph.require_enough(survivors := _survivors(self.group, hidden, size))
+        survivors = _survivors(self.group, hidden, size)
+        graph.require_enough(survivors)
         words = np.zeros(size, "<u4")
         for node, advert in self.group.adverts.items():
             secret = from_hex(self.secrets.get(node, "00" * SECRET_SIZE))
@@ -74,21 +90,19 @@ def set_up(graph: SecAggGraph, exchange: Exchange) -> Setup:
     replies = exchange(SecAggStage.ADVERTISE, dict.fromkeys(graph.members, b""))
     adverts = {node: advert for node, advert in _decoded(PublicKeys, replies).items() if advert.vouched(graph, node)}
     graph.require_enough(adverts)
-    roster = KeyList(adverts=adverts)
-    shared = _decoded(Parcels, exchange(SecAggStage.SHARE, dict.fromkeys(adverts, roster.encode())))
+    key_list = KeyList(adverts=adverts)
+    shared = _decoded(EncryptedShares, exchange(SecAggStage.SHARE, dict.fromkeys(adverts, key_list.encode())))
     sent = {
-        node: own.parcels
-        for node, own in shared.items()
-        if own.parcels.keys() == graph.neighbours(node) & adverts.keys()
+        node: own.shares for node, own in shared.items() if own.shares.keys() == graph.neighbours(node) & adverts.keys()
     }
     graph.require_enough(sent)
     deliveries = {}
     for node in sent:
         dealers = graph.neighbours(node) & sent.keys()
         sealed = {dealer: to_hex(from_hex(sent[dealer][node])[:SEALED_SIZE]) for dealer in dealers}
-        deliveries[node] = Parcels(nodes=sorted(sent), parcels=sealed).encode()
+        deliveries[node] = ShareDelivery(nodes=sorted(sent), shares=sealed).encode()
     exchange(SecAggStage.RECEIVE, deliveries)
-    return Setup(roster.of(sent), sent)
+    return Setup(key_list.of(sent), sent)
 
 
 def recover(graph: SecAggGraph, setup: Setup, hidden: dict[int, bytes], size: int, exchange: Exchange) -> Transcript:
@@ -96,19 +110,23 @@ def recover(graph: SecAggGraph, setup: Setup, hidden: dict[int, bytes], size: in
     survivors = _survivors(setup.group, hidden, size)
     graph.require_enough(survivors)
     statement = survivors_statement(setup.group, survivors)
-    replies = exchange(SecAggStage.CONFIRM, dict.fromkeys(survivors, Parcels(nodes=survivors).encode()))
-    signatures = {node: to_hex(it) for node, it in replies.items() if graph.signed(node, "survivors", statement, it)}
+    replies = exchange(SecAggStage.CONFIRM, dict.fromkeys(survivors, SurvivorList(nodes=survivors).encode()))
+    signatures = {
+        node: to_hex(reply) for node, reply in replies.items() if graph.signed(node, "survivors", statement, reply)
+    }
     graph.require_enough(signatures)
-    replies = exchange(SecAggStage.UNMASK, dict.fromkeys(signatures, Parcels(parcels=signatures).encode()))
-    released = _decoded(Parcels, replies)
+    replies = exchange(
+        SecAggStage.UNMASK, dict.fromkeys(signatures, SurvivorSignatures(signatures=signatures).encode())
+    )
+    released = _decoded(UnmaskShares, replies)
     secrets = {node: _secret(graph, setup, node, node in survivors, released) for node in setup.group.adverts}
     return Transcript(group=setup.group, secrets=secrets)
 
 
-def _secret(graph: SecAggGraph, setup: Setup, node: int, survived: bool, released: dict[int, Parcels]) -> str:
+def _secret(graph: SecAggGraph, setup: Setup, node: int, survived: bool, released: dict[int, UnmaskShares]) -> str:
     """A node's seed, or a dropout's mask key. A node that is still there gives its own; else its neighbours do."""
     holders = graph.neighbours(node) & released.keys()
-    held = {holder: from_hex(released[holder].parcels.get(node, "")) for holder in holders}
+    held = {holder: from_hex(released[holder].shares.get(node, "")) for holder in holders}
     own = held.pop(node, b"")
     if len(own) == SECRET_SIZE and sha256(own) == setup.group.adverts[node].seed_hash:
         return to_hex(own)
@@ -124,7 +142,9 @@ def _secret(graph: SecAggGraph, setup: Setup, node: int, survived: bool, release
 def _survivors(group: KeyList, hidden: dict[int, bytes], size: int) -> list[int]:
     length = len(group.digest) + 4 * size
     return sorted(
-        it for it in hidden.keys() & group.adverts if len(hidden[it]) == length and hidden[it].startswith(group.digest)
+        node
+        for node in hidden.keys() & group.adverts
+        if len(hidden[node]) == length and hidden[node].startswith(group.digest)
     )
 
 

@@ -28,6 +28,7 @@ class SignedSum:
 
     @classmethod
     def decode(cls, data: bytes) -> Self:
+        """Reads what `encode` wrote, or raises `Malformed`."""
         parts = unpack(data)
         try:
             nodes, sums = np.frombuffer(parts["nodes"], "<u4"), np.frombuffer(parts["sums"], "<i4")
@@ -44,12 +45,15 @@ class SignedSum:
 
     @property
     def findings(self) -> Weights:
+        """Itself, as a round's findings store it."""
         return {_NAME: np.frombuffer(self.encode(), np.uint8)}
 
     def encode(self) -> bytes:
+        """Returns it as bytes."""
         return pack(self._parts() | {"signature": self.signature})
 
     def signed(self, graph: SecAggGraph, hidden: dict[int, bytes], key: LocalAccount) -> Self:
+        """Returns it with the key holder's signature."""
         return replace(self, signature=self._statement(graph, hidden).sign(key))
 
     def check(self, graph: SecAggGraph, hidden: dict[int, bytes], size: int) -> str:

@@ -1,4 +1,4 @@
-"""The questions that the aggregator puts to the other parties while it sums hidden updates."""
+"""The stages of secure aggregation, and how a party answers the aggregator's request in each."""
 
 import logging
 from collections.abc import Callable
@@ -18,6 +18,8 @@ log = logging.getLogger(__name__)
 
 
 class SecAggStage(StrEnum):
+    """A step of secure aggregation. Masking uses the first five in order, and homomorphic sums three."""
+
     ADVERTISE = "advertise"
     SHARE = "share"
     RECEIVE = "receive"
@@ -77,8 +79,9 @@ class Party:
             return REFUSAL
 
     def asked(self, stage: SecAggStage) -> bytes:
-        """The question of an earlier stage, which this party has checked."""
-        if (question := self.write_ahead_log.read(self.graph.round, f"{stage}.question")) is None:
+        """Returns the request of an earlier stage, which this party has checked."""
+        question = self.write_ahead_log.read(self.graph.round, f"{stage}.question")
+        if question is None:
             raise Malformed(f"it had no part in the stage {stage} of hiding")
         return question
 

@@ -59,14 +59,17 @@ class Task:
             raise BadInput(f"task: {self.config.task}, or a file that it imports, was edited just now; start again")
 
     def has(self, name: str) -> bool:
+        """Whether the task file defines a function."""
         return callable(getattr(self.module, name, None))
 
     def call(self, name: str, *arguments: Any) -> Any:
+        """Calls one of the task's functions. Whatever it raises becomes a `TaskFault`."""
         with self.user_code(f"{name}()"):
             return getattr(self.module, name)(*arguments)
 
     @contextmanager
     def user_code(self, what: str) -> Iterator[None]:
+        """Turns an exception in the block into a `TaskFault` that names `what`."""
         with users_code(f"{what} in {self.config.task.name}"):
             yield
 
@@ -87,6 +90,7 @@ class Task:
         return self.call(name) if self.has(name) else None
 
     def forward(self, model: nn.Module, batch: Any) -> tuple[Any, Any]:
+        """Runs a model on a batch, and returns its outputs and the targets."""
         if self.has("forward"):
             outputs, targets = self.module.forward(model, batch)
             return outputs, targets
@@ -123,13 +127,14 @@ class Task:
         """A whole data set as inputs and targets on the CPU, if each example is a float tensor and another."""
         batches = list(self.batches(dataset, 1024))
         if not batches or not all(
-            len(it) == 2 and all(isinstance(part, torch.Tensor) for part in it) for it in batches
+            len(batch) == 2 and all(isinstance(part, torch.Tensor) for part in batch) for batch in batches
         ):
             return None
         inputs, targets = (torch.cat(parts).cpu() for parts in zip(*batches, strict=True))
         return (inputs, targets) if inputs.is_floating_point() else None
 
     def to_device(self, batch: Any) -> Any:
+        """Moves every tensor in a batch to the task's device."""
         if self.device.type == "cpu":
             return batch
         if isinstance(batch, torch.Tensor):

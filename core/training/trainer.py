@@ -69,11 +69,13 @@ class Node:
 
     @property
     def round(self) -> int:
+        """The round's number. A data set that reads it is built again in each round."""
         self._round_was_read = True
         return self._round
 
     @property
     def seed(self) -> int:
+        """A seed of this node's own for this round."""
         return seed_for(self._run_seed, "node", self.round, self.index)
 
 
@@ -89,8 +91,8 @@ class Trainer:
         protection = local_protection_for(task.terms)
         self._budget = protection.budget
         self._protections = protection.defences
-        self._bench = ModelCache(task, reorder=not task.has("train"))
-        self._stream_bench = ModelCache(task, reorder=False)
+        self._models = ModelCache(task, reorder=not task.has("train"))
+        self._stream_models = ModelCache(task, reorder=False)
         self._cleanser = cleanser_of(task.terms)
         self._checked = False
         self._kept: dict[int, tuple[Node, Any]] = {}
@@ -120,6 +122,7 @@ class Trainer:
     def train(
         self, index: int, data: Path | None, round: int, weights: Weights, moments: Moments | None = None
     ) -> Update:
+        """Trains a node on its own data set, and returns its update."""
         prepare = partial(features.write, features=moments) if moments else None
         node, dataset = self.dataset(index, data, round)
         try:
@@ -137,7 +140,7 @@ class Trainer:
         """Trains on a data set and returns the update, which is never empty. `prepare` sees the model first."""
         _require_data(dataset)
         given = weights | self._frozen
-        bench = self._stream_bench if is_stream(dataset) else self._bench
+        models = self._stream_models if is_stream(dataset) else self._models
 
         def on_model(work: Callable[[nn.Module], Result]) -> Result:
             def prepared(model: nn.Module) -> Result:
@@ -145,7 +148,7 @@ class Trainer:
                     prepare(model)
                 return work(model)
 
-            return bench.run(given, prepared)
+            return models.run(given, prepared)
 
         def require_finite_data(presume: bool, seconds: float) -> None:
             # Local privacy skips such a record, and what a node says must not depend on it.
@@ -160,7 +163,7 @@ class Trainer:
                 read_through(self._task, dataset)
                 require_finite_data(presume=False, seconds=TRIAL_SECONDS)
             try:
-                change, steps = bench.run(given, partial(self._trained, node, dataset, given, prepare))
+                change, steps = models.run(given, partial(self._trained, node, dataset, given, prepare))
                 update = Update.quantise(self._layout, change)
             except Diverged:
                 require_finite_data(presume=True, seconds=_DIAGNOSIS_SECONDS)
@@ -181,7 +184,7 @@ class Trainer:
         raise NothingLearned(Cause.NO_BATCH, f"len(dataset) is {len(dataset)}" if isinstance(dataset, Sized) else "")
 
     def dataset(self, index: int, data: Path | None, round: int) -> tuple[Node, Any]:
-        """Built once, unless building it looked at the round."""
+        """Returns a node and its protected data set. That is built once, unless building it read the round."""
         if index in self._kept:
             self._kept[index][0]._round = round
             return self._kept[index]
@@ -195,9 +198,10 @@ class Trainer:
         """A model's error rates on a node's own data."""
         rates = partial(error_rates, self._task, self.dataset(index, data, round)[1])
         with self._task.user_code("judging the model on dataset()"), one_thread():
-            return self._bench.run(weights | self._frozen, rates)
+            return self._models.run(weights | self._frozen, rates)
 
     def built(self, node: Node) -> Any:
+        """Calls the task's `dataset(node)`, with that node's seed."""
         seed_everything(seed_for(self._task.terms.seed, "dataset", node.index))
         try:
             return self._task.call("dataset", node)
@@ -205,10 +209,13 @@ class Trainer:
             raise UnreadableData(str(fault)) from fault.__cause__
 
     def protected(self, dataset: Any) -> Any:
+        """Returns a data set after any sanitisation and leakage defences."""
         if self._cleanser and not _empty(dataset):
             with self._task.user_code("cleansing dataset()"), one_thread():
                 dataset = self._cleanser.cleansed(self._task, dataset)
-        for protection in () if _empty(dataset) else self._protections:
+        if _empty(dataset):
+            return dataset
+        for protection in self._protections:
             with self._task.user_code("reading dataset()"), one_thread():
                 dataset = protection.data(self._task, dataset)
         return dataset
@@ -222,19 +229,22 @@ class Trainer:
             self._checked = True
         # Half-precision weights start from a rounding of the master's, and the change is taken from there.
         held = state_dict.tensors(model)
-        before = {name: state_dict.master(it) if it.element_size() < 4 else given[name] for name, it in held.items()}
+        before = {
+            name: state_dict.master(tensor) if tensor.element_size() < 4 else given[name]
+            for name, tensor in held.items()
+        }
         if prepare:
             prepare(model)
         start = {}
         if self._protections or self._trial:
-            start = {name: it.detach().clone() for name, it in model.named_parameters()}
+            start = {name: parameter.detach().clone() for name, parameter in model.named_parameters()}
         context = TrainingContext(self._task, self._layout, model.train(), dataset, start)
-        parameters = [it for it in held.values() if isinstance(it, nn.Parameter)]
-        versions = [it._version for it in parameters]
+        parameters = [tensor for tensor in held.values() if isinstance(tensor, nn.Parameter)]
+        versions = [parameter._version for parameter in parameters]
         seed_everything(node.seed)
         with suppress(Interrupted):
             self._learn(context, node)
-        return self._change(context, before), versions != [it._version for it in parameters]
+        return self._change(context, before), versions != [parameter._version for parameter in parameters]
 
     def _learn(self, context: TrainingContext, node: Node) -> None:
         def protect(batch: Any) -> None:
@@ -242,7 +252,9 @@ class Trainer:
                 protection.gradients(context, batch)
 
         def end_a_trial(*_: object) -> None:
-            if self._trial and not all(it.equal(context.start[name]) for name, it in context.model.named_parameters()):
+            if self._trial and not all(
+                now.equal(context.start[name]) for name, now in context.model.named_parameters()
+            ):
                 raise Interrupted
 
         if self._budget:

@@ -14,25 +14,30 @@ from fedledger.protocol.round_record import AggregationPlan
 
 @dataclass(frozen=True)
 class Cheat(RoundComputation):
+    """A round computation that forges the aggregate of one round."""
+
     round: int
 
     def aggregate(
         self, view: RoundView, round_submissions: RoundSubmissions, recipe: AggregationPlan, noise_seed: bytes
     ) -> Aggregate:
+        """Returns the forged aggregate in its round, and the honest one in all others."""
+
         def honest(view: RoundView = view, recipe: AggregationPlan = recipe) -> Aggregate:
             return RoundComputation.aggregate(self, view, round_submissions, recipe, noise_seed)
 
         return self.forge(honest, view, recipe) if view.round == self.round else honest()
 
     def forge(self, honest: Callable[..., Aggregate], view: RoundView, recipe: AggregationPlan) -> Aggregate:
-        """`honest` computes the aggregate of any view and recipe."""
+        """Returns the forged aggregate. `honest` computes the aggregate of any view and recipe."""
         return honest()
 
 
 class OffByOne(Cheat):
-    """The smallest change that there can be."""
+    """Makes the smallest change that there can be."""
 
     def forge(self, honest: Callable[..., Aggregate], view: RoundView, recipe: AggregationPlan) -> Aggregate:
+        """Adds one step to one coordinate."""
         true = honest()
         values = true.values.copy()
         values[len(values) // 2] += 1
@@ -40,6 +45,8 @@ class OffByOne(Cheat):
 
 
 def corruption(cheat: type[Cheat], round: int) -> Callable[[Aggregator], None]:
+    """Returns what turns an honest aggregator into this cheat."""
+
     def corrupt(aggregator: Aggregator) -> None:
         aggregator.compute_with(partial(cheat, round=round))
 

@@ -38,6 +38,8 @@ from fedledger.user_code.loading import code_hash
 
 
 class CertificationPlan(Experiment):
+    """The file that `lab certify` reads."""
+
     method: NamedMethod = Field(default=Method(use="dpa"), description='use "dpa" or "ss-dpa"')
     split: NamedMethod = Field(default=Method(use="iid"), description="use a name from `fedledger lab list`")
 
@@ -49,14 +51,17 @@ class CertificationPlan(Experiment):
 
 
 def certify(path: Path, out: Path, workers: int | None, progress: Progress) -> list[Row]:
+    """Trains a federation on each partition of the data, and returns the certified accuracy at each radius."""
     plan = read_settings(path, CertificationPlan)
     method, files = plan.method.build(CERTIFIERS, "method"), plan.project(path.parent, plan.split, {})
     home = out / "parts" / sha256(f"{plan.encode()!r}{plan.inputs_hash(path.parent)}".encode())[2:10]
     with claimed(out, "parts"):
         whole = Task(Config.load(write_project(home, files)))
-        inputs, labels = (cast := AttackerSet(whole, 0)).test
+        attackers = AttackerSet(whole, 0)
+        inputs, labels = attackers.test
         features = home / "features.safetensors"
-        if learned := method.features(partial(_all_inputs, whole), cast.classes):
+        learned = method.features(partial(_all_inputs, whole), attackers.classes)
+        if learned:
             write_durably(features, save(learned))
         shared = {"task": whole.config.task, "code": code_hash([whole.config.task]), "parts": method.parts}
         config = tomli_w.dumps(tomllib.loads(files["federation.toml"]) | {"task": "task.py"})
@@ -86,8 +91,10 @@ def certificates(votes: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _all_inputs(task: Task) -> Tensor:
-    datasets = (task.call("dataset", Node(task, it, task.config.data_of(it), 1)) for it in range(task.terms.nodes))
-    return torch.cat([examples_of(task, it)[0] for it in datasets if len(it)])
+    datasets = (
+        task.call("dataset", Node(task, node, task.config.data_of(node), 1)) for node in range(task.terms.nodes)
+    )
+    return torch.cat([examples_of(task, dataset)[0] for dataset in datasets if len(dataset)])
 
 
 def _train(folder: Path) -> None:
@@ -102,15 +109,16 @@ def _votes(folder: Path, inputs: Tensor) -> Tensor:
     task = Task(Config.load(folder / "federation.toml"))
 
     def predict(model: nn.Module) -> Tensor:
-        batches = (task.to_device((it, torch.zeros(len(it), dtype=torch.long))) for it in inputs.split(512))
-        scores = torch.cat([task.forward(model.eval(), it)[0].cpu() for it in batches])
+        batches = (task.to_device((rows, torch.zeros(len(rows), dtype=torch.long))) for rows in inputs.split(512))
+        scores = torch.cat([task.forward(model.eval(), batch)[0].cpu() for batch in batches])
         return nn.functional.one_hot(scores.argmax(1), scores.shape[1]).short()
 
     return on_model(task, read_weights(RunDirectory(folder / "run").model), predict)
 
 
 def _plot(rows: list[Row]) -> Figure:
-    panel = (figure := Figure((5, 3.2), layout="constrained")).subplots()
+    figure = Figure((5, 3.2), layout="constrained")
+    panel = figure.subplots()
     panel.step(*zip(*(row.values() for row in rows), strict=True), where="post")
     panel.set(xlabel="poisoned examples", ylabel="certified accuracy", ylim=(0, 1))
     return figure

@@ -33,7 +33,10 @@ _RESULT = "result.json"
 
 
 class Result(Document):
-    """`caught` gives each player penalised under the attack's own offence, and the rounds that this took."""
+    """The figures of one cell.
+
+    `caught` gives each player penalised under the attack's own offence, and the rounds that this took.
+    """
 
     curve: list[float | None]
     accuracy: float | None
@@ -52,47 +55,49 @@ class Result(Document):
 
 
 def result_of(cell: Cell, out: Path) -> Result | None:
+    """Returns a cell's stored result, if it has been run."""
     path = _home(cell, out) / _RESULT
     return Result.decode(path.read_bytes()) if path.is_file() else None
 
 
 def run_cell(cell: Cell, out: Path) -> None:
+    """Runs one cell's federation under its attack, and stores the result."""
     write_project(_home(cell, out), cell.files)
-    attack, cast = _parts(cell, out)
+    attack, attackers = _parts(cell, out)
     followed = cell.attack.use in ("absent", "none") and not (
-        cast.task.terms.capabilities.adds_noise or cast.task.terms.updates_are_perturbed
+        attackers.task.terms.capabilities.adds_noise or attackers.task.terms.updates_are_perturbed
     )
     turns = SharedTurns(out / "turns" / cell.baseline.name, keep=followed)
     folder = RunDirectory(_home(cell, out) / "run")
     # An attack may wreck the model so that every node diverges. That is a result too.
     with one_thread(), suppress(Stalled):
-        run_on(InProcessBackend(attack, cast, turns), cast.task.config, folder, silent)
+        run_on(InProcessBackend(attack, attackers, turns), attackers.task.config, folder, silent)
     with one_thread():
-        result = _score(Queries(FederationLocator.named(folder.path)), attack, cast)
+        result = _score(Queries(FederationLocator.named(folder.path)), attack, attackers)
     write_durably(_home(cell, out) / _RESULT, result.encode())
 
 
 def unattacked_success(cell: Cell, out: Path) -> float | None:
-    """That of the cell's attack on its baseline's model."""
-    attack, cast = _parts(cell, out)
+    """Returns the success of the cell's attack on its baseline's model."""
+    attack, attackers = _parts(cell, out)
     with users_code("the attack"):
         return on_model(
-            cast.task,
+            attackers.task,
             read_weights(RunDirectory(_home(cell.baseline, out) / "run").model),
-            partial(attack.success, cast),
+            partial(attack.success, attackers),
         )
 
 
 def _successes(
-    attack: Attack, cast: AttackerSet, verified_store: VerifiedStore
+    attack: Attack, attackers: AttackerSet, verified_store: VerifiedStore
 ) -> tuple[float | None, list[float | None]]:
     """The last model's, and each round's on fewer inputs."""
-    bench = ModelCache(cast.task)
+    models = ModelCache(attackers.task)
 
     def of(round: int, most: int | None) -> float | None:
         with users_code("the attack"):
-            return bench.run(
-                verified_store.model(round) | verified_store.frozen, partial(attack.success, cast, most=most)
+            return models.run(
+                verified_store.model(round) | verified_store.frozen, partial(attack.success, attackers, most=most)
             )
 
     last = of(verified_store.ledger.tip, None)
@@ -108,14 +113,14 @@ def _parts(cell: Cell, out: Path) -> tuple[Attack, AttackerSet]:
     return attack, AttackerSet(Task(Config.load(_home(cell, out) / "federation.toml")), cell.players)
 
 
-def _score(queries: Queries, attack: Attack, cast: AttackerSet) -> Result:
+def _score(queries: Queries, attack: Attack, attackers: AttackerSet) -> Result:
     assert queries.verified_store
     rounds, nodes, (success, successes) = (
         queries.rounds(),
         queries.nodes(),
-        _successes(attack, cast, queries.verified_store),
+        _successes(attack, attackers, queries.verified_store),
     )
-    guilty = set() if attack.innocent else set(cast.players)
+    guilty = set() if attack.innocent else set(attackers.players)
     honest = [node for node in nodes if node["index"] not in guilty]
     cheaters = [node for node in nodes if node["index"] in guilty]
 

@@ -19,6 +19,8 @@ _DEFAULT_DEFENCES = ("noise", "clip", "compress")
 
 
 class DefenceSpec(Section):
+    """One defence to try: some protections, and perhaps differential privacy."""
+
     protections: list[NamedMethod] = Field(default=[], description="list names from `fedledger lab list`")
     privacy: Privacy | None = Field(default=None, description='use a table, as { mode = "local", epsilon = 8.0 }')
 
@@ -30,19 +32,23 @@ class DefenceSpec(Section):
         return " + ".join(parts) or "none"
 
 
-def _shield(value: Any) -> Any:
+def _as_defence(value: Any) -> Any:
     if isinstance(value, dict) and "use" not in value:
         return value
-    return {"protections": [] if value == "none" else value if isinstance(value, list) else [value]}
+    if value == "none":
+        return {"protections": []}
+    return {"protections": value if isinstance(value, list) else [value]}
 
 
 class LeakagePlan(Experiment):
+    """The file that `lab leakage` reads."""
+
     attacks: list[NamedMethod] = Field(
         default=[Method(use=name) for name in _DEFAULT_ATTACKS],
         min_length=1,
         description="list names from `fedledger lab list`",
     )
-    defences: list[Annotated[DefenceSpec, BeforeValidator(_shield)]] = Field(
+    defences: list[Annotated[DefenceSpec, BeforeValidator(_as_defence)]] = Field(
         default=[DefenceSpec(protections=[Method(use=name)]) for name in _DEFAULT_DEFENCES],
         description="list protections, lists of them, or { protections = [...], privacy = {...} }",
     )
@@ -55,31 +61,37 @@ class LeakagePlan(Experiment):
 
 
 class Trial(Document):
+    """One defence, with the project files that it is simulated on."""
+
     defence: str
     files: dict[str, str]
     code: str | None
 
     @property
     def name(self) -> str:
+        """A hash of all that its results depend on."""
         return sha256(self.encode())[2:18]
 
 
 def read_plan(path: Path) -> tuple[list[Trial], list[Method]]:
-    """The undefended control comes first, and then the file's own privacy and protections, if it has any."""
+    """Returns a plan's trials and attacks.
+
+    The undefended control comes first, and then the file's own privacy and protections, if it has any.
+    """
     plan, trials = read_settings(path, LeakagePlan), []
     for method in plan.attacks:
         method.build(SNOOPS, "attacks")
-    for shield in (
+    for defence in (
         DefenceSpec(),
         DefenceSpec(protections=plan.training.protections, privacy=plan.privacy),
         *plan.defences,
     ):
-        chosen = shield.model_dump(exclude_none=True)
+        chosen = defence.model_dump(exclude_none=True)
         training = plan.training.model_dump(exclude_none=True) | {"protections": chosen["protections"]}
         changes = {"training": training, "privacy": chosen.get("privacy")}
         # Every node trains in every round, and the attacker sees single updates.
         changes |= dict.fromkeys(("nodes_per_round", "quorum", "aggregation"))
         protections_of(check_settings({"nodes": 1, "rounds": 1, "training": training}, Terms, path.name))
         files = plan.project(path.parent, Method(use="iid"), changes)
-        trials.append(Trial(defence=str(shield), files=files, code=plan.inputs_hash(path.parent)))
+        trials.append(Trial(defence=str(defence), files=files, code=plan.inputs_hash(path.parent)))
     return list({trial.name: trial for trial in trials}.values()), plan.attacks

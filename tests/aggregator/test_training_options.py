@@ -56,7 +56,8 @@ def test_a_server_optimiser_follows_its_formula_and_replays(tmp_path, name):
     for updates, change in zip(*history(run), strict=True):
         speed, power = 0.9 * speed + updates.mean(0), 0.99 * power + 0.01 * updates.mean(0) ** 2
         assert change == pytest.approx(speed if name == "momentum" else 1e-3 * speed / (power**0.5 + 1e-3), abs=1e-6)
-    assert (run.verdict.verified, query("round", run.folder, 2)["provable"]) == (True, False)
+    assert run.verdict.verified
+    assert not query("round", run.folder, 2)["provable"]
 
 
 @pytest.mark.parametrize(("name", "shares"), [("linear", [1, 0.75, 0.5, 0.25]), ("cosine", [1, 0.854, 0.5, 0.146])])
@@ -107,7 +108,9 @@ def test_holdout_metrics_are_shown_and_cannot_be_invented(tmp_path, monkeypatch)
         "run", config, "--out", tmp_path / "run", "--workers", 1, "--device", "cpu", "--tensorboard", tmp_path / "tb"
     )
     first, last = (query("round", tmp_path / "run", it)["self_reported"]["holdout"] for it in (1, 4))
-    assert [first[node]["accuracy"] < 0.3 < 0.6 < last[node]["accuracy"] for node in "012"] == [True] * 3
+    for node in "012":
+        assert first[node]["accuracy"] < 0.3
+        assert last[node]["accuracy"] > 0.6
     events = EventAccumulator(str(tmp_path / "tb")).Reload().Tensors("test/accuracy")
     expected = [row["metrics"]["accuracy"] for row in query("rounds", tmp_path / "run")]
     assert [float(make_ndarray(it.tensor_proto)) for it in events] == pytest.approx(expected)

@@ -106,7 +106,8 @@ def test_the_cheat_costs_the_bond_and_training_recovers(tmp_path, corrupt, confi
     # Spent privacy is not refunded, so the private run has no turn left.
     standing = [1] if config == PRIVATE else [1, 6, 7, 8, 9]
     assert [row["round"] for row in resumed.rounds if not row["overturned"]] == standing
-    assert (resumed.verdict.verified, resumed.verdict.overturned) == (True, [2, 3, 4, 5])
+    assert resumed.verdict.verified
+    assert resumed.verdict.overturned == [2, 3, 4, 5]
 
 
 def test_the_demo_catches_its_aggregator_and_an_honest_round_gives_nothing_to_dispute(tmp_path):

@@ -163,7 +163,8 @@ def test_nothing_that_the_aggregator_serves_ends_the_watch(tmp_path, monkeypatch
         assert not watcher.step()
         live.wait(DAY * 0.6)
         watcher.step()
-        assert (live.ledger.tip, live.ledger.bonded) == (0, True)
+        assert live.ledger.tip == 0
+        assert live.ledger.bonded
 
 
 def test_an_auditor_that_runs_out_of_memory_objects_to_nothing(tmp_path, monkeypatch):

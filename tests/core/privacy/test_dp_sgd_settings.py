@@ -96,4 +96,6 @@ def test_settings_that_will_learn_little_are_named_before_round_1(tmp_path, monk
     said = []
     monkeypatch.setattr(deployment.log, "warning", lambda _, notice: said.append(notice))
     deployment.FederationDeployer(task_of(tmp_path, settings, LINEAR, nodes=nodes))
-    assert [words in line for line in said] == ([True] if words else [])
+    assert len(said) == (1 if words else 0)
+    for line in said:
+        assert words in line

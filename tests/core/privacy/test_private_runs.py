@@ -63,7 +63,8 @@ def test_local_privacy_learns_spends_its_epsilon_and_penalises_no_noisy_node(tmp
     training = "[training]\nbatch_size = 64\nlearning_rate = 1.0\n"
     run = run_here(project(tmp_path, f"nodes = 6\nrounds = 8\n{training}{LOCAL}", DIGITS, VALIDATION, UNEVEN))
     spent = [row["epsilon"] for row in run.rounds]
-    assert (spent == sorted(set(spent)), spent[-1]) == (True, 8)
+    assert spent == sorted(set(spent))
+    assert spent[-1] == 8
     assert run.rounds[-1]["metrics"]["accuracy"] > 0.5
     assert [query("node", run.folder, node)["strikes"] for node in range(6)] == [[]] * 6
     assert run.verdict.verified
@@ -174,7 +175,8 @@ def test_hidden_updates_give_the_plain_means_model_and_replay(tmp_path, hiding):
     assert ours["0.weight"] == pytest.approx(theirs["0.weight"], abs=1e-4)
     assert ours["1.num_batches_tracked"] == theirs["1.num_batches_tracked"]
     assert [(row["included"], row["abstained"]) for row in hidden.rounds] == [([1, 2, 3], [0])] * 3
-    assert (verify(hidden.folder).verified, query("round", hidden.folder, 1)["provable"]) == (True, False)
+    assert verify(hidden.folder).verified
+    assert not query("round", hidden.folder, 1)["provable"]
     target = FederationLocator.named(hidden.folder)
     assert target.verified_store(target.ledger()).update(1, 1) is None
 

@@ -18,7 +18,7 @@ from fedledger.protocol.round_record import AggregationPlan, Kernel, PrivateRoun
 from fedledger.protocol.submission import Slot, Submission
 from fedledger.protocol.update import Update
 from fedledger.secure_aggregation import homomorphic
-from fedledger.secure_aggregation.masks import KeyList, Parcels, PublicKeys
+from fedledger.secure_aggregation.masks import KeyList, PublicKeys, ShareDelivery
 
 from support.arrays import layout_of
 from support.chain import NODES
@@ -31,7 +31,7 @@ RECIPE = AggregationPlan(kernel=Kernel.WEIGHTED_SUM, weights=[1], clips=[1])
 DOCUMENTS = [
     NOTES,
     KeyList(adverts={1: ADVERT}),
-    Parcels(nodes=[1], parcels={1: "0x00"}),
+    ShareDelivery(nodes=[1], shares={1: "0x00"}),
     PrivateRoundRecord(
         salt=NO_HASH, measurements={"a": ScreenScores(scores={1: 2})}, recipe=RECIPE, findings_file=None
     ),

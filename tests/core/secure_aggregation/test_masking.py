@@ -22,7 +22,14 @@ from fedledger.secure_aggregation.aborts import Aborts
 from fedledger.secure_aggregation.fixed_point import FixedPointEncoder
 from fedledger.secure_aggregation.graph import SecAggGraph, TooFewNodes, reach_and_threshold
 from fedledger.secure_aggregation.masking_client import SecAggClient
-from fedledger.secure_aggregation.masks import KeyList, Parcels, PublicKeys, public_key
+from fedledger.secure_aggregation.masks import (
+    KeyList,
+    PublicKeys,
+    SurvivorList,
+    SurvivorSignatures,
+    UnmaskShares,
+    public_key,
+)
 from fedledger.secure_aggregation.stages import SecAggStage
 from fedledger.storage.write_ahead_log import WriteAheadLog
 
@@ -117,7 +124,7 @@ def test_a_node_that_gives_a_wrong_seed_of_its_own_stops_no_sum(tmp_path, seed):
     def exchange(stage, questions):
         replies = honest(stage, questions)
         if stage is SecAggStage.UNMASK:
-            replies[2] = Parcels(parcels=Parcels.decode(replies[2]).parcels | {2: to_hex(seed)}).encode()
+            replies[2] = UnmaskShares(shares=UnmaskShares.decode(replies[2]).shares | {2: to_hex(seed)}).encode()
         return replies
 
     round.exchange = exchange
@@ -126,10 +133,10 @@ def test_a_node_that_gives_a_wrong_seed_of_its_own_stops_no_sum(tmp_path, seed):
 
 def test_an_aggregator_that_tells_two_stories_gets_no_share(tmp_path):
     (round := Round(tmp_path, 6)).upload()
-    stories = [Parcels(nodes=list(range(first, 6))).encode() for first in (0, 1)]
+    stories = [SurvivorList(nodes=list(range(first, 6))).encode() for first in (0, 1)]
     signed = round.exchange(SecAggStage.CONFIRM, {node: stories[node > 2] for node in range(6)})
     assert round.exchange(SecAggStage.CONFIRM, dict.fromkeys(range(6), stories[1])) == signed
-    question = Parcels(parcels={node: to_hex(it) for node, it in signed.items()}).encode()
+    question = SurvivorSignatures(signatures={node: to_hex(it) for node, it in signed.items()}).encode()
     assert set(round.exchange(SecAggStage.UNMASK, dict.fromkeys(range(6), question)).values()) == {REFUSAL}
 
 
@@ -208,7 +215,9 @@ def test_signatures_rule_out_a_sum_only_if_it_cannot_be_opened(tmp_path, monkeyp
         with pytest.raises(TooFewNodes) if ruled_out[-1] else nullcontext():
             masking_server.recover(round.graph, round.setup, round.hidden, SIZE, round.exchange)
         assert not aborts.rule_out_unmasking(replace(round.graph, round=2))
-    assert ruled_out == [False, count != 24, True]
+    assert not ruled_out[0]
+    assert ruled_out[1] == (count != 24)
+    assert ruled_out[2]
 
 
 def test_each_round_has_fresh_secrets_and_an_earlier_one_is_not_answered_again(tmp_path):

@@ -16,7 +16,7 @@ from fedledger.protocol.channel import DECRYPTOR_ID, REFUSAL
 from fedledger.protocol.model_file import pack, unpack
 from fedledger.protocol.submission import hidden_updates
 from fedledger.secure_aggregation import homomorphic
-from fedledger.secure_aggregation.masks import Parcels
+from fedledger.secure_aggregation.masks import UnmaskShares
 from fedledger.secure_aggregation.signed_sum import SignedSum
 from fedledger.secure_aggregation.stages import SecAggStage
 from fedledger.simulation.in_process_channel import InProcessChannel
@@ -45,10 +45,10 @@ def rewrite_replies(monkeypatch, rewrite):
     """`rewrite(stage, questions, ask)` gives the replies that the aggregator gets in round 2."""
     honest = InProcessChannel.ask
 
-    def ask(courier, round, stage, questions):
+    def ask(channel, round, stage, questions):
         if round != 2:
-            return honest(courier, round, stage, questions)
-        return rewrite(stage, questions, lambda asked, stage=stage: honest(courier, round, stage, asked))
+            return honest(channel, round, stage, questions)
+        return rewrite(stage, questions, lambda asked, stage=stage: honest(channel, round, stage, asked))
 
     monkeypatch.setattr(InProcessChannel, "ask", ask)
 
@@ -137,7 +137,7 @@ def test_a_wrong_share_stops_no_sum(tmp_path, monkeypatch):
     def rewrite(stage, questions, ask):
         replies = ask({node: it for node, it in questions.items() if (stage, node) != (SecAggStage.RECEIVE, 5)})
         if stage is SecAggStage.UNMASK:
-            replies[0] = Parcels(parcels=dict.fromkeys(range(6), "0x" + "11" * 32)).encode()
+            replies[0] = UnmaskShares(shares=dict.fromkeys(range(6), "0x" + "11" * 32)).encode()
         return replies
 
     rewrite_replies(monkeypatch, rewrite)
