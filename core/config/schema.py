@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
+from fedledger.config.compatibility import FEDAVG, Capabilities, capabilities_of, first_conflict, kept_share_of
 from fedledger.config.loading import read_settings
 from fedledger.config.methods import Method, NamedMethod, Section
 from fedledger.protocol.document import Document, sha256
@@ -14,11 +15,12 @@ MAX_NODES = 100_000
 MAX_NODES_PER_ROUND = 1_000
 # Round numbers have 16 bits, and an overturned round uses one up.
 MAX_ROUNDS = 60_000
-MIN_HIDING_NODES = 3
 DAY = 24 * 3600
 
 
 class Training(Section):
+    """The `[training]` table: how each node trains."""
+
     epochs: int = Field(default=1, ge=1, description="use a whole number of local passes, 1 or more")
     batch_size: int = Field(default=32, ge=1, description="use a whole number of examples, 1 or more")
     learning_rate: float = Field(default=0.03, gt=0, description="use a positive number, such as 0.03")
@@ -33,6 +35,8 @@ class Training(Section):
 
 
 class Aggregation(Section):
+    """The `[aggregation]` table: how updates are screened, hidden and combined."""
+
     rule: NamedMethod | None = Field(default=None, description='name a rule, as in rule = "median"')
     screens: list[NamedMethod] | None = Field(
         default=None, description='list screens by name, as in screens = ["sybil"]'
@@ -44,10 +48,13 @@ class Aggregation(Section):
 
     @property
     def methods(self) -> list[Method]:
+        """The rule and the screens that it names."""
         return [method for method in (self.rule, *(self.screens or [])) if method]
 
 
 class Privacy(Section):
+    """The `[privacy]` table: central or local differential privacy."""
+
     mode: Literal["central", "local"] = Field(description='use mode = "central" or mode = "local"')
     epsilon: float = Field(ge=0.01, le=1000, description="use a number from 0.01 to 1000, such as 8.0")
     delta: float = Field(default=1e-5, ge=1e-30, lt=1, description="use a number from 1e-30 to well under 1, as 1e-5")
@@ -60,6 +67,8 @@ class Privacy(Section):
 
 
 class Money(Section):
+    """The `[money]` table: stakes, rewards and the time limits on them."""
+
     stake: float = Field(default=1.0, ge=0, le=1e6, description="use each node's stake in ether, up to 1e6")
     rewards: float = Field(default=1.0, ge=0, le=1e6, description="use the whole pool in ether, up to 1e6")
     bond: float = Field(default=5.0, ge=0, le=1e6, description="use the aggregator's bond in ether, up to 1e6")
@@ -69,6 +78,8 @@ class Money(Section):
 
 
 class SiteConfig(Section):
+    """One `[[sites]]` table."""
+
     name: str = Field(min_length=1, max_length=200, description="give each site a name of its own")
     data: str | None = Field(default=None, description="use the path of the site's data, in quotes")
 
@@ -119,47 +130,44 @@ class Terms(Section):
             raise ValueError(f"nodes_per_round: {self.round_size} is too many; set it to {most} or fewer")
         if (self.quorum or 0) > self.round_size:
             raise ValueError(f"quorum: more than a round's nodes; set it to {self.round_size} or fewer")
-        if self.privacy and self.privacy.mode == "local":
-            for key in (key for key in ("server_rate", "kept_share") if getattr(self.privacy, key) != 1):
-                raise ValueError(f"privacy.{key}: only central privacy has it; remove it")
-        if self.aggregation.hiding and self.central:
-            raise ValueError('aggregation.hiding: central privacy must see updates to clip them; use mode = "local"')
-        if self.aggregation.hiding and self.round_size < MIN_HIDING_NODES:
-            raise ValueError(f"aggregation.hiding: a sum of under {MIN_HIDING_NODES} updates hides none; add nodes")
-        if self.aggregation.examples_cap and self.forbids_side_information:
-            raise ValueError("aggregation.examples_cap: privacy and hiding need equal weights; remove it")
-        if self.aggregation.review and self.forbids_side_information:
-            raise ValueError("aggregation.review: under privacy or hiding, a vote would give data away; remove it")
-        if self.training.cleansing and self.privacy and not self.central:
-            raise ValueError("training.cleansing: it would void local privacy's guarantee; remove it")
+        conflict = first_conflict(self)
+        if conflict:
+            raise ValueError(conflict)
         return self
+
+    @property
+    def algorithm(self) -> str:
+        """The name of what is learnt."""
+        return FEDAVG
+
+    @property
+    def capabilities(self) -> Capabilities:
+        """What the privacy and hiding modes imply."""
+        return capabilities_of(self)
 
     @property
     def forbids_side_information(self) -> bool:
         """Whether a node may give away nothing but its update."""
-        return bool(self.privacy or self.aggregation.hiding)
-
-    @property
-    def central(self) -> bool:
-        return self.privacy is not None and self.privacy.mode == "central"
+        return self.capabilities.forbids_side_information
 
     @property
     def updates_are_perturbed(self) -> bool:
         """Whether honest nodes add noise to their updates, or take parts out."""
-        return bool(self.training.protections) or (self.privacy is not None and not self.central)
+        return bool(self.training.protections) or self.capabilities.trains_privately
 
     @property
     def kept_share(self) -> float:
-        """Of the parameters, those that a round moves."""
-        return self.privacy.kept_share if self.privacy else 1
+        """The share of the parameters that a round moves."""
+        return kept_share_of(self)
 
     @property
     def round_size(self) -> int:
+        """The nodes that a round selects."""
         return self.nodes_per_round or self.nodes
 
     @property
     def hash(self) -> str:
-        """The same for two files that differ only in order, spacing or in spelling out a default."""
+        """The hash that goes on chain. Order, spacing and spelling out a default do not change it."""
         return sha256(json.dumps(self.model_dump(mode="json", exclude_defaults=True), sort_keys=True).encode())
 
     def quorum_of(self, selected: int) -> int:
@@ -167,10 +175,13 @@ class Terms(Section):
         return self.quorum or max(1, (selected + 1) // 2)
 
     def site_name(self, index: int) -> str | None:
+        """Returns a node's name, if the config lists sites."""
         return self.sites[index].name if self.sites else None
 
 
 class ConfigFile(Terms):
+    """`federation.toml` as it is written: the terms, and this machine's paths."""
+
     task: str = Field(description='name the task file, as in task = "task.py"')
     start_from: str | None = Field(default=None, description="use the path of a .safetensors file, in quotes")
 
@@ -186,6 +197,7 @@ class Config(Document):
 
     @classmethod
     def load(cls, path: Path | str) -> Self:
+        """Reads and checks a config file, and resolves its paths."""
         path = Path(path).resolve()
         file = read_settings(path, ConfigFile)
         shared = {key: getattr(file, key) for key in Terms.model_fields}
@@ -198,9 +210,13 @@ class Config(Document):
         )
 
     def data_of(self, node: int) -> Path | None:
+        """Returns the path that the config gives for a node's data, if any."""
         return self.data[node] if self.data else None
 
     @property
     def code_files(self) -> list[Path]:
         """The task, then the files of the user's own rule and screens."""
-        return [self.task, *(self.path.parent / it.file for it in self.terms.aggregation.methods if it.file)]
+        return [
+            self.task,
+            *(self.path.parent / method.file for method in self.terms.aggregation.methods if method.file),
+        ]

@@ -13,10 +13,10 @@ import torch
 from torch import Tensor, nn
 
 from fedledger.config.schema import Training
+from fedledger.privacy.local_protection import local_protection_for
 from fedledger.training.local_loop import rate_share
 from fedledger.training.task import Task
 
-DEFAULT_CLIP = 1.0
 _BATCHES_AN_EPOCH = 8
 _LARGEST_BATCH = 256
 # Over the whole run a node makes this many passes, or as many as take it through this many examples.
@@ -32,7 +32,10 @@ _LARGEST_STEP = 3.5
 
 @dataclass(frozen=True)
 class Settings:
-    """`shares` holds, for each parameter that is to move more slowly, its share of the rate."""
+    """One node's settings for DP-SGD.
+
+    `shares` holds, for each parameter that is to move more slowly, its share of the rate.
+    """
 
     training: Training
     shares: dict[str, float]
@@ -40,8 +43,7 @@ class Settings:
 
 def clip_norm(task: Task) -> float:
     """The bound on one record's gradient."""
-    assert task.terms.privacy
-    return task.terms.privacy.clip_norm or DEFAULT_CLIP
+    return local_protection_for(task.terms).clip_norm
 
 
 def steps_of(training: Training, records: int) -> int:
@@ -93,4 +95,8 @@ def _starting_weights(task: Task) -> tuple[float, list[str]]:
 
 
 def _trained(model: nn.Module) -> dict[str, Tensor]:
-    return {name: it.detach().float() for name, it in model.named_parameters() if it.requires_grad and it.numel()}
+    return {
+        name: parameter.detach().float()
+        for name, parameter in model.named_parameters()
+        if parameter.requires_grad and parameter.numel()
+    }

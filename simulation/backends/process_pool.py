@@ -7,6 +7,7 @@ from multiprocessing import connection
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from fedledger.config.compatibility import FEDAVG
 from fedledger.config.schema import Config
 from fedledger.contracts.indexer import RoundState
 from fedledger.errors import Failure
@@ -38,6 +39,15 @@ class TrainTask(Document):
     node: int
 
 
+def cards_for(config: Config) -> int:
+    """How many GPUs a run's workers train on. Only FedAvg uses any, and for no other algorithm is torch loaded."""
+    if config.terms.algorithm != FEDAVG:
+        return 0
+    from fedledger.training.devices import card_count
+
+    return card_count()
+
+
 class _Worker:
     """One worker process. `nodes` holds the node that it trains, and perhaps the next, so that it never waits."""
 
@@ -66,12 +76,9 @@ class ProcessPoolBackend:
 
     def start(self, aggregator: "Aggregator", folder: RunDirectory, url: str) -> None:
         """Points the workers to the federation."""
-        # Imported here, so that the fork server is started before this process loads torch.
-        from fedledger.training.devices import card_count
-
         self._hosted = HostedNodes(aggregator, folder)
         self._worker_init = WorkerInit(folder=folder.path, url=url)
-        cards = card_count() if self._fit_cards else 0
+        cards = cards_for(self._config) if self._fit_cards else 0
         self._grow_to(cards or len(self._unstarted))
 
     def gather(self, round: RoundState) -> None:

@@ -3,6 +3,7 @@
 import os
 from multiprocessing.connection import Connection as Pipe
 
+from fedledger.algorithms.factory import load_project
 from fedledger.config.schema import Config
 from fedledger.contracts.connection import Connection
 from fedledger.contracts.federation import Federation
@@ -12,19 +13,17 @@ from fedledger.errors import Failure
 from fedledger.node.outbox import Outbox
 from fedledger.node.participant import Participant
 from fedledger.simulation.abstention_log import Reply
-from fedledger.simulation.backends.process_pool import TrainTask, WorkerInit
+from fedledger.simulation.backends.process_pool import TrainTask, WorkerInit, cards_for
 from fedledger.simulation.keyring import Keyring, account
 from fedledger.storage.run_directory import RunDirectory
-from fedledger.training import devices
-from fedledger.training.task import Task
 
 
 def _work(pipe: Pipe, config: Config) -> None:
-    on_gpu = devices.card_count() > 0
+    on_gpu = cards_for(config) > 0
     if on_gpu:
         # Loading the task takes memory on the card, and the pool may find that it has none for this worker.
         pipe.poll(None)
-    task = Task(config)
+    task = load_project(config)
     worker_init = WorkerInit.decode(pipe.recv_bytes())
     folder = RunDirectory(worker_init.folder)
     ledger = Ledger(Federation(Connection.to(worker_init.url), folder.deployment().address))
@@ -38,7 +37,9 @@ def _work(pipe: Pipe, config: Config) -> None:
         result = participant.submission(account(keys[asked.node]), asked.node, config.data_of(asked.node), asked.round)
         reply = Reply.of(result.abstain_reason)
         if on_gpu and not result.abstain_reason:
-            reply = Reply(workers_fit=devices.workers_that_fit())
+            from fedledger.training.devices import workers_that_fit
+
+            reply = Reply(workers_fit=workers_that_fit())
         pipe.send_bytes(reply.encode())
         pipe.send_bytes(result.submission.encode())
 
