@@ -7,12 +7,11 @@ import numpy as np
 
 from fedledger.contracts.indexer import RoundState
 from fedledger.contracts.verified_store import VerifiedStore
-from fedledger.crypto import merkle
 from fedledger.crypto.merkle import Opening
 from fedledger.kernels.aggregate import Aggregate, combine
 from fedledger.kernels.model_step import next_model
-from fedledger.protocol.layout import Layout, Weights
-from fedledger.protocol.model_file import model_chunks
+from fedledger.protocol.layout import Layout, Weights, flat
+from fedledger.protocol.model_file import open_model
 from fedledger.protocol.round_record import AggregationPlan, Kernel
 from fedledger.protocol.submission import Submission
 
@@ -47,11 +46,12 @@ def find_proof(verified_store: VerifiedStore, round: RoundState) -> Proof | None
         if wrong.any():
             return aggregate_proof(before, claimed, submissions.values(), int(wrong.argmax()))
     after = verified_store.model(round.number)
-    pairs = zip(model_chunks(layout, next_model(before, claimed)), model_chunks(layout, after), strict=True)
-    for chunk, (true_chunk, claimed_chunk) in enumerate(pairs):
-        if true_chunk != claimed_chunk:
-            byte = int((np.frombuffer(true_chunk, np.uint8) != np.frombuffer(claimed_chunk, np.uint8)).argmax())
-            return step_proof(before, claimed, after, int(layout.starts[chunk]) + (byte - 3) // true_chunk[2])
+    stepped = next_model(before, claimed)
+    for tensor, values, _ in layout.spans():
+        true_values, claimed_values = flat(stepped[tensor.name]), flat(after[tensor.name])
+        wrong = true_values.view(np.uint8) != claimed_values.view(np.uint8)
+        if wrong.any():
+            return step_proof(before, claimed, after, values.start + int(wrong.argmax()) // true_values.itemsize)
     return None
 
 
@@ -67,14 +67,14 @@ def aggregate_proof(before: Weights, claimed: Aggregate, submissions: Iterable[S
 
 def step_proof(before: Weights, claimed: Aggregate, after: Weights, coordinate: int) -> Proof:
     """Builds the proof that a coordinate of the next model does not follow from the aggregate."""
-    opened = merkle.open_chunk(list(model_chunks(claimed.layout, after)), _chunk_of(claimed.layout, coordinate))
+    opened = open_model(claimed.layout, after, _chunk_of(claimed.layout, coordinate))
     return Proof("wrongStep", (_challenge(before, claimed, coordinate, [opened]),))
 
 
 def _challenge(before: Weights, claimed: Aggregate, coordinate: int, others: list[Opening]) -> tuple[Any, ...]:
     layout, chunk = claimed.layout, _chunk_of(claimed.layout, coordinate)
-    model = merkle.open_chunk(list(model_chunks(layout, before)), chunk)
-    return coordinate - int(layout.starts[chunk]), model, merkle.open_chunk(claimed.chunks(), chunk), others
+    model = open_model(layout, before, chunk)
+    return coordinate - int(layout.starts[chunk]), model, claimed.open(chunk), others
 
 
 def _chunk_of(layout: Layout, coordinate: int) -> int:

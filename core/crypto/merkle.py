@@ -3,7 +3,7 @@
 Pairs are hashed in sorted order, so a leaf must carry its own index. The first byte tells a leaf from a pair.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from hashlib import sha256
 from typing import NamedTuple
 
@@ -27,16 +27,6 @@ class Opening(NamedTuple):
 def leaf(index: int, *parts: bytes | memoryview) -> bytes:
     """The hash of the leaf at `index`, whose content is the parts joined."""
     return sha256(b"".join((b"\x00", index.to_bytes(4), *parts))).digest()
-
-
-def leaves(chunks: Iterable[bytes]) -> list[bytes]:
-    """The leaf hashes of a tree with these contents."""
-    return [leaf(index, chunk) for index, chunk in enumerate(chunks)]
-
-
-def open_chunk(chunks: Sequence[bytes], index: int) -> Opening:
-    """Opens one chunk of a tree without salts."""
-    return Opening(index, bytes(SALT_SIZE), chunks[index], proof(leaves(chunks), index))
 
 
 def chunk_leaves(tags: Array, values: Array, starts: Array, first_index: int = 0) -> Array:

@@ -1,18 +1,18 @@
 """Combines a round's updates into its aggregate: the FedAvg mean, a Byzantine-robust rule or a noisy sum."""
 
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Self
 
 import numpy as np
 from numba import njit
 
 from fedledger.crypto import merkle
+from fedledger.crypto.merkle import SALT_SIZE, Opening
 from fedledger.errors import Malformed
 from fedledger.kernels.clipping import UNCLIPPED, as_clip, clip_factor, squared_norms
 from fedledger.kernels.sign_vote import sign_vote
 from fedledger.kernels.trimmed_sum import trimmed_sum
-from fedledger.kernels.weighted_sum import GUARD_BITS, weighted_sum
+from fedledger.kernels.weighted_sum import GUARD_BITS, quotient, weighted_sum
 from fedledger.privacy.accounting import RATE_BITS, CentralDpMechanism
 from fedledger.privacy.discrete_gaussian import discrete_gaussian
 from fedledger.protocol.document import to_hex
@@ -61,19 +61,23 @@ class Aggregate:
         floats: Array = np.ldexp(self.values, self.layout.spread(self.exponents))
         return floats
 
-    def chunks(self) -> list[bytes]:
-        """The contents of the Merkle leaves: each chunk's exponent and values."""
-        exponents = self.exponents.tobytes()
-        return [
-            exponents[index : index + 1] + self.values[start:stop].data
-            for index, (start, stop) in enumerate(self.layout.bounds)
-        ]
-
-    @cached_property
+    @property
     def root(self) -> str:
         """The Merkle root that goes on chain."""
-        tags = self.exponents.view(np.uint8)[:, None]
-        return to_hex(merkle.root(merkle.chunk_leaves(tags, self.values, self.layout.starts)))
+        return to_hex(merkle.root(self._leaves()))
+
+    def open(self, chunk: int) -> Opening:
+        """One chunk's exponent and values with their Merkle proof, for a fraud proof."""
+        values = self.values[self.layout.starts[chunk] : self.layout.starts[chunk + 1]]
+        payload = self.exponents[chunk].tobytes() + values.tobytes()
+        return Opening(chunk, bytes(SALT_SIZE), payload, merkle.proof(self._leaves(), chunk))
+
+    def same_as(self, other: "Aggregate") -> bool:
+        """Whether both have the same values and exponents, and so the same root."""
+        return np.array_equal(self.values, other.values) and np.array_equal(self.exponents, other.exponents)
+
+    def _leaves(self) -> Array:
+        return merkle.chunk_leaves(self.exponents.view(np.uint8)[:, None], self.values, self.layout.starts)
 
 
 def combine(updates: Updates, plan: AggregationPlan, custom: Update | None = None) -> Aggregate:
@@ -93,8 +97,7 @@ def combine(updates: Updates, plan: AggregationPlan, custom: Update | None = Non
     elif plan.kernel is Kernel.SIGN_VOTE:
         parts = [(np.sign(sign_vote(updates, plan.weights)), np.full(len(parameters), -plan.parameter))]
     else:
-        sums, exponents = weighted_sum(updates, plan.weights, plan.clips, parameters)
-        parts = [(_divide(sums, sum(plan.weights), 0), exponents)]
+        parts = [weighted_sum(updates, plan.weights, plan.clips, parameters, divisor=sum(plan.weights))]
     buffers = range(layout.parameter_chunks, layout.chunks)
     if buffers:
         unclipped = [UNCLIPPED] * len(counted)
@@ -168,13 +171,12 @@ def _divide(sums: Array, divisor: int, guard_bits: int) -> Array:
 
 @njit(cache=True, error_model="numpy")
 def _quotients(sums: Array, divisor: int, guard_bits: int, out: Array) -> None:
-    """A float64 quotient truncates to the same integer while the product is under 2 ** 53, and divides far faster."""
     block = np.empty(CHUNK, np.int32)
     for start in range(0, len(sums), CHUNK):
         # Through a block of its own, since a loop whose output may be its input is not vectorised.
         source, target = sums[start : start + CHUNK], out[start:]
         for i in range(len(source)):
-            block[i] = min(max(np.float64(source[i] << guard_bits) / divisor, 1 - 2.0**31), 2.0**31 - 1)
+            block[i] = quotient(source[i] << guard_bits, divisor)
         for i in range(len(source)):
             target[i] = block[i]
 

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator
 from functools import cached_property
-from itertools import pairwise
 from typing import Any, Literal
 
 import numpy as np
@@ -56,11 +55,6 @@ class Layout(Document):
         """Where each chunk starts, then where the last one ends."""
         starts = [np.arange(values.start, values.stop, CHUNK) for _, values, _ in self.spans()]
         return np.concatenate([*starts, [self.size]]).astype(np.int64)
-
-    @cached_property
-    def bounds(self) -> list[tuple[int, int]]:
-        """Where each chunk starts and stops."""
-        return list(pairwise(self.starts.tolist()))
 
     @cached_property
     def size(self) -> int:

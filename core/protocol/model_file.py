@@ -1,6 +1,5 @@
 """Weights as files and as a Merkle root over the same chunks as an update."""
 
-from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -8,25 +7,36 @@ import safetensors.numpy
 from safetensors import SafetensorError
 
 from fedledger.crypto import merkle
+from fedledger.crypto.merkle import SALT_SIZE, Opening
 from fedledger.errors import Malformed
 from fedledger.protocol.document import to_hex
-from fedledger.protocol.layout import CHUNK, Layout, Tensor, Weights, flat
+from fedledger.protocol.layout import CHUNK, Array, Layout, Tensor, Weights, flat
 
 
 def model_hash(layout: Layout, weights: Weights) -> str:
     """Returns the Merkle root of a model's chunks, which the chain holds."""
-    return to_hex(merkle.root(merkle.leaves(model_chunks(layout, weights))))
+    return to_hex(merkle.root(model_leaves(layout, weights)))
 
 
-def model_chunks(layout: Layout, weights: Weights) -> Iterator[bytes]:
-    """Yields each chunk's kind and bytes. Raises `Malformed` if the weights do not fit the layout."""
-    for tensor in layout.tensors:
+def model_leaves(layout: Layout, weights: Weights) -> Array:
+    """Returns the hash of each chunk's kind and bytes. Raises `Malformed` if the weights do not fit the layout."""
+    leaves = [merkle.as_rows([])]
+    for tensor, values, chunks in layout.spans():
         array = weights.get(tensor.name)
         if array is None or array.shape != tensor.shape or array.dtype != tensor.dtype:
             raise Malformed(f"it has no {tensor.dtype} tensor {tensor.name} of shape {list(tensor.shape)}")
-        values, kind = flat(array), chunk_kind(tensor)
-        for start in range(0, len(values), CHUNK):
-            yield kind + values[start : start + CHUNK].data
+        starts = layout.starts[chunks.start : chunks.stop + 1] - values.start
+        kinds = np.frombuffer(chunk_kind(tensor), np.uint8)[None].repeat(len(starts) - 1, axis=0)
+        leaves.append(merkle.chunk_leaves(kinds, flat(array), starts, chunks.start))
+    return np.concatenate(leaves)
+
+
+def open_model(layout: Layout, weights: Weights, chunk: int) -> Opening:
+    """Returns one chunk of a model with its Merkle proof, for a fraud proof."""
+    tensor, _, chunks = next(span for span in layout.spans() if chunk < span[2].stop)
+    start = (chunk - chunks.start) * CHUNK
+    payload = chunk_kind(tensor) + flat(weights[tensor.name])[start : start + CHUNK].tobytes()
+    return Opening(chunk, bytes(SALT_SIZE), payload, merkle.proof(model_leaves(layout, weights), chunk))
 
 
 def chunk_kind(tensor: Tensor) -> bytes:
@@ -69,10 +79,14 @@ def read_weights(path: Path) -> Weights:
 
 def same_bits(first: Weights, second: Weights) -> bool:
     """Whether two sets of arrays have the same names, types, shapes and bytes."""
-
-    def described(weights: Weights) -> dict[str, object]:
-        return {name: (array.dtype, array.shape) for name, array in weights.items()}
-
-    return described(first) == described(second) and all(
-        array.tobytes() == second[name].tobytes() for name, array in first.items()
+    return first.keys() == second.keys() and all(
+        array.dtype == second[name].dtype
+        and array.shape == second[name].shape
+        and np.array_equal(_words(array), _words(second[name]))
+        for name, array in first.items()
     )
+
+
+def _words(array: Array) -> Array:
+    values = flat(array)
+    return values.view(f"u{values.itemsize}")

@@ -2,7 +2,6 @@
 
 import hashlib
 import secrets
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -15,7 +14,7 @@ from fedledger.crypto.merkle import SALT_SIZE, Opening
 from fedledger.errors import Malformed
 from fedledger.protocol.abstention import Cause
 from fedledger.protocol.document import from_hex
-from fedledger.protocol.layout import Layout
+from fedledger.protocol.layout import Array, Layout
 from fedledger.protocol.node_metadata import NodeMetadata
 from fedledger.protocol.update import Update
 
@@ -125,23 +124,26 @@ class Submission:
 
     def open(self, layout: Layout, index: int) -> Opening:
         """Returns one chunk with its Merkle proof, for a fraud proof."""
-        salt, exponent, values = list(self._chunks(layout))[index]
-        return Opening(index, salt, exponent + values, merkle.proof(self._leaves(layout), index))
+        assert self.update
+        values = self.update.values[layout.starts[index] : layout.starts[index + 1]]
+        payload = self.update.exponents[index].tobytes() + values.tobytes()
+        return Opening(index, self._salts(layout)[index].tobytes(), payload, merkle.proof(self._leaves(layout), index))
 
-    def _chunks(self, layout: Layout) -> Iterator[tuple[bytes, bytes, memoryview]]:
-        """Each chunk's salt, exponent and values. The tail is never opened, so it is one chunk."""
-        salts = hashlib.shake_256(self.salt_key).digest(SALT_SIZE * (layout.chunks + 1))
+    def _salts(self, layout: Layout) -> Array:
+        """A salt for each chunk of the update, and one for the payload."""
+        count = layout.chunks + 1 if self.update else 1
+        return np.frombuffer(hashlib.shake_256(self.salt_key).digest(SALT_SIZE * count), np.uint8).reshape(count, -1)
+
+    def _leaves(self, layout: Layout) -> Array:
+        """A leaf holds the slot's binding and a salt, then a chunk's exponent and values or else the whole payload."""
+        binding, salts, parts = self.slot.binding, self._salts(layout), []
         if self.update:
-            values, exponents = self.update.values.data.cast("B"), self.update.exponents.tobytes()
-            for index, (start, stop) in enumerate(layout.bounds):
-                salt = salts[SALT_SIZE * index : SALT_SIZE * index + SALT_SIZE]
-                yield salt, exponents[index : index + 1], values[2 * start : 2 * stop]
+            bindings = np.broadcast_to(np.frombuffer(binding, np.uint8), (layout.chunks, len(binding)))
+            tags = np.column_stack([bindings, salts[:-1], self.update.exponents.view(np.uint8)])
+            parts.append(merkle.chunk_leaves(tags, self.update.values, layout.starts))
         if self.payload or not self.update:
-            yield salts[-SALT_SIZE:] if self.update else salts[:SALT_SIZE], b"", memoryview(self.payload)
-
-    def _leaves(self, layout: Layout) -> list[bytes]:
-        binding = self.slot.binding
-        return [merkle.leaf(index, binding, *chunk) for index, chunk in enumerate(self._chunks(layout))]
+            parts.append(merkle.as_rows([merkle.leaf(len(salts) - 1, binding, salts[-1].tobytes(), self.payload)]))
+        return np.concatenate(parts)
 
 
 def _cause_in(abstention: bytes) -> Cause:

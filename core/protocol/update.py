@@ -33,14 +33,13 @@ class Update:
     @classmethod
     def quantise(cls, layout: Layout, change: Array) -> Self:
         """Rounds a vector of floats to an update, or raises `Diverged`."""
-        peaks = np.maximum.reduceat(np.abs(change), layout.starts[:-1])
-        if not (peaks < 2.0 ** (MAX_EXPONENT + 15)).all():
-            raise Diverged("the update is not finite, or is too large to encode")
-        exponents = np.where(peaks > 0, np.maximum(np.frexp(peaks)[1] - 15, MIN_EXPONENT), MIN_EXPONENT)
-        scaled = layout.spread(np.ldexp(np.ones(1, change.dtype), -exponents))
-        scaled *= change
-        values = np.clip(np.rint(scaled, out=scaled), -MAX_VALUE, MAX_VALUE, out=scaled).astype(np.int16)
-        return cls(values, exponents.astype(np.int8))
+        # Imported here, since the kernels build on this module.
+        from fedledger.kernels.quantise import quantise_into
+
+        update = cls(np.empty(layout.size, np.int16), np.empty(layout.chunks, np.int8))
+        floats = np.ascontiguousarray(change, np.result_type(change, np.float32))
+        quantise_into(update.values, update.exponents, layout.starts, floats)
+        return update
 
     @classmethod
     def of_parameters(cls, layout: Layout, change: Array) -> Self:
