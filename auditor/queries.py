@@ -19,7 +19,7 @@ from fedledger.protocol.document import to_hex
 from fedledger.protocol.model_file import model_hash, read_weights, same_bits
 from fedledger.protocol.round_record import ONE, Kernel, UpdateStatus
 from fedledger.protocol.versions import PROTOCOL
-from fedledger.reporting.absence import Absence, grouped
+from fedledger.reporting.absence import Absence, Reason, grouped
 from fedledger.reporting.rows import Row
 
 log = logging.getLogger(__name__)
@@ -118,18 +118,27 @@ class Queries:
 
         The causes and the screens' reasons go to the officials and to the node itself. Others get what the chain shows.
         """
-        target, ledger = self.target, self.ledger
         reasons = self.reasons.of_node(node)
-        if reasons and target.key and target.key.address == node.address and not target.folder:
-            try:
-                client = target.client(ledger)
-                assert client
-                told = client.own_reasons()
-            except Failure as error:
-                log.warning("only the chain's part of the reasons is shown: %s", error)
-            else:
-                reasons = {number: told.get(number, public) for number, public in reasons.items()}
-        return grouped(reasons)
+        told = self._told_to_caller(node, after=0) if reasons else {}
+        return grouped({number: told.get(number, public) for number, public in reasons.items()})
+
+    def reason(self, node: int, round: int) -> Reason | None:
+        """Why a node that a finalised round selected did not shape it, as far as the caller may know."""
+        told = self._told_to_caller(self.ledger.nodes[node], after=round - 1)
+        return told.get(round) or self.reasons.of_round(self.ledger.finalised(round)).get(node)
+
+    def _told_to_caller(self, node: NodeState, after: int) -> dict[int, Reason]:
+        """What the aggregator tells a node about itself, if the caller is that node."""
+        target = self.target
+        if target.folder or not target.key or target.key.address != node.address:
+            return {}
+        try:
+            client = target.client(self.ledger)
+            assert client
+            return client.own_reasons(after)
+        except Failure as error:
+            log.warning("only the chain's part of the reasons is shown: %s", error)
+            return {}
 
     @cached_property
     def reasons(self) -> Reasons:

@@ -33,6 +33,7 @@ class RunDirectory:
         self.report = self.path / "report.html"
         self.private = self.path / "private"
         self.staging = self.private / "staging"
+        self.status = self.private / "status.json"
         self._store_url = self.path / "store-url"
         self._deployment = self.path / "deployment.json"
         self._secrets = self.private / "secrets.json"
@@ -43,6 +44,11 @@ class RunDirectory:
     def deployed(self) -> bool:
         """Whether the folder's contract is on chain."""
         return self._deployment.is_file()
+
+    @property
+    def journal(self) -> Path:
+        """The embedded chain's journal, under `run`. It grows with every block."""
+        return self.chain / "journal.jsonl"
 
     @property
     def store_url(self) -> str | None:

@@ -51,7 +51,11 @@ class Source(Protocol):
 
 def read_hashed(source: Source, name: str, expected: str) -> bytes:
     """Reads a file, and raises `Corrupted` unless it has the expected SHA-256 hash."""
-    data = source.read(name)
+    return verified(name, source.read(name), expected)
+
+
+def verified(name: str, data: bytes, expected: str) -> bytes:
+    """Returns a file's bytes, or raises `Corrupted` unless they have the expected SHA-256 hash."""
     if sha256(data) != expected:
         raise Corrupted(f"{name} is not the file whose hash was recorded")
     return data

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from fedledger.protocol.document import Document, Hash, sha256, to_hex
 from fedledger.storage.atomic import write_durably
+from fedledger.storage.kit import Kit
 from fedledger.storage.run_directory import RunDirectory
 
 log = logging.getLogger(__name__)
@@ -49,10 +50,30 @@ def own_config(folder: RunDirectory) -> Path | None:
     return None
 
 
+def remember_kit(kit: Kit) -> None:
+    """Records that this user has started a kit, and so trusts its project."""
+    try:
+        write_durably(_kit_record(kit), b"")
+    except OSError as error:
+        log.warning("cannot record that this kit is yours, so its audits will need --config: %s", error)
+
+
+def own_kit_config(kit: Kit) -> Path | None:
+    """A kit's config, if this user has started that kit. It is known by its keystore, which nobody else has."""
+    return kit.config if kit.keystore.is_file() and _kit_record(kit).is_file() else None
+
+
 def _record(folder: RunDirectory) -> Path:
     name = sha256(folder.deployment().address.lower().encode())
-    state = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state")
-    return state / "fedledger" / "projects" / f"{name}.json"
+    return _state_directory() / "projects" / f"{name}.json"
+
+
+def _kit_record(kit: Kit) -> Path:
+    return _state_directory() / "kits" / sha256(kit.keystore.read_bytes())
+
+
+def _state_directory() -> Path:
+    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state") / "fedledger"
 
 
 def _hash_of_files(directory: Path) -> str:
