@@ -33,7 +33,6 @@ WORKER_ENVIRONMENT = {
     "MALLOC_TRIM_THRESHOLD_": str(2**28),
 }
 FORKS = sys.platform == "linux"
-_PRELOADED = ("fedledger.simulation.backends.worker_main", "fedledger.simulation.background_auditor")
 
 
 class ChildProcess:
@@ -72,7 +71,8 @@ class ChildProcess:
 class ForkServer:
     """The process from which workers are forked. It starts at once, and so imports torch while the caller does."""
 
-    def __init__(self) -> None:
+    def __init__(self, with_torch: bool = True) -> None:
+        self._with_torch = with_torch
         if os.name != "posix":
             raise BadInput("`run` starts its workers in a way that Windows lacks; use WSL, Linux or macOS")
         self._start()
@@ -106,21 +106,22 @@ class ForkServer:
 
     def _start(self) -> None:
         self._requests, theirs = socket.socketpair()
+        script = f"from {__name__} import serve; serve({theirs.fileno()}, {FORKS}, {self._with_torch})"
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-c", f"from {__name__} import serve; serve({theirs.fileno()}, {FORKS})"],
+                [sys.executable, "-P", "-c", script],
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
                 env=os.environ | WORKER_ENVIRONMENT,
             )
 
 
-def serve(handle: int, forks: bool) -> None:
+def serve(handle: int, forks: bool, with_torch: bool) -> None:
     """Starts a child for each request on this socket, until it closes."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     gc.disable()
-    for module in _PRELOADED if forks else ():
-        importlib.import_module(module)
+    if forks:
+        _preload(with_torch)
     gc.freeze()
     gc.enable()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
@@ -138,6 +139,15 @@ def serve(handle: int, forks: bool) -> None:
             run_child(handles[0], handles[1], *json.loads(request))
         for passed in handles:
             os.close(passed)
+
+
+def _preload(with_torch: bool) -> None:
+    """Loads once what each child would load for itself."""
+    importlib.import_module("fedledger.simulation.backends.worker_main")
+    importlib.import_module("fedledger.simulation.background_auditor")
+    if with_torch:
+        importlib.import_module("fedledger.training.trainer")
+        importlib.import_module("fedledger.kernels.quantise").load_kernel()
 
 
 def run_child(pipe: int, liveness: int, module: str, *arguments: str) -> None:

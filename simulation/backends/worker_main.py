@@ -13,12 +13,16 @@ from fedledger.errors import Failure
 from fedledger.node.outbox import Outbox
 from fedledger.node.participant import Participant
 from fedledger.simulation.abstention_log import Reply
-from fedledger.simulation.backends.process_pool import TrainTask, WorkerInit
+from fedledger.simulation.backends.process_pool import TrainTask, WorkerInit, cards_for
 from fedledger.simulation.keyring import Keyring, account
 from fedledger.storage.run_directory import RunDirectory
 
 
 def _work(pipe: Pipe, config: Config) -> None:
+    on_gpu = cards_for(config) > 0
+    if on_gpu:
+        # Loading the task takes memory on the card, and the pool may find that it has none for this worker.
+        pipe.poll(None)
     task = load_project(config)
     worker_init = WorkerInit.decode(pipe.recv_bytes())
     folder = RunDirectory(worker_init.folder)
@@ -31,7 +35,12 @@ def _work(pipe: Pipe, config: Config) -> None:
         if asked.round > len(ledger.rounds):
             ledger.refresh()
         result = participant.submission(account(keys[asked.node]), asked.node, config.data_of(asked.node), asked.round)
-        pipe.send_bytes(Reply.of(result.abstain_reason).encode())
+        reply = Reply.of(result.abstain_reason)
+        if on_gpu and not result.abstain_reason:
+            from fedledger.training.devices import workers_that_fit
+
+            reply = Reply(workers_fit=workers_that_fit())
+        pipe.send_bytes(reply.encode())
         pipe.send_bytes(result.submission.encode())
 
 
