@@ -16,10 +16,9 @@ from fedledger.privacy.leakage_defences.protection import TrainingContext
 from fedledger.privacy.local_protection import local_protection_for
 from fedledger.protocol.abstention import Abstention, Cause, UnreadableData, out_of_memory
 from fedledger.protocol.layout import Array, Layout, Weights
-from fedledger.protocol.model_file import same_bits
 from fedledger.protocol.node_metadata import Moments, NodeMetadata
 from fedledger.protocol.update import Diverged, Update
-from fedledger.training import features, state_dict
+from fedledger.training import features
 from fedledger.training.batching import is_stream
 from fedledger.training.data_sanitisation import cleanser_of
 from fedledger.training.diagnosis import (
@@ -37,6 +36,7 @@ from fedledger.training.randomness import seed_everything, seed_for
 from fedledger.training.suitability import require_trainable
 from fedledger.training.task import Task
 from fedledger.training.threads import one_thread
+from fedledger.training.weight_change import Baseline
 
 # Past this share of the machine's memory in use, a data set is built again for each turn.
 _MEMORY_PERCENT = 60
@@ -163,8 +163,7 @@ class Trainer:
                 read_through(self._task, dataset)
                 require_finite_data(presume=False, seconds=TRIAL_SECONDS)
             try:
-                change, steps = models.run(given, partial(self._trained, node, dataset, given, prepare))
-                update = Update.quantise(self._layout, change)
+                update, steps = models.run(given, partial(self._trained, node, dataset, given, prepare))
             except Diverged:
                 require_finite_data(presume=True, seconds=_DIAGNOSIS_SECONDS)
                 raise Abstention(Cause.DIVERGED) from None
@@ -222,29 +221,24 @@ class Trainer:
 
     def _trained(
         self, node: Node, dataset: Any, given: Weights, prepare: Callable[[nn.Module], None] | None, model: nn.Module
-    ) -> tuple[Array, bool]:
+    ) -> tuple[Update, bool]:
         """The change that training makes to a model, and whether any step was taken on it."""
         if not self._checked:
             require_trainable(self._task, model)
             self._checked = True
-        # Half-precision weights start from a rounding of the master's, and the change is taken from there.
-        held = state_dict.tensors(model)
-        before = {
-            name: state_dict.master(tensor) if tensor.element_size() < 4 else given[name]
-            for name, tensor in held.items()
-        }
+        baseline = Baseline(self._layout, model, given)
         if prepare:
             prepare(model)
         start = {}
         if self._protections or self._trial:
             start = {name: parameter.detach().clone() for name, parameter in model.named_parameters()}
         context = TrainingContext(self._task, self._layout, model.train(), dataset, start)
-        parameters = [tensor for tensor in held.values() if isinstance(tensor, nn.Parameter)]
+        parameters = list(model.parameters())
         versions = [parameter._version for parameter in parameters]
         seed_everything(node.seed)
         with suppress(Interrupted):
             self._learn(context, node)
-        return self._change(context, before), versions != [parameter._version for parameter in parameters]
+        return self._update(context, baseline), versions != [parameter._version for parameter in parameters]
 
     def _learn(self, context: TrainingContext, node: Node) -> None:
         def protect(batch: Any) -> None:
@@ -276,14 +270,15 @@ class Trainer:
         context.model.train()
         return harmful is None
 
-    def _change(self, context: TrainingContext, before: Weights) -> Array:
-        after = state_dict.weights_of(context.model, copy=False)
-        if not same_bits(*({name: side[name] for name in self._frozen} for side in (before, after))):
+    def _update(self, context: TrainingContext, baseline: Baseline) -> Update:
+        if baseline.has_changed(self._frozen):
             raise BadInput("training changed a frozen parameter, which never travels; make it a buffer")
-        change = state_dict.change(self._layout, before, after)
+        if not self._protections:
+            return baseline.update()
+        change = baseline.change()
         for protection in self._protections:
             protection.update(context, change)
-        return change
+        return Update.quantise(self._layout, change)
 
 
 def _empty(dataset: Any) -> bool:
