@@ -17,6 +17,7 @@ from fedledger.auditor.queries import Queries, screen_rows
 from fedledger.auditor.settlement import settle
 from fedledger.auditor.verdict import Verdict, VerificationFailed
 from fedledger.auditor.verifier import examine
+from fedledger.config.compatibility import FEDAVG
 from fedledger.config.schema import Config, Terms
 from fedledger.contracts.abi_types import Status
 from fedledger.contracts.connection import Connection
@@ -121,8 +122,9 @@ def run_federation(
         cluster = Cluster(ray, gpu_share)
         with cluster.joined() as module:
             return run_on(RayBackend(loaded, cluster, module), loaded, folder, progress, outputs=outputs)
-    with ForkServer() as fork_server:
-        pool = ProcessPoolBackend(fork_server, loaded, min(workers or cores(), loaded.terms.round_size))
+    with ForkServer(with_torch=loaded.terms.algorithm == FEDAVG) as fork_server:
+        count = min(workers or cores(), loaded.terms.round_size)
+        pool = ProcessPoolBackend(fork_server, loaded, count, fit_cards=workers is None)
         return run_on(pool, loaded, folder, progress, outputs=outputs, fork_server=fork_server)
 
 

@@ -30,6 +30,7 @@ from fedledger.reporting.rows import Row
 from fedledger.simulation.run import run_on
 from fedledger.storage.atomic import write_durably
 from fedledger.storage.run_directory import RunDirectory
+from fedledger.training.devices import repeatable
 from fedledger.training.model_cache import on_model
 from fedledger.training.task import Task
 from fedledger.training.threads import one_thread
@@ -100,7 +101,7 @@ def _all_inputs(task: Task) -> Tensor:
 def _train(folder: Path) -> None:
     """A part that no node can train keeps the starting model, which depends on no data."""
     task = Task(Config.load(folder / "federation.toml"))
-    with one_thread(), suppress(Stalled):
+    with one_thread(), repeatable(task.device, strict=True), suppress(Stalled):
         run_on(InProcessBackend(Ordinary(), AttackerSet(task, 0)), task.config, RunDirectory(folder / "run"), silent)
 
 

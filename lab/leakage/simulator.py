@@ -21,6 +21,7 @@ from fedledger.privacy.accounting import RATE_BITS, CentralDpMechanism
 from fedledger.protocol.layout import Array, Weights, apply_delta, parameters_of
 from fedledger.protocol.update import Update, Updates
 from fedledger.training import state_dict
+from fedledger.training.devices import place_model
 from fedledger.training.evaluation import Evaluator
 from fedledger.training.randomness import seed_for
 from fedledger.training.suitability import require_trainable
@@ -74,7 +75,7 @@ class LeakageSimulator:
         require_trainable(task, model)
         self._mechanism = CentralDpMechanism.for_terms(task.terms, parameters_of(self.layout, self.start))
         self._trainer = Trainer(task, self.layout, self._frozen)
-        self._model = model.to(task.device).eval()
+        self._model = place_model(model, task.device).eval()
         self._histories: dict[int, ObservedModels] = {}
         self.victim = self.examples(VICTIM)
         self.low, self.high = float(self.victim[0].min()), float(self.victim[0].max())
