@@ -18,11 +18,12 @@ from fedledger.contracts.ledger import Ledger
 from fedledger.contracts.verified_store import VerifiedStore
 from fedledger.crypto.keystore import address_of
 from fedledger.errors import BadInput, NotServed
+from fedledger.storage.kit import Kit, KitRole
 from fedledger.storage.run_directory import RunDirectory
 from fedledger.storage.store import Source
 from fedledger.transport.addresses import require_safe
 from fedledger.transport.http_client import AggregatorClient
-from fedledger.user_code.own_projects import own_config
+from fedledger.user_code.own_projects import own_config, own_kit_config
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,18 @@ class FederationLocator:
     folder: RunDirectory | None = None
     confirmations: int = 0
     home: Path | None = None
+    kit: Kit | None = None
+
+    @classmethod
+    def of_kit(cls, kit: Kit, folder: Path | None = None) -> "FederationLocator":
+        """Locates a kit's federation as its party sees it, but without its key."""
+        settings = kit.settings
+        if kit.contract is None:
+            raise BadInput(f"{kit.path} has not enrolled yet; run `fedledger start` on it, and see `fedledger status`")
+        if folder is None and settings.role is KitRole.AGGREGATOR:
+            folder = kit.federation
+        held = RunDirectory(folder) if folder else None
+        return cls(kit.chain_url, address_of(kit.contract), None, held, settings.confirmations, kit.home, kit)
 
     @classmethod
     def named(
@@ -87,6 +100,8 @@ class FederationLocator:
 
     def config(self, named: Path | str | None) -> Config | None:
         """The caller's own copy: the one named, or the one from which this user ran the folder's federation."""
+        if self.kit:
+            named = named or own_kit_config(self.kit)
         path = named or (own_config(self.folder) if self.folder else None)
         return Config.load(path) if path else None
 

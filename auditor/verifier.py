@@ -222,9 +222,14 @@ class Verifier:
     def _open(self) -> Audit:
         target, folder = self._target, self._target.folder
         if folder is None:
+<<<<<<< Updated upstream
             ledger = self._given_ledger or target.ledger()
             source = target.source(ledger) if target.reads_updates(ledger) else None
             names = set(source.names()) if source else None
+=======
+            ledger = self._given_trail or target.ledger()
+            names = self._served_names(ledger)
+>>>>>>> Stashed changes
             ledger.refresh()
             return Audit(target, ledger, self._config, names, None)
         names, model = self._files()
@@ -237,10 +242,15 @@ class Verifier:
                 raise BrokenJournal(ledger.block + 1, "its last line is cut short; if a crash did that, resume the run")
         return Audit(target, ledger, self._config, names, model)
 
-    def _files(self) -> tuple[set[str], bytes | None]:
+    def _served_names(self, ledger: Ledger) -> set[str] | None:
+        source = self._target.source(ledger) if self._target.reads_updates(ledger) else None
+        return set(source.names()) if source else None
+
+    def _files(self) -> tuple[set[str] | None, bytes | None]:
         """Read before the chain is, as the folder's head is, so that a live run cannot get ahead of them."""
         folder = self._target.folder
-        assert folder
+        if folder is None:
+            return self._served_names(self.audit.ledger), None
         self._remembered = folder.deployment().head
         return set(folder.store.names()), folder.model.read_bytes() if folder.model.is_file() else None
 

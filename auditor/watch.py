@@ -94,6 +94,11 @@ class Watcher:
         self._patience: dict[int, _Patience] = {}
         self._last_cause: str | None = None
 
+    @property
+    def verifier(self) -> Verifier:
+        """The replay so far, from which a whole audit can go on."""
+        return self._verifier
+
     def step(self) -> bool:
         """Replays and votes on whatever is new. Returns whether this auditor's work is done."""
         try:
@@ -218,12 +223,13 @@ class Watcher:
             log.warning("waiting: %s", cause)
 
 
-def watch(target: FederationLocator, key: LocalAccount, config: Config, report: Path, progress: Progress) -> None:
-    """Returns once the federation has finished, or this auditor is replaced, and it has judged its rounds."""
+def watch(target: FederationLocator, key: LocalAccount, config: Config, report: Path, progress: Progress) -> Verifier:
+    """Returns the replay once the federation has finished, or this auditor is replaced, and its rounds are judged."""
     watcher = Watcher(target, key, config, report, progress)
     poller = Poller(longest=min(15.0, max(0.1, config.terms.deadline_seconds / 60)))
     while not watcher.step():
         poller.wait(watcher.ledger.changes)
+    return watcher.verifier
 
 
 def _hold_the_key(target: FederationLocator, verified_store: VerifiedStore, key: LocalAccount) -> None:

@@ -44,6 +44,7 @@ from fedledger.simulation.background_auditor import BackgroundAuditor
 from fedledger.simulation.in_process_channel import InProcessChannel
 from fedledger.simulation.keyring import Keyring, account, node_key
 from fedledger.simulation.report_keeper import ReportKeeper
+from fedledger.simulation.status import keeping_status
 from fedledger.storage.run_directory import Deployment, RunDirectory
 from fedledger.transport.http_server import Listener, serve
 from fedledger.user_code.own_projects import remember_project
@@ -147,6 +148,8 @@ def run_on(
         held.callback(backend.stop)
         page = held.enter_context(ReportKeeper(folder, wanted=outputs.report))
         aggregator, url = _prepare(config, folder, outputs, held)
+        if outputs.report:
+            held.enter_context(keeping_status(folder, aggregator.ledger.federation))
         page.withdraw("the run was started again, and has not reached its audit")
         if corrupt:
             corrupt(aggregator)

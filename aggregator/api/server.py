@@ -13,6 +13,7 @@ from starlette.responses import JSONResponse, PlainTextResponse, Response, Strea
 from starlette.routing import Route
 
 from fedledger.aggregator.api.auth import Authenticator
+from fedledger.aggregator.api.metrics import StatusCollector
 from fedledger.aggregator.api.uploads import Uploads
 from fedledger.aggregator.reasons import Reasons
 from fedledger.aggregator.round_loop import Aggregator
@@ -84,7 +85,7 @@ class Server:
             Route("/rounds/{round:int}/uploads/{name}/{offset:int}", self._upload, methods=["PUT"]),
             Route("/rounds/{round:int}/question", self._question),
             Route("/rounds/{round:int}/replies/{stage}", self._reply, methods=["PUT"]),
-            *monitoring(gauges),
+            *monitoring(gauges, StatusCollector(ledger)),
         ]
         return Starlette(routes=routes, exception_handlers=dict.fromkeys(_STATUS, _refusal))
 

@@ -1,4 +1,4 @@
-"""The commands of `docs/deploy.md`, each party in a network namespace of its own, under packet loss and a partition.
+"""The commands of `docs/deploy-by-hand.md`, each party in its own network namespace, under loss and a partition.
 
     python benchmarks/faults/networks.py
 
@@ -20,7 +20,10 @@ from parties import NODES, PASSWORD, keystore, until
 ROUNDS = 4
 HOSTS = {name: f"192.0.2.{place}" for place, name in enumerate(("chain", "aggregator", "auditor", "owner", *NODES), 1)}
 MANUAL = (
-    (Path(__file__).parents[2] / "docs/deploy.md").read_text().replace("DNS:", "IP:").replace("/opt/fedledger/bin/", "")
+    (Path(__file__).parents[2] / "docs/deploy-by-hand.md")
+    .read_text()
+    .replace("DNS:", "IP:")
+    .replace("/opt/fedledger/bin/", "")
 )
 for server in ("chain", "aggregator"):
     MANUAL = MANUAL.replace(f"{server}.example.org", HOSTS[server])

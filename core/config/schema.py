@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, Field, model_validator
 
 from fedledger.config.compatibility import FEDAVG, Capabilities, capabilities_of, first_conflict, kept_share_of
+from fedledger.config.deployment import DeploymentSettings
 from fedledger.config.loading import read_settings
 from fedledger.config.methods import Method, NamedMethod, Section
 from fedledger.protocol.document import Document, sha256
@@ -184,6 +185,7 @@ class ConfigFile(Terms):
 
     task: str = Field(description='name the task file, as in task = "task.py"')
     start_from: str | None = Field(default=None, description="use the path of a .safetensors file, in quotes")
+    deployment: DeploymentSettings = Field(default=DeploymentSettings(), description="make it a [deployment] table")
 
 
 class Config(Document):
