@@ -222,14 +222,8 @@ class Verifier:
     def _open(self) -> Audit:
         target, folder = self._target, self._target.folder
         if folder is None:
-<<<<<<< Updated upstream
             ledger = self._given_ledger or target.ledger()
-            source = target.source(ledger) if target.reads_updates(ledger) else None
-            names = set(source.names()) if source else None
-=======
-            ledger = self._given_trail or target.ledger()
             names = self._served_names(ledger)
->>>>>>> Stashed changes
             ledger.refresh()
             return Audit(target, ledger, self._config, names, None)
         names, model = self._files()
