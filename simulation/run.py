@@ -17,6 +17,7 @@ from fedledger.auditor.queries import Queries, screen_rows
 from fedledger.auditor.settlement import settle
 from fedledger.auditor.verdict import Verdict, VerificationFailed
 from fedledger.auditor.verifier import examine
+from fedledger.config.compatibility import FEDAVG
 from fedledger.config.schema import Config, Terms
 from fedledger.contracts.abi_types import Status
 from fedledger.contracts.connection import Connection
@@ -43,6 +44,7 @@ from fedledger.simulation.background_auditor import BackgroundAuditor
 from fedledger.simulation.in_process_channel import InProcessChannel
 from fedledger.simulation.keyring import Keyring, account, node_key
 from fedledger.simulation.report_keeper import ReportKeeper
+from fedledger.simulation.status import keeping_status
 from fedledger.storage.run_directory import Deployment, RunDirectory
 from fedledger.transport.http_server import Listener, serve
 from fedledger.user_code.own_projects import remember_project
@@ -121,8 +123,9 @@ def run_federation(
         cluster = Cluster(ray, gpu_share)
         with cluster.joined() as module:
             return run_on(RayBackend(loaded, cluster, module), loaded, folder, progress, outputs=outputs)
-    with ForkServer() as fork_server:
-        pool = ProcessPoolBackend(fork_server, loaded, min(workers or cores(), loaded.terms.round_size))
+    with ForkServer(with_torch=loaded.terms.algorithm == FEDAVG) as fork_server:
+        count = min(workers or cores(), loaded.terms.round_size)
+        pool = ProcessPoolBackend(fork_server, loaded, count, fit_cards=workers is None)
         return run_on(pool, loaded, folder, progress, outputs=outputs, fork_server=fork_server)
 
 
@@ -145,6 +148,8 @@ def run_on(
         held.callback(backend.stop)
         page = held.enter_context(ReportKeeper(folder, wanted=outputs.report))
         aggregator, url = _prepare(config, folder, outputs, held)
+        if outputs.report:
+            held.enter_context(keeping_status(folder, aggregator.ledger.federation))
         page.withdraw("the run was started again, and has not reached its audit")
         if corrupt:
             corrupt(aggregator)
