@@ -11,6 +11,7 @@ from statistics import median_low
 import numpy as np
 from numba import njit
 
+from fedledger.kernels.rows import values_at
 from fedledger.kernels.threads import over_chunks
 from fedledger.protocol.layout import Array
 from fedledger.protocol.update import MAX_EXPONENT, MIN_EXPONENT, Updates
@@ -29,7 +30,7 @@ def squared_norms(updates: Updates, counted: Array | None = None) -> list[int]:
 
     def work(first: int, stop: int) -> Array:
         sums = np.zeros((len(updates), MAX_EXPONENT - MIN_EXPONENT + 1), np.int64)
-        _squares_by_exponent(updates.values, updates.exponents, layout.starts, counted, first, stop, sums)
+        _squares_by_exponent(updates.addresses, updates.exponents, layout.starts, counted, first, stop, sums)
         return sums
 
     sums = np.sum(over_chunks(work, range(layout.chunks), updates), axis=0)
@@ -78,12 +79,12 @@ def clipped_scales(updates: Updates, clips: Sequence[int]) -> tuple[Array, Array
 
 @njit(cache=True, nogil=True)
 def _squares_by_exponent(
-    values: Array, exponents: Array, starts: Array, counted: Array, first: int, stop: int, sums: Array
+    addresses: Array, exponents: Array, starts: Array, counted: Array, first: int, stop: int, sums: Array
 ) -> None:
-    for row in range(len(values)):
+    for row in range(len(addresses)):
         for chunk in range(first, stop):
             if counted[chunk]:
-                own, total = values[row, starts[chunk] : starts[chunk + 1]], np.int64(0)
+                own, total = values_at(addresses[row], starts[chunk], starts[chunk + 1]), np.int64(0)
                 # A product fits 32 bits, and numba would multiply in 64, at a quarter of the speed.
                 for i in range(len(own)):
                     total += np.int32(own[i] * own[i])

@@ -4,6 +4,7 @@ import numpy as np
 from numba import njit
 
 from fedledger.kernels.ordered import total
+from fedledger.kernels.rows import values_at
 from fedledger.kernels.threads import one_blas_thread, over_chunks
 from fedledger.kernels.weighted_sum import scaled
 from fedledger.protocol.layout import CHUNK, Array
@@ -39,7 +40,9 @@ def products_with(updates: Updates, other: Update) -> Array:
     layout, count = updates.layout, updates.layout.parameter_chunks
     sums = np.zeros((len(updates), count))
     over_chunks(
-        lambda first, stop: _dot(updates.values, other.values, layout.starts, first, stop, sums), range(count), updates
+        lambda first, stop: _dot(updates.addresses, other.values, layout.starts, first, stop, sums),
+        range(count),
+        updates,
     )
     return total(np.ldexp(sums, updates.exponents[:, :count].astype(np.int32) + other.exponents[:count]))
 
@@ -61,7 +64,9 @@ def _products(updates: Updates) -> tuple[Array, Array]:
         products = np.zeros((len(updates), len(updates)), np.int64)
         buffer = np.empty((len(updates), _CHUNKS_PER_BLOCK * CHUNK))
         for start in range(first, stop, _CHUNKS_PER_BLOCK):
-            width = _align(updates.values, layout.starts, shifts, start, min(start + _CHUNKS_PER_BLOCK, stop), buffer)
+            width = _align(
+                updates.addresses, layout.starts, shifts, start, min(start + _CHUNKS_PER_BLOCK, stop), buffer
+            )
             block = buffer[:, :width]
             products += (block @ block.T).astype(np.int64)
         return products
@@ -72,10 +77,10 @@ def _products(updates: Updates) -> tuple[Array, Array]:
 
 
 @njit(cache=True, nogil=True)
-def _dot(values: Array, other: Array, starts: Array, first: int, stop: int, sums: Array) -> None:
-    for row in range(len(values)):
+def _dot(addresses: Array, other: Array, starts: Array, first: int, stop: int, sums: Array) -> None:
+    for row in range(len(addresses)):
         for chunk in range(first, stop):
-            own, theirs = values[row, starts[chunk] : starts[chunk + 1]], other[starts[chunk] :]
+            own, theirs = values_at(addresses[row], starts[chunk], starts[chunk + 1]), other[starts[chunk] :]
             found = np.int64(0)
             for i in range(len(own)):
                 found += np.int32(own[i] * theirs[i])
@@ -83,11 +88,11 @@ def _dot(values: Array, other: Array, starts: Array, first: int, stop: int, sums
 
 
 @njit(cache=True, nogil=True)
-def _align(values: Array, starts: Array, shifts: Array, first: int, stop: int, block: Array) -> int:
+def _align(addresses: Array, starts: Array, shifts: Array, first: int, stop: int, block: Array) -> int:
     origin = starts[first]
-    for row in range(len(values)):
+    for row in range(len(addresses)):
         for chunk in range(first, stop):
-            source = values[row, starts[chunk] : starts[chunk + 1]]
+            source = values_at(addresses[row], starts[chunk], starts[chunk + 1])
             target, shift = block[row, starts[chunk] - origin :], shifts[row, chunk]
             for i in range(len(source)):
                 target[i] = scaled(source[i], np.int32(1 << _EXTRA_BITS), shift)

@@ -34,7 +34,7 @@ def in_stretches(work: Callable[[int, int], Result], items: range, size: int, pa
 
 def over_chunks(work: Callable[[int, int], Result], chunks: range, updates: Updates) -> list[Result]:
     """Calls `work(first, stop)` on stretches of `chunks`. Of mapped updates, only a stretch is in memory at a time."""
-    values = updates.values.size * len(chunks) // updates.layout.chunks
+    values = len(updates) * updates.layout.size * len(chunks) // updates.layout.chunks
 
     def work_and_release(first: int, stop: int) -> Result:
         result = work(first, stop)

@@ -7,7 +7,7 @@ import numpy as np
 from numba import njit
 
 from fedledger.kernels.clipping import clipped_scales
-from fedledger.kernels.prefetch import prefetch
+from fedledger.kernels.rows import prefetch, values_at
 from fedledger.kernels.threads import over_chunks
 from fedledger.kernels.weighted_sum import scaled
 from fedledger.protocol.layout import CHUNK, Array
@@ -36,7 +36,9 @@ def trimmed_sum(
     network = _network(rows, None if nearest else trim)
     sums = np.zeros(updates.layout.size, np.int32)
     over_chunks(
-        lambda first, stop: _sort(updates.values, starts, mantissas, shifts, network, trim, nearest, first, stop, sums),
+        lambda first, stop: _sort(
+            updates.addresses, starts, mantissas, shifts, network, trim, nearest, first, stop, sums
+        ),
         chunks,
         updates,
     )
@@ -67,7 +69,7 @@ def _network(rows: int, trim: int | None) -> Array:
 
 @njit(cache=True, nogil=True)
 def _sort(
-    values: Array,
+    addresses: Array,
     starts: Array,
     mantissas: Array,
     shifts: Array,
@@ -78,15 +80,17 @@ def _sort(
     stop: int,
     out: Array,
 ) -> None:
-    rows = len(values)
+    rows = len(addresses)
     # The tile starts on a cache line: a vector that straddles two takes twice as long to store.
     spare = np.zeros(rows * CHUNK + 32, np.int16)
     tile = spare[(-np.int64(spare.ctypes.data) % 64) // 2 :]
     for chunk in range(first, stop):
         start, end = starts[chunk], starts[chunk + 1]
         for row in range(rows):
-            _align(values[row, start:end], mantissas[row], min(shifts[chunk, row], 31), tile[row * CHUNK :])
-            prefetch(values, row, end)
+            _align(
+                values_at(addresses[row], start, end), mantissas[row], min(shifts[chunk, row], 31), tile[row * CHUNK :]
+            )
+            prefetch(addresses[row], end)
         # Half a chunk of each of fifty rows fits the first-level cache.
         for half in range(0, end - start, _HALF):
             for pair in range(len(network)):

@@ -6,7 +6,7 @@ import numpy as np
 from numba import njit
 
 from fedledger.kernels.clipping import clipped_scales
-from fedledger.kernels.prefetch import prefetch
+from fedledger.kernels.rows import prefetch, values_at
 from fedledger.kernels.threads import over_chunks
 from fedledger.protocol.layout import CHUNK, Array
 from fedledger.protocol.update import MIN_EXPONENT, Updates
@@ -38,7 +38,7 @@ def weighted_sum(
     shifts = np.clip(common + GUARD_BITS - exponents, 0, 31).astype(np.int32)
     sums = np.empty(updates.layout.size, np.int64 if divisor is None else np.int32)
     over_chunks(
-        lambda first, stop: _add(updates.values, starts, mantissas, shifts, factors, divisor, first, stop, sums),
+        lambda first, stop: _add(updates.addresses, starts, mantissas, shifts, factors, divisor, first, stop, sums),
         chunks,
         updates,
     )
@@ -61,7 +61,7 @@ def quotient(dividend: np.int64, divisor: int) -> np.int32:
 
 @njit(cache=True, nogil=True, error_model="numpy")
 def _add(
-    values: Array,
+    addresses: Array,
     starts: Array,
     mantissas: Array,
     shifts: Array,
@@ -76,11 +76,11 @@ def _add(
         target = out[starts[chunk] : starts[chunk + 1]]
         for i in range(len(target)):
             sums[i] = 0
-        for row in range(len(values)):
+        for row in range(len(addresses)):
             weight, mantissa, shift = weights[row], mantissas[row], shifts[row, chunk]
             if weight:
-                prefetch(values, row, starts[chunk + 1])
-                source = values[row, starts[chunk] : starts[chunk + 1]]
+                prefetch(addresses[row], starts[chunk + 1])
+                source = values_at(addresses[row], starts[chunk], starts[chunk + 1])
                 for i in range(len(target)):
                     sums[i] += scaled(source[i], mantissa, shift) * weight
         if divisor is None:

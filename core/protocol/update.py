@@ -75,13 +75,22 @@ def fits_memory(layout: Layout, updates: int) -> bool:
 
 @dataclass(frozen=True)
 class Updates:
-    """A round's updates, one row a node, in order of node index. Many large ones lie in a `mapping` of a file."""
+    """A round's updates, one row a node, in order of node index.
+
+    `vectors` holds each one's 16-bit values, which are not copied. Many large ones lie in a `mapping` of a file.
+    """
 
     layout: Layout
     nodes: tuple[int, ...]
-    values: Array
+    vectors: tuple[Array, ...]
     exponents: Array
     mapping: mmap.mmap | None = None
+
+    def __post_init__(self) -> None:
+        # The kernels read by address, so nothing else would stop them at a vector's end.
+        size = self.layout.size
+        if not all(row.shape == (size,) and row.dtype == np.int16 and row.flags.c_contiguous for row in self.vectors):
+            raise ValueError(f"each update must be a contiguous vector of {size} 16-bit integers")
 
     @classmethod
     def stack(cls, layout: Layout, by_node: dict[int, Update]) -> Self:
@@ -90,24 +99,31 @@ class Updates:
 
     @classmethod
     def gather(cls, layout: Layout, of: Collection[int], update_of: Callable[[int], Update]) -> Self:
-        """Stacks the updates of some nodes, and holds only one of them apart at a time."""
+        """Stacks the updates of some nodes. If they are too many for memory, it holds only one at a time."""
         nodes, exponents = tuple(sorted(of)), np.empty((len(of), layout.chunks), np.int8)
 
-        def rows() -> Iterator[Array]:
+        def vectors() -> Iterator[Array]:
             for row, update in enumerate(map(update_of, nodes)):
                 exponents[row] = update.exponents
-                yield update.values
+                yield np.ascontiguousarray(update.values, np.int16)
 
         if fits_memory(layout, len(nodes)):
-            values = np.empty((len(nodes), layout.size), np.int16)
-            for row, own in enumerate(rows()):
-                values[row] = own
-            return cls(layout, nodes, values, exponents)
+            return cls(layout, nodes, tuple(vectors()), exponents)
         with tempfile.TemporaryFile() as file:
-            file.writelines(own.data for own in rows())
+            file.writelines(vector.data for vector in vectors())
             file.flush()
             mapping = mmap.mmap(file.fileno(), 0)
-        return cls(layout, nodes, np.frombuffer(mapping, np.int16).reshape(len(nodes), -1), exponents, mapping)
+        return cls(layout, nodes, tuple(np.frombuffer(mapping, np.int16).reshape(len(nodes), -1)), exponents, mapping)
+
+    @property
+    def addresses(self) -> Array:
+        """Where each vector starts in memory, for the kernels. They hold for as long as this object lives."""
+        return np.array([vector.ctypes.data for vector in self.vectors], np.int64)
+
+    @cached_property
+    def values(self) -> Array:
+        """A copy of the 16-bit values as one matrix. `updates[row].values` needs no copy."""
+        return np.array(self.vectors, np.int16).reshape(len(self), self.layout.size)
 
     def release(self) -> None:
         """Gives back the memory of whatever has been read. It is read again when it is needed."""
@@ -119,14 +135,15 @@ class Updates:
 
     def __getitem__(self, row: int) -> Update:
         self.release()
-        return Update(self.values[row], self.exponents[row])
+        return Update(self.vectors[row], self.exponents[row])
 
     def rows(self, rows: Sequence[int]) -> "Updates":
         """Returns some of the updates."""
         if len(rows) == len(self):
             return self
-        places = {self.nodes[row]: row for row in rows}
-        return Updates.gather(self.layout, places, lambda node: self[places[node]])
+        kept = sorted(set(rows))
+        nodes, vectors = tuple(self.nodes[row] for row in kept), tuple(self.vectors[row] for row in kept)
+        return Updates(self.layout, nodes, vectors, self.exponents[kept], self.mapping)
 
     def within(self, kept: Array | None) -> "Updates":
         """Returns the updates with zeros wherever `kept` is false."""

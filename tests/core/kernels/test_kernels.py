@@ -8,14 +8,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fedledger.aggregator.rules import RULES
-from fedledger.kernels.aggregate import combine
+from fedledger.kernels.aggregate import Aggregate, combine
 from fedledger.kernels.clipping import UNCLIPPED, clip_factor, squared_norms
 from fedledger.kernels.gram import squared_distances
 from fedledger.kernels.model_step import next_model
 from fedledger.kernels.trimmed_sum import trimmed_sum
-from fedledger.protocol.layout import Tensor
+from fedledger.protocol.layout import Layout, Tensor
 from fedledger.protocol.round_record import MAX_WEIGHT, AggregationPlan, Kernel
-from fedledger.protocol.update import MIN_EXPONENT
+from fedledger.protocol.update import MIN_EXPONENT, Updates
 
 from support.arrays import exact, floats, layout_of, rounds, stacked
 
@@ -148,3 +148,22 @@ def test_buffers_take_the_median_and_stay_out_of_norms():
         "seen": [True, True],
         "running_var": [0],
     }
+
+
+@pytest.mark.parametrize("vector", [np.zeros(9, np.int16), np.zeros(10, np.int8), np.zeros(20, np.int16)[::2]])
+def test_no_kernel_is_given_a_vector_that_it_could_read_past(vector):
+    with pytest.raises(ValueError, match="contiguous vector of 10"):
+        Updates(layout_of(10), (0,), (vector,), np.zeros((1, 1), np.int8))
+
+
+@given(st.sampled_from(["float32", "float64"]), st.integers(-128, 127), st.integers(0, 2**32))
+def test_the_step_rounds_the_change_and_then_the_sum(dtype, exponent, seed):
+    random = np.random.default_rng(seed)
+    layout = Layout(tensors=(Tensor(name="weight", shape=(600,), dtype=dtype, role="parameter"),))
+    values = (random.integers(-(2**31), 2**31, 600) >> random.integers(0, 33, 600)).astype(np.int32)
+    with np.errstate(over="ignore", invalid="ignore"):
+        old = np.ldexp(random.normal(size=600), exponent + 20).astype(dtype)
+        old[:2], values[:2] = [-0.0, np.nan], 0
+        expected = np.where(values == 0, old, old + np.ldexp(values.astype(dtype), exponent))
+    found = next_model({"weight": old}, Aggregate(layout, values, np.full(2, exponent, np.int8)))
+    assert found["weight"].tobytes() == expected.tobytes()
