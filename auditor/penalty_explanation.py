@@ -186,6 +186,11 @@ class Explainer:
 
     def _readmission(self, node: NodeState) -> Remedy:
         federation = self._ledger.federation
+        if self._target.kit:
+            return Remedy(
+                "To take part again, mend the cause, have the owner run this, and start the kit again:",
+                f"fedledger admit {node.address} --key OWNER_KIT",
+            )
         if not self._target.url:
             return Remedy("To take part again, mend the cause and start a new run.")
         return Remedy(
@@ -196,7 +201,9 @@ class Explainer:
     def _command(self, name: str, node: NodeState, arguments: str = "", signs: bool = True) -> str:
         """A chain's URL may hold an access token, so it is never written out."""
         folder = self._target.folder
-        if folder and not self._target.url:
+        if self._target.kit:
+            run, options = "SITE_KIT", ""
+        elif folder and not self._target.url:
             run, options = shlex.quote(str(folder.path)), f"--node {node.index}" if signs else ""
         else:
             run, options = "CHAIN_URL", f"--address {self._ledger.federation.address} --key KEYSTORE"

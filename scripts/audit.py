@@ -69,6 +69,8 @@ def report(
     from fedledger.auditor.verifier import Verifier
 
     named = target(run, address, key, folder)
+    if out is None and named.kit:
+        out = named.kit.report
     out = out or (named.folder.report if named.folder and not named.url else Path("report.html"))
     require_free(out)
     try:

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from fedledger.errors import Failure
+from fedledger.errors import BadInput, Failure
 from fedledger.scripts.console import commands, progress_bar, say
 from fedledger.scripts.options import (
     AddressIfUrl,
@@ -58,20 +58,22 @@ def settle(
 
 @app.command()
 def watch(
-    run: Annotated[str, typer.Argument(metavar="URL", help="The chain's URL.")],
-    config: Annotated[Path, typer.Option(help="Your own copy of federation.toml; its task is run.")],
-    key: Annotated[Path, typer.Option(help="An auditor's keystore.")],
+    run: Annotated[str, typer.Argument(metavar="URL", help="The chain's URL, or an auditor's kit.")],
+    config: OwnConfig = None,
+    key: Annotated[Path | None, typer.Option(help="An auditor's keystore.")] = None,
     report: Annotated[Path, typer.Option(help="The page to keep current.")] = Path("report.html"),
     address: AddressIfUrl = None,
     folder: FolderIfUrl = None,
 ) -> None:
     """Follow a live federation: replay each round, vote on its penalties, and dispute it if it is wrong."""
     from fedledger.auditor import watch
-    from fedledger.config.schema import Config
 
     named = target(run, address, key, folder)
+    own = named.config(config)
+    if own is None:
+        raise BadInput("watch replays every round, which needs your own copy of federation.toml; give --config")
     with progress_bar() as progress:
-        watch.watch(named, auditor_key(named), Config.load(config), report, progress)
+        watch.watch(named, auditor_key(named), own, report, progress)
     say("Every round of this auditor's time has been judged, and none is to come")
 
 
@@ -100,8 +102,9 @@ def dispute(
     signer = auditor_key(named)
     with named.writable() as ledger:
         ledger.finalised(round)
-        if key and signer.address in ledger.node_at:
-            kept = Receipts(node_folder(key, receipts), ledger.federation.domain)
+        home = receipts or named.home or (node_folder(key, None) if key else None)
+        if home and signer.address in ledger.node_at:
+            kept = Receipts(home, ledger.federation.domain)
             return say(str(disputes.dispute_with_receipt(ledger, signer, round, kept)))
         if withheld:
             return say(str(disputes.impeach(ledger, signer, round)))

@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
     from fedledger.config.methods import Method
 
 ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG", help="Your copy of federation.toml.")]
-Run = Annotated[str, typer.Argument(metavar="RUN", help="A run's folder, or a chain's URL.")]
+Run = Annotated[str, typer.Argument(metavar="RUN", help="A run's folder, your kit, or a chain's URL.")]
 Rpc = Annotated[str, typer.Option(envvar="FEDLEDGER_RPC", help="The chain's URL.")]
 Address = Annotated[str, typer.Option(envvar="FEDLEDGER_ADDRESS", help="The contract.")]
 AddressIfUrl = Annotated[str | None, typer.Option(envvar="FEDLEDGER_ADDRESS", help="The contract, if RUN is a URL.")]
@@ -65,10 +66,16 @@ def unlock(keystore: Path) -> "LocalAccount":
 
 
 def target(run: str, address: str | None, key: Path | None, folder: Path | None = None) -> "FederationLocator":
-    """Locates the federation that a command's RUN and options name."""
+    """Locates the federation that a command's RUN and options name. A kit brings its own key, unless one is given."""
     from fedledger.auditor.locator import FederationLocator
+    from fedledger.crypto.kit_keys import unlock_key
+    from fedledger.storage.kit import Kit
 
     signer = unlock(key) if key else None
+    kit = Kit(run)
+    if "://" not in run and kit.exists:
+        named = FederationLocator.of_kit(kit, folder)
+        return replace(named, key=signer or unlock_key(kit, password))
     home = node_folder(key, None) if key else None
     return FederationLocator.named(run, address, signer, folder, confirmations(), home)
 

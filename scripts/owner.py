@@ -10,7 +10,6 @@ from fedledger.errors import BadInput
 from fedledger.scripts.console import commands, say
 from fedledger.scripts.options import (
     DEFAULT_RPC,
-    Address,
     AddressIfUrl,
     ConfigFile,
     Key,
@@ -72,8 +71,10 @@ def admit(
     accounts: Annotated[
         list[str], typer.Argument(help="Addresses or keystores. Nodes get their indices in this order.")
     ],
-    key: Key,
-    address: Address,
+    key: Annotated[Path, typer.Option(help="The owner's keystore; or its kit, which also knows the sites by name.")],
+    address: Annotated[
+        str | None, typer.Option(envvar="FEDLEDGER_ADDRESS", help="The contract, unless --key is a kit.")
+    ] = None,
     role: Role = Role.NODE,
     replacing: Annotated[str | None, typer.Option(help="The auditor whose seat a new one takes.")] = None,
     rpc: Rpc = DEFAULT_RPC,
@@ -81,17 +82,23 @@ def admit(
     """Give accounts a role and, on the embedded chain, funds. Also readmits a node, or replaces an official."""
     from fedledger.contracts.membership import admit_node, replace_aggregator, seat_auditor
     from fedledger.crypto.keystore import address_of
+    from fedledger.storage.invitations import Invitations
+    from fedledger.storage.kit import Kit
 
     if (replacing and role is not Role.AUDITOR) or (len(accounts) > 1 and (replacing or role is Role.AGGREGATOR)):
         raise BadInput("a replacement names one account, with --role aggregator or with --role auditor --replacing")
-    parties = [address_of(account) for account in accounts]
-    owner = unlock(key)
-    ledger = target(rpc, address, None).ledger()
+    kit = Kit(key)
+    enrolled = Invitations(kit).addresses_by_name()
+    parties = [address_of(enrolled.get(account, account)) for account in accounts]
+    replaced = address_of(enrolled.get(replacing, replacing)) if replacing else None
+    named = target(str(key), None, None) if kit.exists else target(rpc, address, key)
+    owner, ledger = named.key, named.ledger()
+    assert owner
     for party in parties:
         if role is Role.NODE:
             say(f"{party} is node {admit_node(ledger, owner, party)}")
         elif role is Role.AUDITOR:
-            seat_auditor(ledger, owner, party, replacing and address_of(replacing))
+            seat_auditor(ledger, owner, party, replaced)
             say(f"{party} is an auditor")
         else:
             replace_aggregator(ledger, owner, party)

@@ -83,11 +83,15 @@ def aggregator(
     ] = False,
 ) -> None:
     """Run the rounds, then go on serving models and the audit trail until stopped."""
+    from fedledger.auditor.status import StatusKeeper, StatusReader
+    from fedledger.storage.status_file import StatusFile
     from fedledger.transport.http_server import Listener
 
     listener = Listener(host, port, tls_cert, tls_key)
-    with on_device(device):
-        run_aggregator(target(rpc, None, key, folder), config, listener, url, tensorboard, accept_auditors)
+    named = target(rpc, None, key, folder)
+    assert named.folder
+    with on_device(device), StatusKeeper(StatusReader(named), StatusFile(named.folder.status)).running():
+        run_aggregator(named, config, listener, url, tensorboard, accept_auditors)
 
 
 def run_aggregator(
@@ -185,10 +189,12 @@ def prune(run: Run, key: KeyIfUrl = None, folder: FolderIfUrl = None) -> None:
     from fedledger.contracts import pruning
     from fedledger.simulation.keyring import role_key
 
+    no_folder = BadInput("prune works on the aggregator's folder; name the aggregator's kit, or give --folder")
     if "://" in run and folder is None:
-        raise BadInput("prune works on the aggregator's folder; give --folder")
+        raise no_folder
     named = target(run, None, key, folder)
-    assert named.folder
+    if named.folder is None:
+        raise no_folder
     through, files = pruning.prune(named.ledger(), named.folder, named.key or role_key(named.folder, "aggregator"))
     say(f"Deleted {files} updates; the challenge windows of {through} rounds have closed")
 
