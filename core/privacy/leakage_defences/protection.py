@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from fedledger.config.methods import Section
-from fedledger.protocol.layout import Array, Layout
+from fedledger.protocol.layout import Array, Layout, Weights
 from fedledger.training.task import Task
 
 
@@ -38,6 +38,10 @@ class Protection(Section):
     def data(self, task: Task, dataset: Any) -> Any:
         """Returns what the node trains on, in place of its data set."""
         return dataset
+
+    def weights(self, layout: Layout, dataset: Any, weights: Weights) -> Weights:
+        """Returns the weights that the node trains from. Its update is the change that it makes to these."""
+        return weights
 
     def gradients(self, context: TrainingContext, batch: Any) -> None:
         """Changes the gradients in place, between a batch's backward pass and its step."""
