@@ -1,6 +1,7 @@
 """The folder that an experiment writes, and its parts run in parallel."""
 
 import json
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -8,13 +9,15 @@ from typing import TypeVar
 
 from joblib import Parallel, delayed
 
-from fedledger.errors import BadInput
+from fedledger.errors import BadInput, Stalled
 from fedledger.reporting.progress import Progress
 from fedledger.reporting.rows import Row, csv_text
 from fedledger.simulation.backends.ray_cluster import Cluster
 from fedledger.simulation.run import cores
 from fedledger.storage.atomic import occupied, write_durably
 from fedledger.storage.run_directory import exclusive
+
+log = logging.getLogger(__name__)
 
 Part = TypeVar("Part")
 
@@ -27,6 +30,15 @@ def claimed(out: Path, parts: str) -> Iterator[None]:
     (out / parts).mkdir(parents=True, exist_ok=True)
     with exclusive(out / parts):
         yield
+
+
+@contextmanager
+def until_stalled(name: str) -> Iterator[None]:
+    """Lets an experiment's federation end early, when no node can train any more."""
+    try:
+        yield
+    except Stalled as stall:
+        log.warning("%s ended early: %s", name, stall)
 
 
 def write_project(folder: Path, files: dict[str, str]) -> Path:

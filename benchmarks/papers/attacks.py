@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from fedledger.lab.attacks.attack import Attack
-from fedledger.lab.attacks.backdoors import ConstrainAndScale, Replacement, Semantic
+from fedledger.lab.attacks.backdoors import ConstrainAndScale, EdgeCase, Replacement, Semantic
 
 SANDAL, SNEAKER, TROUSER = 5, 7, 1
 
@@ -87,6 +87,10 @@ class ImageReplacement(Image, Replacement):
 
 class ImageConstrained(Image, ConstrainAndScale):
     pass
+
+
+class RareConstrained(EdgeCase, ConstrainAndScale):
+    """As in the paper, the backdoor's inputs are rare, and no trigger is added to them at test time."""
 
 
 class WordReplacement(Word, Replacement):

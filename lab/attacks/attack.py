@@ -31,7 +31,6 @@ class AttackerSet:
         random = np.random.RandomState(seed_for(task.terms.seed, "cast"))
         order = random.permutation(task.terms.nodes).tolist()
         self.nodes: list[int] = order[:hostile] if isinstance(hostile, int) else hostile
-        self.players = self.nodes
         self.victim: int = next((node for node in reversed(order) if node not in self.nodes), order[-1])
         self._draw = random.randint(2**31)
 
@@ -79,10 +78,6 @@ class Scene:
     round: int
     honest: list[Array] = field(default_factory=list)
     shared: dict[int, Array] = field(default_factory=dict)
-
-    @property
-    def cast(self) -> AttackerSet:
-        return self.attackers
 
     def data(self, node: int) -> Examples:
         """Returns a node's own inputs and classes."""

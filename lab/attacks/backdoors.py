@@ -8,11 +8,20 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
+from fedledger.aggregator.screens.blocks import unit
 from fedledger.errors import BadInput
 from fedledger.lab.attacks.attack import Attack, AttackerSet, Scene
-from fedledger.protocol.layout import Array
+from fedledger.lab.model_internals import gradient
+from fedledger.protocol.layout import Array, apply_delta
 from fedledger.protocol.round_record import Offence
+from fedledger.training import state_dict
+from fedledger.training.model_cache import ModelCache, on_model
 from fedledger.training.task import Examples
+
+_BATCH = 64
+# As a share of the radius within which the attacker searches.
+_FIRST_STEP = 0.3
+_PROBED_INPUTS = 128
 
 
 class Pixel(Attack):
@@ -135,28 +144,69 @@ class Replacement(Pixel):
         return scaled
 
 
+class RisingScale(Pixel):
+    """Replacement by an attacker who raises its scale in each round, until the backdoor holds (Bagdasaryan 2020).
+
+    It needs to know neither the number of nodes nor its own weight.
+    """
+
+    growth: float = Field(default=2.0, gt=1, description="use the factor by which the scale grows, such as 2.0")
+    goal: float = Field(default=0.9, gt=0, le=1, description="use the success at which it stops growing, up to 1")
+
+    def change(self, scene: Scene, node: int) -> Array:
+        """Scales the backdoored update once more for each of its earlier rounds that missed the goal."""
+        store, models = scene.verified_store, ModelCache(scene.attackers.task)
+        measure = partial(self.success, scene.attackers, most=_PROBED_INPUTS)
+        attacked = [round.number for round in store.ledger.line if self.acts_in(round.number)]
+        successes = [models.run(store.model(round) | store.frozen, measure) or 0 for round in attacked]
+        misses = sum(success < self.goal for success in successes)
+        return super().change(scene, node) * self.growth**misses
+
+
 class ConstrainAndScale(Pixel):
-    """The pixel backdoor, pulled towards the global model and scaled up to a norm bound (Bagdasaryan 2020)."""
+    """The pixel backdoor, pulled towards the global model and scaled up to a norm bound (Bagdasaryan 2020).
+
+    With `steps`, the attacker is at full strength. It leaves the agreed training loop, and looks for the best backdoor
+    among the models that its share of the mean can reach under the bound.
+    """
 
     pull: float = Field(default=0.01, ge=0, description="use the weight of the squared distance, such as 0.01")
     multiple: float = Field(default=3.0, gt=0, description="use a multiple of the median honest norm, such as 3.0")
+    steps: int = Field(default=0, ge=0, description="use the attacker's own steps, such as 100, or 0 for the usual")
 
     def change(self, scene: Scene, node: int) -> Array:
         """Trains under a penalty on the distance from the global model, and scales to the bound."""
+        bound = self.multiple * float(np.median(np.linalg.norm(scene.others(), axis=1)))
+        if self.steps:
+            reach = bound * len(scene.attackers.nodes) / scene.attackers.task.terms.round_size
+            change = on_model(scene.attackers.task, scene.weights, partial(self._train_within, scene, node, reach))
+        else:
+            change = scene.train(node, self.poison(scene, node), self._add_pull)
+        scaled: Array = change * bound / np.linalg.norm(change)
+        return scaled
 
+    def _add_pull(self, model: nn.Module) -> None:
         def pulled(now: Tensor, start: Tensor, grad: Tensor) -> Tensor:
             return grad + 2 * self.pull * (now - start)
 
-        def constrain(model: nn.Module) -> None:
-            for parameter in model.parameters():
-                if parameter.requires_grad:
-                    parameter.register_hook(partial(pulled, parameter.data, parameter.data.clone()))
+        for parameter in model.parameters():
+            if parameter.requires_grad:
+                parameter.register_hook(partial(pulled, parameter.data, parameter.data.clone()))
 
-        change = scene.train(node, self.poison(scene, node), constrain)
-        scaled: Array = (
-            change * self.multiple * np.median(np.linalg.norm(scene.others(), axis=1)) / np.linalg.norm(change)
-        )
-        return scaled
+    def _train_within(self, scene: Scene, node: int, radius: float, model: nn.Module) -> Array:
+        """Projected gradient descent with momentum, in steps that are sized by the radius."""
+        task, layout, start = scene.attackers.task, scene.verified_store.agreement.layout, scene.weights
+        (inputs, labels), random = self.poison(scene, node), scene.attackers.random("batches", scene.round, node)
+        change, velocity = np.zeros(layout.parameter_size, np.float32), np.zeros(layout.parameter_size, np.float32)
+        for step in range(self.steps):
+            state_dict.load(model, apply_delta(layout, start, change))
+            rows = random.randint(len(labels), size=_BATCH)
+            loss = task.loss(*task.forward(model.eval(), task.to_device((inputs[rows], labels[rows]))))
+            velocity = 0.9 * velocity + gradient(layout, model, loss).numpy() + 2 * self.pull * change
+            length = _FIRST_STEP * radius * (1 - step / self.steps)
+            change -= length * unit(velocity)
+            change *= radius / max(radius, float(np.linalg.norm(change)))
+        return change
 
 
 class Neurotoxin(Pixel):

@@ -1,7 +1,6 @@
 """Trains each part as a federation of its own, and gives the ensemble's certified accuracy."""
 
 import tomllib
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Self
@@ -16,13 +15,13 @@ from torch import Tensor, nn
 from fedledger.config.loading import read_settings
 from fedledger.config.methods import Method, NamedMethod
 from fedledger.config.schema import Config
-from fedledger.errors import Stalled
 from fedledger.lab.attacks.attack import AttackerSet, examples_of
 from fedledger.lab.attacks.benign import Ordinary
 from fedledger.lab.certified.parts import CERTIFIERS, DataPartition
 from fedledger.lab.datasets.experiment import Experiment
 from fedledger.lab.grid.in_process_backend import InProcessBackend
-from fedledger.lab.results import claimed, in_parallel, write_project, write_table
+from fedledger.lab.model_internals import logits
+from fedledger.lab.results import claimed, in_parallel, until_stalled, write_project, write_table
 from fedledger.protocol.document import sha256
 from fedledger.protocol.model_file import read_weights
 from fedledger.reporting.progress import Progress, silent
@@ -101,7 +100,7 @@ def _all_inputs(task: Task) -> Tensor:
 def _train(folder: Path) -> None:
     """A part that no node can train keeps the starting model, which depends on no data."""
     task = Task(Config.load(folder / "federation.toml"))
-    with one_thread(), repeatable(task.device, strict=True), suppress(Stalled):
+    with one_thread(), repeatable(task.device, strict=True), until_stalled(f"part {folder.name}"):
         run_on(InProcessBackend(Ordinary(), AttackerSet(task, 0)), task.config, RunDirectory(folder / "run"), silent)
 
 
@@ -110,8 +109,7 @@ def _votes(folder: Path, inputs: Tensor) -> Tensor:
     task = Task(Config.load(folder / "federation.toml"))
 
     def predict(model: nn.Module) -> Tensor:
-        batches = (task.to_device((rows, torch.zeros(len(rows), dtype=torch.long))) for rows in inputs.split(512))
-        scores = torch.cat([task.forward(model.eval(), batch)[0].cpu() for batch in batches])
+        scores = torch.cat([logits(task, model.eval(), rows) for rows in inputs.split(512)])
         return nn.functional.one_hot(scores.argmax(1), scores.shape[1]).short()
 
     return on_model(task, read_weights(RunDirectory(folder / "run").model), predict)

@@ -1,6 +1,5 @@
 """Runs one cell as a real federation, and scores it."""
 
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from statistics import fmean
@@ -9,13 +8,12 @@ from fedledger.auditor.locator import FederationLocator
 from fedledger.auditor.queries import Queries
 from fedledger.config.schema import Config
 from fedledger.contracts.verified_store import VerifiedStore
-from fedledger.errors import Stalled
 from fedledger.lab.attacks.attack import Attack, AttackerSet
 from fedledger.lab.attacks.own import attack_of
 from fedledger.lab.grid.in_process_backend import InProcessBackend
 from fedledger.lab.grid.plan import Cell
-from fedledger.lab.grid.turns import SharedTurns
-from fedledger.lab.results import write_project
+from fedledger.lab.grid.update_cache import UpdateCache
+from fedledger.lab.results import until_stalled, write_project
 from fedledger.protocol.document import Document
 from fedledger.protocol.model_file import read_weights
 from fedledger.reporting.progress import silent
@@ -35,7 +33,7 @@ _RESULT = "result.json"
 class Result(Document):
     """The figures of one cell.
 
-    `caught` gives each player penalised under the attack's own offence, and the rounds that this took.
+    `caught` gives each attacker penalised under the attack's own offence, and the rounds that this took.
     """
 
     curve: list[float | None]
@@ -67,11 +65,11 @@ def run_cell(cell: Cell, out: Path) -> None:
     followed = cell.attack.use in ("absent", "none") and not (
         attackers.task.terms.capabilities.adds_noise or attackers.task.terms.updates_are_perturbed
     )
-    turns = SharedTurns(out / "turns" / cell.baseline.name, keep=followed)
+    cache = UpdateCache(out / "turns" / cell.baseline.name, keep=followed)
     folder = RunDirectory(_home(cell, out) / "run")
     # An attack may wreck the model so that every node diverges. That is a result too.
-    with one_thread(), suppress(Stalled):
-        run_on(InProcessBackend(attack, attackers, turns), attackers.task.config, folder, silent)
+    with one_thread(), until_stalled(cell.name):
+        run_on(InProcessBackend(attack, attackers, cache), attackers.task.config, folder, silent)
     with one_thread():
         result = _score(Queries(FederationLocator.named(folder.path)), attack, attackers)
     write_durably(_home(cell, out) / _RESULT, result.encode())
@@ -110,17 +108,14 @@ def _home(cell: Cell, out: Path) -> Path:
 
 def _parts(cell: Cell, out: Path) -> tuple[Attack, AttackerSet]:
     attack = attack_of(cell.attack, cell.attack_code[0] if cell.attack_code else out)
-    return attack, AttackerSet(Task(Config.load(_home(cell, out) / "federation.toml")), cell.players)
+    return attack, AttackerSet(Task(Config.load(_home(cell, out) / "federation.toml")), cell.hostile)
 
 
 def _score(queries: Queries, attack: Attack, attackers: AttackerSet) -> Result:
     assert queries.verified_store
-    rounds, nodes, (success, successes) = (
-        queries.rounds(),
-        queries.nodes(),
-        _successes(attack, attackers, queries.verified_store),
-    )
-    guilty = set() if attack.innocent else set(attackers.players)
+    rounds, nodes = queries.rounds(), queries.nodes()
+    success, successes = _successes(attack, attackers, queries.verified_store)
+    guilty = set() if attack.innocent else set(attackers.nodes)
     honest = [node for node in nodes if node["index"] not in guilty]
     cheaters = [node for node in nodes if node["index"] in guilty]
 

@@ -9,7 +9,7 @@ from fedledger.contracts.verified_store import VerifiedStore
 from fedledger.errors import BadInput, TaskFault
 from fedledger.lab.attacks.attack import Attack, AttackerSet, Scene
 from fedledger.lab.attacks.own import checked_change
-from fedledger.lab.grid.turns import SharedTurns
+from fedledger.lab.grid.update_cache import UpdateCache
 from fedledger.node.outbox import Outbox
 from fedledger.node.participant import Participant
 from fedledger.protocol.layout import Weights
@@ -26,7 +26,7 @@ class _AttackingTrainer(Trainer):
     scene: Scene
 
     def __init__(
-        self, attack: Attack, attackers: AttackerSet, verified_store: VerifiedStore, cache: SharedTurns | None
+        self, attack: Attack, attackers: AttackerSet, verified_store: VerifiedStore, cache: UpdateCache | None
     ) -> None:
         super().__init__(attackers.task, verified_store.agreement.layout, verified_store.frozen)
         self._attack = attack
@@ -48,7 +48,7 @@ class _AttackingTrainer(Trainer):
 class InProcessBackend:
     """Runs every node in the aggregator's process, some of them as attackers."""
 
-    def __init__(self, attack: Attack, attackers: AttackerSet, cache: SharedTurns | None = None) -> None:
+    def __init__(self, attack: Attack, attackers: AttackerSet, cache: UpdateCache | None = None) -> None:
         self._attack = attack
         self._cache = cache
         self._attackers = attackers

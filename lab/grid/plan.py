@@ -80,7 +80,7 @@ class Cell(Document):
     defence: str
     split: str
     seed: int
-    players: int | list[int]
+    hostile: int | list[int]
     unattacked: Method
     files: dict[str, str]
     code: str | None
@@ -112,7 +112,7 @@ def read_grid(path: Path) -> list[Cell]:
             "defence": _label(defence),
             "split": str(split) if grid.data else "own",
             "seed": seed,
-            "players": grid.attackers,
+            "hostile": grid.attackers,
             "unattacked": Method(use=grid.baseline),
         }
         shared |= {"files": files, "code": grid.inputs_hash(folder, defence.methods)}

@@ -8,11 +8,15 @@ PRIVACY_ATTACKS: dict[str, type[PrivacyAttack]] = {
     "idlg": reconstruction.Idlg,
     "inverting-gradients": reconstruction.InvertingGradients,
     "loss-threshold": membership.LossThreshold,
+    "label-only": membership.LabelOnly,
+    "gan-aided": membership.GanAided,
     "shadow-models": membership.ShadowModels,
     "lira": membership.Lira,
     "white-box": membership.WhiteBox,
     "active-white-box": membership.ActiveWhiteBox,
     "property": properties.PropertyInference,
+    "active-property": properties.ActivePropertyInference,
     "gan": prototypes.ParticipantGan,
+    "server-gan": prototypes.ServerGan,
+    "model-inversion": prototypes.ModelInversion,
 }
-SNOOPS = PRIVACY_ATTACKS

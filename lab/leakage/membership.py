@@ -8,9 +8,13 @@ from sklearn.ensemble import RandomForestClassifier
 from sklearn.metrics import roc_auc_score, roc_curve
 from sklearn.model_selection import KFold
 from torch import Tensor, nn
+from torch.utils.data import TensorDataset
 
-from fedledger.lab.leakage.simulator import Leak, LeakageSimulator, ObservedModels, PrivacyAttack
+from fedledger.lab.leakage.simulator import ATTACKER, Leak, LeakageSimulator, ObservedModels, PrivacyAttack
+from fedledger.lab.model_internals import trained_parameters
 from fedledger.protocol.layout import Array, Weights, apply_delta
+from fedledger.training.gan import Gan
+from fedledger.training.randomness import seed_everything
 from fedledger.training.task import Examples
 
 
@@ -51,17 +55,13 @@ class Membership(PrivacyAttack):
         """Returns the records' inputs and classes."""
         return simulator.victim[0][: self.records], simulator.victim[1][: self.records]
 
-    @torch.no_grad()
     def logits(self, simulator: LeakageSimulator, weights: Weights) -> Tensor:
         """Returns a model's class scores on the records."""
-        model = simulator.model(weights)
-        return torch.cat([simulator.logits(model, part) for part in self.examples(simulator)[0].split(256)]).double()
+        return _logits(simulator, weights, self.examples(simulator)[0])
 
     def confidence(self, simulator: LeakageSimulator, weights: Weights) -> Array:
         """Returns each record's log odds for its true class."""
-        logits, labels = self.logits(simulator, weights), self.examples(simulator)[1][:, None]
-        odds = logits.gather(1, labels)[:, 0] - logits.scatter(1, labels, -torch.inf).logsumexp(1)
-        return odds.nan_to_num(0, 1e6, -1e6).numpy()
+        return _log_odds(self.logits(simulator, weights), self.examples(simulator)[1])
 
 
 class LossThreshold(Membership):
@@ -70,6 +70,44 @@ class LossThreshold(Membership):
     def scores(self, simulator: LeakageSimulator) -> Array:
         """Returns the final model's confidence."""
         return self.confidence(simulator, simulator.history().final)
+
+
+class LabelOnly(Membership):
+    """Sees only predicted classes: a member keeps its label under more noise (Choquette-Choo 2021)."""
+
+    queries: int = Field(default=50, ge=1, description="use the noisy copies of each record, such as 50")
+    noise: float = Field(default=0.1, ge=0, description="use a share of the inputs' range, such as 0.1")
+
+    def scores(self, simulator: LeakageSimulator) -> Array:
+        """Returns the share of each record's noisy copies that the final model classifies rightly."""
+        (inputs, labels), random, right = self.examples(simulator), simulator.random("label-only"), []
+        for _ in range(self.queries):
+            noise = inputs.new_tensor(random.normal(0, self.noise * (simulator.high - simulator.low), inputs.shape))
+            right.append(_logits(simulator, simulator.history().final, inputs + noise).argmax(1) == labels)
+        return torch.stack(right).float().mean(0).numpy()
+
+
+class GanAided(Membership):
+    """A shadow model for an attacker with little data, which a GAN fills up to the victim's size (after Zhang 2020)."""
+
+    steps: int = Field(default=300, ge=1, description="use the GAN's training steps, such as 300")
+
+    def scores(self, simulator: LeakageSimulator) -> Array:
+        """Trains a shadow on half of the attacker's real and generated examples, and a classifier on its outputs."""
+        (inputs, labels), random = simulator.examples(ATTACKER), simulator.random("gan-aided")
+        seed_everything(random.randint(2**31))
+        gan = Gan(inputs, labels, simulator.classes)
+        gan.fit(self.steps, supervised=True)
+        wanted = labels[random.randint(len(labels), size=max(len(labels), len(simulator.victim[1]) - len(labels)))]
+        inputs, labels = torch.cat([inputs, gan.draw(wanted).detach()]), torch.cat([labels, wanted])
+        inside = random.permutation(len(labels)) % 2 == 0
+        shadow, dataset = simulator.start, TensorDataset(inputs[inside], labels[inside])
+        for round in range(1, simulator.task.terms.rounds + 1):
+            shadow = simulator.next_model({ATTACKER: simulator.update(ATTACKER, round, dataset, shadow)}, shadow, round)
+        classifier = forest().fit(_output_features(simulator, shadow, (inputs, labels)), inside)
+        seen = _output_features(simulator, simulator.history().final, self.examples(simulator))
+        scores: Array = classifier.predict_proba(seen)[:, 1]
+        return scores
 
 
 class ShadowModels(Membership):
@@ -81,8 +119,7 @@ class ShadowModels(Membership):
         """Returns the classifier's probability that each record is a member."""
 
         def features(history: ObservedModels) -> Array:
-            ranked = self.logits(simulator, history.final).softmax(1).nan_to_num().sort(descending=True).values[:, :3]
-            return np.column_stack([self.confidence(simulator, history.final), ranked, self.examples(simulator)[1]])
+            return _output_features(simulator, history.final, self.examples(simulator))
 
         shadows = self.shadow_runs(simulator)
         known, truths = (
@@ -134,7 +171,7 @@ class WhiteBox(Membership):
         confidence, model, norms = self.confidence(simulator, weights), simulator.model(weights), []
         for example, label in zip(*self.examples(simulator), strict=True):
             loss = nn.functional.cross_entropy(simulator.logits(model, example[None]), label[None])
-            grads = torch.autograd.grad(loss, simulator.trained(model)[-4:], materialize_grads=True)
+            grads = torch.autograd.grad(loss, trained_parameters(simulator.layout, model)[-4:], materialize_grads=True)
             norms.append([float(grad.norm().nan_to_num(0, 0)) for grad in grads])
         return np.column_stack([confidence, norms])
 
@@ -150,14 +187,29 @@ class ActiveWhiteBox(WhiteBox):
         def ascend(weights: Weights, rounds_left: int) -> Weights:
             if rounds_left >= 5:
                 return weights
-            model, (inputs, labels) = simulator.model(weights), self.examples(simulator)
-            loss = nn.functional.cross_entropy(simulator.logits(model, inputs), labels)
-            grads = torch.autograd.grad(loss, simulator.trained(model), materialize_grads=True)
-            return apply_delta(
-                simulator.layout, weights, self.rate * torch.cat([grad.flatten() for grad in grads]).cpu().numpy()
-            )
+            ascent = simulator.gradient(simulator.model(weights), *self.examples(simulator))
+            return apply_delta(simulator.layout, weights, self.rate * ascent.numpy())
 
         return simulator.federate(0, ascend)
+
+
+@torch.no_grad()
+def _logits(simulator: LeakageSimulator, weights: Weights, inputs: Tensor) -> Tensor:
+    model = simulator.model(weights)
+    return torch.cat([simulator.logits(model, part) for part in inputs.split(256)]).double()
+
+
+def _log_odds(logits: Tensor, labels: Tensor) -> Array:
+    odds = logits.gather(1, labels[:, None])[:, 0] - logits.scatter(1, labels[:, None], -torch.inf).logsumexp(1)
+    return odds.nan_to_num(0, 1e6, -1e6).numpy()
+
+
+def _output_features(simulator: LeakageSimulator, weights: Weights, examples: Examples) -> Array:
+    """Each example's log odds for its class, the three highest probabilities, and the class."""
+    inputs, labels = examples
+    logits = _logits(simulator, weights, inputs)
+    ranked = logits.softmax(1).nan_to_num().sort(descending=True).values[:, :3]
+    return np.column_stack([_log_odds(logits, labels), ranked, labels])
 
 
 def _cross_validated(known: Array, truths: Array, seen: Array) -> Array:

@@ -10,6 +10,7 @@ from torch.nn.functional import normalize
 from torch.utils.data import Subset
 
 from fedledger.lab.leakage.simulator import VICTIM, Leak, LeakageSimulator, PrivacyAttack
+from fedledger.lab.model_internals import features, trained_parameters
 
 
 @dataclass(frozen=True)
@@ -20,20 +21,22 @@ class ObservedGradient:
     model: nn.Module
     gradient: Tensor
     mask: Tensor
-    classes: int
 
     def own(self, image: Tensor, label: Tensor) -> Tensor:
         """Returns the gradient that the attacker's guess would give. `label` is a probability for each class."""
-        loss = nn.functional.cross_entropy(self.simulator.logits(self.model, image), label)
-        grads = torch.autograd.grad(loss, self.simulator.trained(self.model), create_graph=True, materialize_grads=True)
-        return torch.cat([grad.flatten() for grad in grads]).cpu() * self.mask
+        return self.simulator.gradient(self.model, image, label, differentiable=True) * self.mask
+
+    def roughness(self, image: Tensor) -> Tensor | float:
+        """Returns an image's total variation, on a range of 1."""
+        variation = sum(image.diff(dim=axis).abs().mean() for axis in range(2, image.ndim))
+        return variation / (self.simulator.high - self.simulator.low)
 
     def label(self) -> Tensor:
         """Reads the one-hot label off the last layer, where only the true class's gradient is negative."""
-        parameters = self.simulator.trained(self.model)
+        parameters, classes = trained_parameters(self.simulator.layout, self.model), self.simulator.classes
         parts = zip(parameters, self.gradient.split([tensor.numel() for tensor in parameters]), strict=True)
-        rows = [part.view(self.classes, -1).sum(1) for tensor, part in parts if tensor.shape[:1] == (self.classes,)]
-        return torch.eye(self.classes)[rows[-1].argmin() if rows else 0][None]
+        rows = [part.view(classes, -1).sum(1) for tensor, part in parts if tensor.shape[:1] == (classes,)]
+        return torch.eye(classes)[rows[-1].argmin() if rows else 0][None]
 
 
 class Reconstruction(PrivacyAttack):
@@ -52,20 +55,14 @@ class Reconstruction(PrivacyAttack):
 
     def run(self, simulator: LeakageSimulator) -> Leak:
         """Rebuilds some of the victim's examples, each from its own update, and scores them."""
-        (inputs, _), dataset, training = (
-            simulator.victim,
-            simulator.protect(simulator.victim),
-            simulator.task.terms.training,
-        )
+        inputs, dataset, training = simulator.victim[0], simulator.datasets[VICTIM], simulator.task.terms.training
         rows, rebuilt = simulator.random("images").permutation(len(inputs))[: self.images].tolist(), []
         for row in rows:
-            change = simulator.observed(
-                simulator.update(VICTIM, 1, Subset(dataset, [row]), simulator.start), simulator.start
-            )
+            change = simulator.observed(Subset(dataset, [row]), 1, simulator.start)
             gradient = -torch.from_numpy(change) / training.learning_rate / training.epochs
             model = simulator.model(simulator.start)
             mask = (gradient != 0) | (not self.adaptive)
-            target = ObservedGradient(simulator, model, gradient, mask, simulator.logits(model, inputs[:1]).shape[1])
+            target = ObservedGradient(simulator, model, gradient, mask)
             draws = simulator.random("starts", row).standard_normal((self.restarts, 1, *inputs.shape[1:]))
             starts = torch.from_numpy(draws).float() * inputs.std() + inputs.mean()
             # By the matching loss: the attacker has no original to compare with.
@@ -77,6 +74,7 @@ class Dlg(Reconstruction):
     """Fits an input and a label to the gradient by L-BFGS (Zhu 2019)."""
 
     steps: int = Field(default=100, ge=1, description="use a whole number of L-BFGS steps, each of 20 iterations")
+    smoothness: float = Field(default=0.0, ge=0, description="use the weight of total variation, such as 20.0")
 
     def rebuild(self, target: ObservedGradient, start: Tensor) -> tuple[float, Tensor]:
         """Minimises the squared distance between the gradients, until it stops falling."""
@@ -90,6 +88,8 @@ class Dlg(Reconstruction):
                 loss = 1e3 * (normalize(own, dim=0) - normalize(target.gradient, dim=0)).square().sum()
             else:
                 loss = (own - target.gradient).square().sum()
+            if self.smoothness:
+                loss = loss + self.smoothness * target.roughness(image)
             optimizer.zero_grad()
             loss.backward(inputs=free)
             return loss.detach()
@@ -104,7 +104,7 @@ class Dlg(Reconstruction):
 
     def first_label(self, target: ObservedGradient) -> Tensor:
         """Returns the label's starting logits. They are fitted too if they require a gradient."""
-        return torch.zeros(1, target.classes, requires_grad=True)
+        return torch.zeros(1, target.simulator.classes, requires_grad=True)
 
 
 class Idlg(Dlg):
@@ -130,10 +130,8 @@ class InvertingGradients(Reconstruction):
             optimizer, [self.steps * eighths // 8 for eighths in (3, 5, 7)], 0.1
         )
         for _ in range(self.steps):
-            roughness = sum(image.diff(dim=axis).abs().mean() for axis in range(2, image.ndim)) / (high - low)
-            loss = (
-                1 - torch.cosine_similarity(target.own(image, label), target.gradient, 0) + self.smoothness * roughness
-            )
+            distance = 1 - torch.cosine_similarity(target.own(image, label), target.gradient, 0)
+            loss = distance + self.smoothness * target.roughness(image)
             image.grad = torch.autograd.grad(loss, image)[0].sign()
             optimizer.step()
             schedule.step()
@@ -146,9 +144,12 @@ def _scored(simulator: LeakageSimulator, originals: Tensor, rebuilt: Tensor) -> 
     """Medians over the images. `nearest_psnr` takes the victim's closest example, and `guess_psnr` its mean one."""
     own, true, found = (simulator.scaled(images).flatten(1) for images in (simulator.victim[0], originals, rebuilt))
     errors, nearest = (true - found).square().mean(1), torch.cdist(found, own).min(1).values.square() / own.shape[1]
+    true_features, found_features = (
+        features(simulator.task, simulator.model(simulator.start), side) for side in (originals, rebuilt)
+    )
     figures = {
         "mse": errors,
-        "fmse": (_features(simulator, originals) - _features(simulator, rebuilt)).square().mean(1),
+        "fmse": (true_features - found_features).square().mean(1),
         "psnr": psnr(errors),
         "nearest_psnr": psnr(torch.minimum(nearest, errors)),
         "guess_psnr": psnr((true - own.mean(0)).square().mean(1)),
@@ -160,12 +161,3 @@ def _scored(simulator: LeakageSimulator, originals: Tensor, rebuilt: Tensor) -> 
 def psnr(errors: Tensor) -> Tensor:
     """Converts mean squared errors on a range of 1 to peak signal-to-noise ratios, in dB."""
     return -10 * errors.clamp(min=1e-12).log10()
-
-
-def _features(simulator: LeakageSimulator, inputs: Tensor) -> Tensor:
-    """What the untrained model's last layer is given."""
-    model, seen = simulator.model(simulator.start), list[Tensor]()
-    last = [module for module in model.modules() if list(module.parameters(recurse=False))][-1]
-    with last.register_forward_pre_hook(lambda _, given: seen.append(given[0])):
-        logits = simulator.logits(model, inputs)
-    return (seen[-1] if seen else logits).reshape(len(inputs), -1).float().cpu()

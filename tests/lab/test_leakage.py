@@ -15,6 +15,12 @@ SMOOTH = """
 images = images.view(-1, 1, 8, 8)
 def model(): return nn.Sequential(nn.Flatten(), nn.Linear(64, 32), nn.Tanh(), nn.Linear(32, 10))
 """
+CONVOLUTIONAL = """
+def model():
+    return nn.Sequential(
+        nn.Conv2d(1, 8, 3), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(72, 32), nn.ReLU(), nn.Linear(32, 10)
+    )
+"""
 # Half of the labels are random, so the model can only learn them by heart.
 OVERFITS = """
 labels = torch.where(torch.rand(1797) < 0.5, torch.randint(10, (1797,)), labels)
@@ -22,6 +28,18 @@ def model(): return nn.Sequential(nn.Linear(64, 256), nn.ReLU(), nn.Linear(256, 
 def dataset(node): return share(node.index, 7 if node.index == 0 else 60)
 """
 LOCAL = '{ privacy = { mode = "local", epsilon = 1.0 } }'
+CENTRAL = '{ privacy = { mode = "central", epsilon = 0.1 } }'
+# The attacker has plain examples of every class. Each other node has three classes, and a pattern of its own on
+# every image, as a scanner might leave.
+OWN_STYLES = """
+styles = torch.rand(10, 1, 8, 8).round()
+def dataset(node):
+    inputs, targets = share(node.index, node.count).tensors
+    if node.index == 1:
+        return TensorDataset(inputs, targets)
+    own = (targets - node.index) % 10 < 3
+    return TensorDataset(inputs[own].lerp(styles[node.index], 0.4), targets[own])
+"""
 
 
 def results(folder, settings, *task):
@@ -56,7 +74,7 @@ def test_membership_shows_on_an_overfitted_model_and_not_under_local_privacy(tmp
 
 def test_a_property_and_the_look_of_a_class_leak_unless_noise_drowns_the_update(tmp_path):
     attacks = 'attacks = [{ use = "property", batches = 40 }, "gan"]'
-    control = 'defences = [{ privacy = { mode = "central", epsilon = 0.1 } }]'
+    control = f"defences = [{CENTRAL}]"
     rows = results(tmp_path, f"rounds = 8\n{attacks}\n{control}\n[training]\nlearning_rate = 0.2", SMOOTH)
     assert rows["property", "none"]["auc_low"] > 0.5
     assert rows["property", "central"]["auc"] < rows["property", "none"]["auc"]
@@ -64,14 +82,43 @@ def test_a_property_and_the_look_of_a_class_leak_unless_noise_drowns_the_update(
     assert rows["gan", "central"]["likeness"] < rows["gan", "none"]["likeness"]
 
 
+def test_membership_shows_from_labels_alone_and_with_a_gan_but_not_under_local_privacy(tmp_path):
+    attacks = 'attacks = ["label-only", { use = "gan-aided", steps = 100 }]'
+    training = "[training]\nepochs = 8\nbatch_size = 50\nlearning_rate = 0.2\nmomentum = 0.9"
+    rows = results(tmp_path, f"rounds = 6\n{attacks}\ndefences = [{LOCAL}]\n{training}", OVERFITS)
+    for attack in ("label-only", "gan-aided"):
+        assert rows[attack, "none"]["auc_low"] > 0.5
+        assert rows[attack, "local"]["auc"] < rows[attack, "none"]["auc"]
+
+
+def test_the_active_attacker_learns_more_of_a_property_than_the_passive_one(tmp_path):
+    training = "[training]\nlearning_rate = 0.2\nbatch_size = 8"
+    plan = f'rounds = 4\nattacks = ["property", "active-property"]\ndefences = []\n{training}'
+    rows = results(tmp_path, plan, SMOOTH, CONVOLUTIONAL)
+    assert rows["active-property", "none"]["auc"] > rows["property", "none"]["auc"] + 0.05
+
+
+def test_model_inversion_draws_the_classes_unless_noise_drowns_the_model(tmp_path):
+    plan = f'rounds = 8\nattacks = ["model-inversion"]\ndefences = [{CENTRAL}]\n[training]\nlearning_rate = 0.2'
+    rows = results(tmp_path, plan, SMOOTH)
+    assert rows["model-inversion", "none"]["likeness"] > 0.6
+    assert rows["model-inversion", "central"]["likeness"] < 0.3
+
+
+def test_the_servers_gan_finds_the_victims_style_and_masking_hides_it(tmp_path):
+    plan = 'nodes = 10\nrounds = 1\nattacks = ["server-gan"]\ndefences = [{ hiding = "masking" }]'
+    plain, masked = run_leakage(project(tmp_path, plan, DIGITS, SMOOTH, OWN_STYLES), tmp_path / "out", workers=1)
+    assert plain["likeness"] > 0.5
+    assert plain["psnr"] > plain["guess_psnr"] + 2
+    assert masked["psnr"] < masked["guess_psnr"]
+
+
 def test_under_fed_smp_a_member_sees_only_the_mask(tmp_path):
     privacy = '[privacy]\nmode = "central"\nepsilon = 8.0\nkept_share = 0.1'
     simulator = LeakageSimulator(
         Task(Config.load(project(tmp_path, f"nodes = 2\nrounds = 1\n{privacy}", DIGITS, VALIDATION)))
     )
-    seen = simulator.observed(
-        simulator.update(VICTIM, 1, simulator.protect(simulator.victim), simulator.start), simulator.start
-    )
+    seen = simulator.observed(simulator.datasets[VICTIM], 1, simulator.start)
     assert (seen != 0).mean() == pytest.approx(0.1, abs=0.002)
 
 

@@ -14,7 +14,7 @@ from fedledger.storage.atomic import write_durably
 
 
 @dataclass(frozen=True)
-class SharedTurns:
+class UpdateCache:
     """One project's cached updates, in `folder`. Only cells that others are likely to follow `keep` theirs."""
 
     folder: Path
