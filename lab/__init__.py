@@ -19,10 +19,16 @@ def run_grid(
     gpu_share: float = 0,
     progress: Progress = silent,
 ) -> list[Row]:
-    """Runs a grid, writes `table.csv`, `table.json` and plots in `out`, and returns the table. It resumes."""
+    """Runs a grid, writes `table.csv`, `table.json` and plots in `out`, and returns the table. It resumes.
+
+    A file that names `systems` runs those instead, in this process.
+    """
     # Imported here because it loads torch, which `run_federation` leaves until its workers have started.
     from fedledger.lab.grid.run import run_cells
+    from fedledger.lab.systems.run import names_systems, run_systems
 
+    if names_systems(Path(grid)):
+        return run_systems(Path(grid).resolve(), Path(out).resolve(), progress)
     return run_cells(Path(grid).resolve(), Path(out).resolve(), Cluster(ray, gpu_share) if ray else workers, progress)
 
 

@@ -13,6 +13,7 @@ from fedledger.lab.attacks import ATTACKS
 from fedledger.lab.certified.parts import CERTIFIERS
 from fedledger.lab.datasets.splits import SPLITS
 from fedledger.lab.leakage import PRIVACY_ATTACKS
+from fedledger.lab.systems import SYSTEMS
 from fedledger.privacy.leakage_defences import PROTECTIONS
 from fedledger.protocol.baffle import REVIEWS
 from fedledger.reporting.rows import Row
@@ -21,6 +22,7 @@ from fedledger.training.data_sanitisation import CLEANSERS
 _KINDS: dict[str, Mapping[str, type[Section]]] = {
     "attack": ATTACKS,
     "leakage": PRIVACY_ATTACKS,
+    "system": SYSTEMS,
     "rule": RULES,
     "screen": SCREENS,
     "review": REVIEWS,
