@@ -13,6 +13,7 @@ from starlette.responses import JSONResponse, PlainTextResponse, Response, Strea
 from starlette.routing import Route
 
 from fedledger.aggregator.api.auth import Authenticator
+from fedledger.aggregator.api.metrics import StatusCollector
 from fedledger.aggregator.api.uploads import Uploads
 from fedledger.aggregator.reasons import Reasons
 from fedledger.aggregator.round_loop import Aggregator
@@ -53,18 +54,22 @@ class Server:
         self._checking = asyncio.Semaphore(_ANSWERS_IN_MEMORY)
 
     def app(self) -> Starlette:
+        """Returns the ASGI application."""
         ledger = self._ledger
         gauges = {
             "rounds": ("Rounds that stand", lambda: len(ledger.line)),
             "finished": ("1 once the run is over", lambda: bool(ledger.finished)),
-            "active_nodes": ("Nodes in good standing", lambda: sum(it.status is Status.ACTIVE for it in ledger.nodes)),
+            "active_nodes": (
+                "Nodes in good standing",
+                lambda: sum(node.status is Status.ACTIVE for node in ledger.nodes),
+            ),
             "penalised_nodes": (
                 "Nodes that were ever penalised",
-                lambda: sum(bool(it.penalties) for it in ledger.nodes),
+                lambda: sum(bool(node.penalties) for node in ledger.nodes),
             ),
             "epsilon": (
                 "Spent so far",
-                lambda: sum(it.outcome.epsilon for it in ledger.line[-1:] if it.outcome) / MICRO,
+                lambda: sum(last.outcome.epsilon for last in ledger.line[-1:] if last.outcome) / MICRO,
             ),
             "block": ("The last block read", lambda: ledger.block),
         }
@@ -80,7 +85,7 @@ class Server:
             Route("/rounds/{round:int}/uploads/{name}/{offset:int}", self._upload, methods=["PUT"]),
             Route("/rounds/{round:int}/question", self._question),
             Route("/rounds/{round:int}/replies/{stage}", self._reply, methods=["PUT"]),
-            *monitoring(gauges),
+            *monitoring(gauges, StatusCollector(ledger)),
         ]
         return Starlette(routes=routes, exception_handlers=dict.fromkeys(_STATUS, _refusal))
 
