@@ -8,10 +8,16 @@ from typing import Any
 import torch
 from torch import nn
 from torch.optim.sgd import sgd
+from torch.utils._pytree import tree_map_only
 
 from fedledger.config.schema import Training
 from fedledger.training.batching import for_each
 from fedledger.training.task import Task
+
+ParameterGroups = list[dict[str, Any]]
+"""An optimiser's `param_groups`."""
+StepHook = Callable[[ParameterGroups], None]
+"""Called after each step, with the groups of the optimiser that took it."""
 
 
 class Sgd:
@@ -22,7 +28,7 @@ class Sgd:
     """
 
     def __init__(self, parameters: list[torch.Tensor], rate: float, momentum: float) -> None:
-        self.param_groups = [{"lr": rate}]
+        self.param_groups: ParameterGroups = [{"lr": rate, "params": parameters}]
         plain = {"weight_decay": 0, "dampening": 0, "nesterov": False, "maximize": False}
         # Left to choose its method, torch looks at every parameter again in every step.
         method = {"foreach": all(parameter.is_cuda for parameter in parameters), "fused": False}
@@ -45,6 +51,16 @@ class Sgd:
             sgd(moved, list(grads.values()), buffers, sparse, lr=self.param_groups[0]["lr"], **self._settings)
         for place, buffer in zip(grads, buffers, strict=True):
             self._momentum_buffers[place] = buffer
+
+    def state_dict(self) -> dict[str, Any]:
+        """Returns the momentum buffers, laid out as `torch.optim` does."""
+        buffers = enumerate(self._momentum_buffers)
+        return {"state": {place: {"momentum_buffer": buffer} for place, buffer in buffers if buffer is not None}}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Takes over the momentum buffers of `state_dict`."""
+        for place, kept in state["state"].items():
+            self._momentum_buffers[place] = kept["momentum_buffer"].to(self._parameters[place], copy=True)
 
 
 def rate_share(training: Training, round: int, rounds: int) -> float:
@@ -80,6 +96,25 @@ class LocalOptimizer:
                 parameter.grad = pull if parameter.grad is None else pull + parameter.grad
         self._optimizer.step()
 
+    @property
+    def groups(self) -> ParameterGroups:
+        """The optimiser's parameter groups."""
+        return list(self._optimizer.param_groups)
+
+    def state(self) -> dict[str, Any]:
+        """Returns what the optimiser has learnt about each parameter, such as momentum, and none of its settings."""
+        learnt = tree_map_only(torch.Tensor, torch.Tensor.to_dense, self._optimizer.state_dict()["state"])
+        return {"kind": self._kind(), "state": learnt}
+
+    def resume(self, kept: dict[str, Any]) -> None:
+        """Goes on from an earlier turn's `state`, unless an amendment has changed the optimiser since."""
+        if kept and kept["kind"] == self._kind():
+            self._optimizer.load_state_dict(self._optimizer.state_dict() | {"state": kept["state"]})
+
+    def _kind(self) -> tuple[str, list[list[tuple[int, ...]]]]:
+        shapes = [[tuple(parameter.shape) for parameter in group["params"]] for group in self.groups]
+        return type(self._optimizer).__name__, shapes
+
 
 def default_loop(
     task: Task,
@@ -87,10 +122,11 @@ def default_loop(
     dataset: Any,
     round: int,
     before_step: Callable[[Any], None] = lambda _: None,
-    after_step: Callable[[], None] = lambda: None,
+    after_step: StepHook = lambda _: None,
+    optimizer: LocalOptimizer | None = None,
 ) -> None:
     """Trains for the agreed epochs. `before_step` gets each batch once its gradients are there."""
-    training, optimizer = task.terms.training, LocalOptimizer(task, model, round)
+    training, optimizer = task.terms.training, optimizer or LocalOptimizer(task, model, round)
 
     def step(batch: Any) -> None:
         optimizer.zero_grad()
@@ -99,7 +135,7 @@ def default_loop(
         loss.backward()
         before_step(batch)
         optimizer.step()
-        after_step()
+        after_step(optimizer.groups)
 
     for _ in range(training.epochs):
         for_each(task.batches(dataset, training.batch_size, shuffle=True, no_single=True), step)

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.data import ConcatDataset, Subset, TensorDataset
+from torch.utils.data import ConcatDataset, Dataset, Subset, TensorDataset
 
 DATA = Path(__file__).with_name("data")
 HOSPITALS = ("cleveland", "hungarian", "switzerland", "va")
@@ -110,11 +110,18 @@ def holdout(node: Any) -> Subset[Any]:
     return part(node.data, 1, 2)
 
 
-def validation_dataset() -> ConcatDataset[Any]:
-    """One in ten of all patients, for the screens. A real consortium would agree on a small set of its own."""
-    return ConcatDataset([part(DATA / f"{name}.csv", 0) for name in HOSPITALS])
+def shared(name: str, *places: int) -> Dataset[Any]:
+    """Reads the file of this name in `data/`. Without one, takes the patients at these places from every hospital."""
+    if (DATA / name).is_file():
+        return read(DATA / name)
+    return ConcatDataset([part(DATA / f"{hospital}.csv", *places) for hospital in HOSPITALS])
 
 
-def test_dataset() -> ConcatDataset[Any]:
-    """Every hospital's held-out patients, for the reported metrics."""
-    return ConcatDataset([part(DATA / f"{name}.csv", 1, 2) for name in HOSPITALS])
+def validation_dataset() -> Dataset[Any]:
+    """A small clean set for the screens: `validation.csv`, or one in ten of all patients."""
+    return shared("validation.csv", 0)
+
+
+def test_dataset() -> Dataset[Any]:
+    """A set for the reported metrics: `test.csv`, or every hospital's held-out patients."""
+    return shared("test.csv", 1, 2)
