@@ -54,7 +54,11 @@ class Defence:
             require_compatible(terms, Feature.SCREENS)
         rule = _build(method, "aggregation.rule", _RULES, CustomRule, folder, arguments=("view", "weights"))
         hidden = terms.capabilities.hides_updates
-        default = [] if named.rule or hidden else [Method(use=name) for name in DEFAULT_SCREENS]
+        default = (
+            []
+            if named.rule or hidden or terms.training.evaluate_only
+            else [Method(use=name) for name in DEFAULT_SCREENS]
+        )
         methods = default if named.screens is None else named.screens
         screens = {
             screen.use: _build(screen, "aggregation.screens", _SCREENS, CustomScreen, folder, arguments=("view",))

@@ -67,7 +67,10 @@ class RoundComputation:
     ) -> RoundView:
         """Returns what screens and rules are given. Without `seeds` it serves only the built-in rules."""
         seed, key = (from_hex(seeds.screens), from_hex(seeds.sketch)) if seeds else (b"", b"")
-        return RoundView(round, updates, history, validation, self.agreement.policy, seed, key)
+        view = RoundView(round, updates, history, validation, self.agreement.policy, seed, key)
+        if self.agreement.terms.training.local_layers:
+            return replace(view, why_no_validation="the shared model lacks the sites' local layers")
+        return view
 
     def judge(self, view: RoundView, state: Weights, claimed: ScreeningResult | None = None) -> ScreeningResult:
         """Runs the screens. With `claimed`, they re-evaluate its findings and search for none."""
@@ -87,7 +90,7 @@ class RoundComputation:
             if screen.needs_updates and not len(view.updates):
                 measurements[name] = ScreenScores(abstained="no updates")
             elif screen.needs_validation and view.validation is None:
-                measurements[name] = ScreenScores(abstained="the task has no validation_dataset()")
+                measurements[name] = ScreenScores(abstained=view.why_no_validation)
             else:
                 with one_blas_thread(), view.validation.threads() if view.validation else nullcontext():
                     measurements[name] = screen.measure(own)

@@ -53,6 +53,7 @@ class RoundView:
     findings: dict[str, Array] = field(default_factory=dict)
     claimed: ScreenScores | None = None
     already_excluded: frozenset[int] = frozenset()
+    why_no_validation: str = "the task has no validation_dataset()"
 
     @property
     def model(self) -> Weights:

@@ -1,6 +1,6 @@
 """What a reader must learn first about a run. The summary of `run` and the top of the report both say this."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Self
 
 from fedledger.auditor.penalty_explanation import is_penalised
@@ -48,6 +48,8 @@ class Overview:
     sites: list[SiteSummary]
     metrics: str
     improved: bool | None
+    # If the last round only evaluated: what each site reported, by its label.
+    holdouts: dict[str, str] = field(default_factory=dict)
 
     @classmethod
     def of(cls, queries: Queries) -> Self:
@@ -62,6 +64,10 @@ class Overview:
             return cls(sites, "", None)
         start = verified_store.record(ledger.line[0].number).starting_metrics
         end = verified_store.record(ledger.tip).metrics
+        if verified_store.agreement_at(ledger.tip).terms.training.evaluate_only:
+            reported = verified_store.record(ledger.tip).reports.holdout
+            holdouts = {sites[node].label: one_line(in_words({}, metrics)) for node, metrics in reported.items()}
+            return cls(sites, one_line(in_words({}, end)), None, holdouts)
         return cls(sites, one_line(in_words(start, end)), improved(start, end))
 
     @property

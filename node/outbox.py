@@ -19,6 +19,7 @@ class Outbox:
     """The files that nodes keep about their own answers to one federation."""
 
     def __init__(self, folder: Path, domain: Domain, layout: Layout, hidden: bool = False) -> None:
+        self.home = folder.parent
         self._folder = folder / domain.name
         self._hidden = hidden
         self._domain = domain

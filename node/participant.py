@@ -8,6 +8,7 @@ from eth_account.signers.local import LocalAccount
 
 from fedledger.algorithms.algorithm import Learner, Project
 from fedledger.algorithms.factory import algorithm_for
+from fedledger.contracts.site_history import SiteHistory
 from fedledger.contracts.verified_store import VerifiedStore
 from fedledger.errors import Corrupted, Denied, Failure, Unreachable
 from fedledger.node.outbox import Outbox
@@ -54,6 +55,7 @@ class Participant:
         self._project = project
         self._verified_store = verified_store
         self._outbox = outbox
+        self._history = SiteHistory(outbox.home, verified_store)
         self._given_learner = learner
         self._tools = PerAgreement(verified_store.agreement_at, self._tools_for)
         self._tools.at(verified_store.current_round)
@@ -78,6 +80,7 @@ class Participant:
 
     def abstain(self, key: LocalAccount, index: int, round: int, cause: Cause) -> Submission:
         """Signs an abstention. A cause depends on the site's data, so under privacy or hiding it stays at the site."""
+        self._history.discard(index, round)
         if self._verified_store.capabilities.forbids_side_information:
             self._outbox.note_abstention(index, round, cause)
             return self._outbox.sign(key, index, round, None)
@@ -98,7 +101,10 @@ class Participant:
         if tools.learner is None:
             return None, None
         spent = self._spent(tools.budget, index, round) if tools.budget else 0
-        update, notes = tools.learner.turn(index, data, round, weights, self._verified_store.features())
+        start = self._history.start(index, round)
+        turn = tools.learner.turn_from(start, index, data, round, weights, self._verified_store.features())
+        self._history.keep(index, round, turn.state)
+        update, notes = turn.update, turn.metadata
         if tools.budget:
             self._outbox.spend(index, spent + 1)
         poisoned = tools.voter.poisoned(index, data, round) if tools.voter else None

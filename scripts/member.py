@@ -7,8 +7,9 @@ import typer
 
 from fedledger.errors import BadInput
 from fedledger.reporting.rows import ether
-from fedledger.scripts.console import commands, say
+from fedledger.scripts.console import commands, complain, say
 from fedledger.scripts.options import AddressIfUrl, FolderIfUrl, KeyIfUrl, NodeIfFolder, Run, require_new, target
+from fedledger.scripts.sites import NodeFolder, write_personal_model
 
 app = commands()
 
@@ -18,9 +19,12 @@ def fetch(
     run: Run,
     out: Annotated[Path, typer.Option(help="The .safetensors file to write.")],
     round: Annotated[int | None, typer.Option(min=0, help="The latest if left out; 0 is the starting model.")] = None,
+    personal: Annotated[bool, typer.Option("--personal", help="Your site's own model, under FedBN or Ditto.")] = False,
     address: AddressIfUrl = None,
     key: KeyIfUrl = None,
     folder: FolderIfUrl = None,
+    node: NodeIfFolder = None,
+    node_folder: NodeFolder = None,
 ) -> None:
     """Get a model, checked against its hash on chain."""
     from fedledger.storage.atomic import write_durably
@@ -31,7 +35,15 @@ def fetch(
     round = ledger.tip if round is None else round
     if round and ledger.finalised(round).void:
         raise BadInput(f"round {round} was overturned; the latest model is that of round {ledger.tip}")
-    write_durably(out, named.required_archive(ledger).model_file(round))
+    if personal:
+        write_personal_model(named, ledger, round, node, node_folder, out)
+        return
+    if node is not None or node_folder:
+        raise BadInput("--node and --node-folder choose a personal model; add --personal, or leave them out")
+    verified_store = named.required_archive(ledger)
+    if verified_store.agreement.terms.training.local_layers:
+        complain("this model holds the local layers' starting values; --personal gives a site's whole model", "warning")
+    write_durably(out, verified_store.model_file(round))
     say(f"Wrote the model of round {round}, {ledger.model_hash(round)}, to {out}")
 
 

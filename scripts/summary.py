@@ -32,14 +32,27 @@ def _learning(run: "Run") -> None:
     standing = [row for row in run.rounds if not row["overturned"]]
     skipped = sum(not row["included"] for row in standing)
     rounds = f"{len(standing) - skipped}" + (f" and {skipped} skipped" if skipped else "")
-    say(f"Rounds:    {rounds}, {run.overview.metrics or 'with no test_dataset() to show whether the model improved'}")
+    say(f"Rounds:    {rounds}, {run.overview.metrics or _why_no_metrics(run)}")
     if run.overview.improved is False:
         say(f"WARNING:   {NO_BETTER}")
 
 
+def _why_no_metrics(run: "Run") -> str:
+    if run.overview.holdouts:
+        return "of which the last only evaluated"
+    if run.terms.training.local_layers:
+        return f"with a model for each site, which `fedledger gain {shlex.quote(str(run.folder))}` measures"
+    return "with no test_dataset() to show whether the model improved"
+
+
 def _sites(run: "Run") -> None:
     overview = run.overview
-    say(f"Sites:     {len(overview.contributors)} of {len(overview.sites)} shaped the model")
+    if overview.holdouts:
+        say(f"Sites:     {len(overview.holdouts)} of {len(overview.sites)} measured the model on their own holdouts")
+        for label, metrics in overview.holdouts.items():
+            say(f"  {label} reports {metrics}")
+    else:
+        say(f"Sites:     {len(overview.contributors)} of {len(overview.sites)} shaped the model")
     for site in overview.troubled[:_MOST_NODES]:
         share = f"shaped {counted(len(site.included), 'round')}" if site.included else "never contributed"
         say(f"  {site.label} {share}")

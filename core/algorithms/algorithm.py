@@ -17,9 +17,10 @@ from fedledger.protocol.agreement import Agreement
 from fedledger.protocol.channel import RecordedChannel, Responder
 from fedledger.protocol.document import NO_HASH
 from fedledger.protocol.layout import Array, Layout, Weights
-from fedledger.protocol.node_metadata import Moments, NodeMetadata
+from fedledger.protocol.node_metadata import Moments
 from fedledger.protocol.round_context import RoundContext
 from fedledger.protocol.update import Update
+from fedledger.training.site_state import TurnResult, TurnStart
 
 if TYPE_CHECKING:
     from fedledger.storage.write_ahead_log import WriteAheadLog
@@ -69,10 +70,10 @@ class ModelEvaluator(Protocol):
 class Learner(Protocol):
     """Local training, for any number of nodes."""
 
-    def turn(
-        self, index: int, data: Path | None, round: int, weights: Weights, pooled: Moments | None, /
-    ) -> tuple[Update, NodeMetadata | None]:
-        """Trains one node from the round's weights, and returns its update and metadata."""
+    def turn_from(
+        self, start: TurnStart, index: int, data: Path | None, round: int, weights: Weights, pooled: Moments | None, /
+    ) -> TurnResult:
+        """Trains one node from the round's weights and its own state. Returns its update, metadata and next state."""
 
     def errors(self, index: int, data: Path | None, round: int, weights: Weights, /) -> Array | None:
         """Returns a model's error rates on a node's data, for its vote on that model."""

@@ -33,12 +33,13 @@ class FedAvg(Algorithm["Task"]):
         """Builds the task's model, and refuses a task that the agreed training or defence cannot serve."""
         from fedledger.training import state_dict, suitability
         from fedledger.training.fingerprint import validation_fingerprint
+        from fedledger.training.local_layers import split_model
 
         model = state_dict.starting_model(project)
-        layout, weights, frozen = state_dict.split(model)
+        layout, weights, frozen = split_model(project, model)
         suitability.require_trainable(project, model)
         suitability.require_fitting_data(project, weights | frozen)
-        screened = defence.uses_validation and project.has("validation_dataset")
+        screened = defence.uses_validation and project.shares_whole_model and project.has("validation_dataset")
         if screened:
             suitability.require_screenable(project, model)
         suitability.require_fitting_loss(project, weights | frozen, screened)
@@ -72,10 +73,11 @@ class FedAvg(Algorithm["Task"]):
         return Trainer(project, layout, frozen)
 
     def validation(self, project: "Task", weights: Weights) -> "Validation | None":
-        """Wraps the task's `validation_dataset()`."""
+        """Wraps the task's `validation_dataset()`, unless the shared model lacks layers and so cannot be measured."""
         from fedledger.training.validation import Validation
 
-        return Validation(project, weights) if project.has("validation_dataset") else None
+        usable = project.shares_whole_model and project.has("validation_dataset")
+        return Validation(project, weights) if usable else None
 
     def holds_agreed_validation(self, project: "Task", agreement: Agreement) -> bool:
         """Compares the fingerprint of the task's validation set with the agreed one."""
@@ -84,7 +86,8 @@ class FedAvg(Algorithm["Task"]):
         return is_agreed_validation(project, agreement)
 
     def notices(self, project: "Task", agreement: Agreement) -> Iterable[str]:
-        """Warns of privacy settings that are allowed, but may disappoint."""
+        """Warns of settings that are allowed, but may disappoint."""
         from fedledger.privacy.notices import privacy_notices
+        from fedledger.training.local_layers import local_layer_notices
 
-        return privacy_notices(project, agreement.budget)
+        return [*privacy_notices(project, agreement.budget), *local_layer_notices(project)]

@@ -6,6 +6,7 @@ Only this table and the factories ask which mode is on. Other code reads `terms.
 from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import Enum, StrEnum, auto
+from itertools import chain
 from typing import TYPE_CHECKING, NamedTuple
 
 from fedledger.errors import BadInput
@@ -129,6 +130,9 @@ class Feature(Enum):
     FEATURE_BUFFERS = auto()
     UNFILLED_FEATURE_BUFFERS = auto()
     DATA_READING_PROTECTION = auto()
+    SITE_STATE = auto()
+    SCAFFOLD = auto()
+    EVALUATION = auto()
 
 
 class Conflict(NamedTuple):
@@ -194,6 +198,28 @@ CONFLICTS = (
         (Mode.LOCAL_DP,),
         "training.protections: {name} would void local privacy's guarantee; remove it",
     ),
+    Conflict(
+        Feature.EVALUATION,
+        _ANY_MODE,
+        "training.evaluate_only: under privacy or hiding, a site's figures would give its data away; remove it, and "
+        "have each site run `fedledger evaluate` for itself",
+    ),
+    Conflict(
+        Feature.SITE_STATE,
+        (Mode.LOCAL_DP,),
+        "training.{name}: local privacy's guarantee does not cover what a site keeps between rounds; remove it",
+    ),
+    Conflict(
+        Feature.SCAFFOLD,
+        (Mode.LOCAL_DP, Mode.CENTRAL_DP),
+        "training.scaffold: its corrections would carry each round's noise into all later ones; remove it",
+    ),
+    Conflict(
+        Feature.SCAFFOLD,
+        (Mode.HIDING,),
+        "training.scaffold: the sites' corrections add up to zero, so a sum that lacks one site would show that "
+        "site's; remove it, or hiding",
+    ),
 )
 
 
@@ -207,7 +233,7 @@ def require_compatible(terms: "Terms", feature: Feature, name: str = "") -> None
 def first_conflict(terms: "Terms") -> str | None:
     """Returns the refusal for the first feature that the terms' own keys both ask for and rule out."""
     refusals = (_refusal(terms, feature, name) for feature, name in _features_of(terms))
-    return next(filter(None, refusals), None)
+    return next(filter(None, chain(refusals, _clashes(terms))), None)
 
 
 def _refusal(terms: "Terms", feature: Feature, name: str) -> str | None:
@@ -237,8 +263,30 @@ def _features_of(terms: "Terms") -> Iterator[tuple[Feature, str]]:
         Feature.EXAMPLES_CAP: terms.aggregation.examples_cap,
         Feature.REVIEW: terms.aggregation.review,
         Feature.CLEANSING: terms.training.cleansing,
+        Feature.SCAFFOLD: terms.training.scaffold,
+        Feature.EVALUATION: terms.training.evaluate_only,
     }
     yield from ((feature, "") for feature, asked in asked_for.items() if asked)
+    yield from ((Feature.SITE_STATE, key) for key in terms.training.stateful_keys)
+
+
+def _clashes(terms: "Terms") -> Iterator[str]:
+    """Yields a refusal for each two keys that do not go together under any mode."""
+    training, aggregation = terms.training, terms.aggregation
+    changes_the_mean: dict[str, object] = {
+        "aggregation.optimizer": aggregation.optimizer,
+        "aggregation.review": aggregation.review,
+        "training.protections": training.protections,
+    }
+    measures_the_model = {"aggregation.review": aggregation.review, "privacy.kept_share": kept_share_of(terms) < 1}
+    for key, asked in changes_the_mean.items():
+        if asked and training.scaffold:
+            yield f"training.scaffold: it needs each model to be the average of the sites'; remove it, or {key}"
+    if training.evaluate_only and (aggregation.optimizer or aggregation.review or aggregation.methods):
+        yield "training.evaluate_only: there are no updates to screen or combine; remove it, or [aggregation]"
+    for key, asked in measures_the_model.items():
+        if asked and training.local_layers:
+            yield f"training.local_layers: {key} measures the shared model, which would lack them; remove one"
 
 
 def kept_share_of(terms: "Terms") -> float:

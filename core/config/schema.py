@@ -33,6 +33,23 @@ class Training(Section):
     mixed_precision: bool = Field(default=False, description="use true or false")
     protections: list[NamedMethod] = Field(default=[], description='list them by name, as in protections = ["noise"]')
     cleansing: NamedMethod | None = Field(default=None, description='use "bic" or "de-pois"')
+    local_layers: list[str] = Field(default=[], description='list modules or classes, as in ["BatchNorm*", "head"]')
+    ditto: float | None = Field(default=None, ge=0, le=1e6, description="use the pull towards the shared model, as 0.1")
+    scaffold: bool = Field(default=False, description="use true or false")
+    keep_optimizer: bool = Field(default=False, description="use true or false")
+    exact_lora: bool = Field(default=False, description="use true or false")
+    evaluate_only: bool = Field(default=False, description="use true or false")
+
+    @property
+    def stateful_keys(self) -> list[str]:
+        """The keys that are set and keep state at each site. A task's own `train` may keep some as well."""
+        keys = ("local_layers", "ditto", "scaffold", "keep_optimizer")
+        return [key for key in keys if getattr(self, key) != Training.model_fields[key].default]
+
+    @property
+    def keeps_state(self) -> bool:
+        """Whether an agreed method keeps state at each site."""
+        return bool(self.stateful_keys)
 
 
 class Aggregation(Section):

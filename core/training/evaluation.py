@@ -24,13 +24,18 @@ _BATCH = 64
 
 
 class Evaluator:
-    """Measures models on the task's test set, or on `dataset` if one is given."""
+    """Measures models on the task's test set, or on `dataset` if one is given.
+
+    A shared model that lacks the sites' local layers has no test metrics, since it is no model that anyone would use.
+    """
 
     def __init__(self, task: Task, frozen: Weights, dataset: Any = None) -> None:
         self._task = task
         self._frozen = frozen
         self._given = dataset is not None
-        self._dataset = dataset if self._given else task.shared_dataset("test_dataset")
+        self._dataset = dataset
+        if not self._given and task.shares_whole_model:
+            self._dataset = task.shared_dataset("test_dataset")
         self._model_cache = ModelCache(task, reorder=not task.has("evaluate") and not is_stream(self._dataset))
 
     def metrics(self, weights: Weights) -> dict[str, float | None]:

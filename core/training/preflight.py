@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from fedledger.protocol.abstention import Abstention, Cause
-from fedledger.training import state_dict
+from fedledger.training.local_layers import split_model
 from fedledger.training.task import Task
 from fedledger.training.trainer import Trainer
 
@@ -13,7 +13,7 @@ def check_node(task: Task, index: int, data: Path | None) -> None:
 
     The result is thrown away, so no privacy budget is spent.
     """
-    layout, weights, frozen = state_dict.split(task.model())
+    layout, weights, frozen = split_model(task, task.model())
     try:
         Trainer(task, layout, frozen, trial=True).turn(index, data, 1, weights, None)
     except Abstention as abstention:

@@ -28,6 +28,13 @@ def require_trainable(task: Task, model: nn.Module) -> None:
         for key in ("schedule", "proximal", "mixed_precision"):
             if getattr(terms.training, key) != getattr(Training(), key):
                 raise BadInput(f"training.{key}: it works inside our own loop; remove it, or train()")
+        if terms.training.keep_optimizer:
+            raise BadInput(
+                "training.keep_optimizer: it works inside our own loop; remove it, and have train() keep the "
+                "optimiser's state_dict() in node.state"
+            )
+    if terms.training.evaluate_only:
+        task.require_holdout()
     buffers = feature_buffers(model)
     if buffers:
         require_compatible(terms, Feature.FEATURE_BUFFERS)

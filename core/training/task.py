@@ -12,6 +12,7 @@ from fedledger.config.schema import Config
 from fedledger.errors import BadInput
 from fedledger.training import batching
 from fedledger.training.devices import chosen_device
+from fedledger.training.lora import freeze_random_factors
 from fedledger.training.losses import DefaultLoss, Kind
 from fedledger.training.models import Unsharer, make_train_return_self
 from fedledger.training.randomness import seed_everything, seed_for
@@ -47,6 +48,11 @@ class Task:
         """The function that gives the validation set or, failing that, the test set."""
         return next((name for name in ("validation_dataset", "test_dataset") if self.has(name)), None)
 
+    @property
+    def shares_whole_model(self) -> bool:
+        """Whether the shared model has every layer, and so can be measured away from the sites."""
+        return not self.terms.training.local_layers
+
     @cached_property
     def reads_memory_order(self) -> bool:
         """Whether its code names a call that would give other values channels-last, without failing."""
@@ -57,6 +63,14 @@ class Task:
         """Refuses to go on if the files that an agreement would hash are no longer those that were loaded."""
         if code_hash([self.config.task]) != self._code:
             raise BadInput(f"task: {self.config.task}, or a file that it imports, was edited just now; start again")
+
+    def require_holdout(self) -> None:
+        """Refuses a task that gives its sites no test data of their own."""
+        if not self.has("holdout"):
+            raise BadInput(
+                f"task: {self.config.task} has no function holdout; add `def holdout(node):`, which returns examples "
+                "of the site that dataset() leaves out"
+            )
 
     def has(self, name: str) -> bool:
         """Whether the task file defines a function."""
@@ -82,12 +96,20 @@ class Task:
         make_train_return_self(model)
         # A train() of the user's own may reach a shared model through a global, such as an optimiser.
         with self.user_code("copying the model that model() shares"):
-            return model if self.has("train") else self._unsharer.own(model)
+            model = model if self.has("train") else self._unsharer.own(model)
+        if self.terms.training.exact_lora:
+            freeze_random_factors(model)
+        return model
 
     def shared_dataset(self, name: str) -> Any:
         """The validation or test set, or None if the task has none."""
         seed_everything(seed_for(self.terms.seed, name))
         return self.call(name) if self.has(name) else None
+
+    def site_examples(self, name: str, node: Any) -> Any:
+        """Calls `dataset` or `holdout`. Both get one seed, so that they agree on any random split of the records."""
+        seed_everything(seed_for(self.terms.seed, "dataset", node.index))
+        return self.call(name, node)
 
     def forward(self, model: nn.Module, batch: Any) -> tuple[Any, Any]:
         """Runs a model on a batch, and returns its outputs and the targets."""

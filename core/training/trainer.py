@@ -1,15 +1,15 @@
 """One node's turn: from the round's weights to its update."""
 
 import copy
-from collections.abc import Callable, Iterator, Sized
-from contextlib import contextmanager, nullcontext, suppress
+from collections.abc import Callable, Iterator, Mapping, Sized
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import psutil
 from torch import nn
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from fedledger.errors import BadInput, Failure, TaskFault
 from fedledger.privacy.leakage_defences.protection import TrainingContext
@@ -30,9 +30,11 @@ from fedledger.training.diagnosis import (
     runs_a_batch,
 )
 from fedledger.training.evaluation import Evaluator, error_rates
-from fedledger.training.local_loop import default_loop
+from fedledger.training.local_layers import local_names
 from fedledger.training.model_cache import ModelCache, Result
 from fedledger.training.randomness import seed_everything, seed_for
+from fedledger.training.site_state import TurnResult, TurnStart
+from fedledger.training.stateful_turn import ReadOnlyState, StatefulTurn
 from fedledger.training.suitability import require_trainable
 from fedledger.training.task import Task
 from fedledger.training.threads import one_thread
@@ -42,6 +44,8 @@ from fedledger.training.weight_change import Baseline
 _MEMORY_PERCENT = 60
 # How long a node that has diverged looks for a NaN in its data.
 _DIAGNOSIS_SECONDS = 300
+
+Prepare = Callable[[nn.Module], None] | None
 
 
 class NothingLearned(Abstention):
@@ -66,6 +70,7 @@ class Node:
         self._run_seed = task.terms.seed
         self._round = round
         self._round_was_read = False
+        self._state: Mapping[Any, Any] = ReadOnlyState({})
 
     @property
     def round(self) -> int:
@@ -77,6 +82,21 @@ class Node:
     def seed(self) -> int:
         """A seed of this node's own for this round."""
         return seed_for(self._run_seed, "node", self.round, self.index)
+
+    @property
+    def state(self) -> Mapping[Any, Any]:
+        """What the site keeps from one turn to the next. It is a dict in `train`, and elsewhere can only be read."""
+        self._round_was_read = True
+        return self._state
+
+    @contextmanager
+    def writing_to(self, state: dict[Any, Any]) -> Iterator[None]:
+        """Makes `state` the node's for one call of `train`."""
+        readable, self._state = self._state, state
+        try:
+            yield
+        finally:
+            self._state = readable
 
 
 class Trainer:
@@ -96,6 +116,24 @@ class Trainer:
         self._cleanser = cleanser_of(task.terms)
         self._checked = False
         self._kept: dict[int, tuple[Node, Any]] = {}
+        self._turn = StatefulTurn(task, layout, TurnStart())
+
+    def turn_from(
+        self, start: TurnStart, index: int, data: Path | None, round: int, weights: Weights, pooled: Moments | None
+    ) -> TurnResult:
+        """Takes a turn from the site's state, and returns the next state too. `turn` alone starts from none."""
+        with self.carrying(start) as turn:
+            update, metadata = self.turn(index, data, round, weights, pooled)
+            return TurnResult(update, metadata, turn.after.encode())
+
+    @contextmanager
+    def carrying(self, start: TurnStart) -> Iterator[StatefulTurn]:
+        """Gives this state to the training within. The next state is then the `after` of what it yields."""
+        self._turn = StatefulTurn(self._task, self._layout, start)
+        try:
+            yield self._turn
+        finally:
+            self._turn = StatefulTurn(self._task, self._layout, TurnStart())
 
     def turn(
         self, index: int, data: Path | None, round: int, weights: Weights, pooled: Moments | None
@@ -105,25 +143,47 @@ class Trainer:
         `pooled` is the federation's features. Until there are any, a node normalises by its own.
         """
         task, layout, counted = self._task, self._layout, self._task.terms.aggregation.examples_cap
+        if task.terms.training.evaluate_only:
+            return self._evaluation(index, data, round, weights)
         if task.terms.forbids_side_information or not (layout.features or counted or task.has("holdout")):
             return self.train(index, data, round, weights), None
         node, dataset = self.dataset(index, data, round)
         _require_data(dataset)
         with _reading_data(), task.user_code("describing dataset() and holdout()"), one_thread():
             own = features.moments(task, dataset, layout.features.shape) if layout.features and not pooled else None
-            held = task.call("holdout", node) if task.has("holdout") else None
             notes = NodeMetadata(
                 examples=_count(dataset) if counted else None,
-                holdout=None if _empty(held) else Evaluator(task, self._frozen, held).metrics(weights),
+                holdout=self._holdout_metrics(node, weights),
                 features=own,
             )
         return self.train(index, data, round, weights, pooled or own), notes
+
+    def _evaluation(self, index: int, data: Path | None, round: int, weights: Weights) -> tuple[Update, NodeMetadata]:
+        """The turn of a round that only evaluates: an update of zeros, and the model's metrics on the holdout."""
+        node, _ = self.dataset(index, data, round)
+        with _reading_data(), self._task.user_code("evaluating on holdout()"), one_thread():
+            metrics = self._holdout_metrics(node, weights)
+        if metrics is None:
+            raise NothingLearned(Cause.NO_DATA, "holdout() gave no example")
+        return Update.quantise(self._layout, np.zeros(self._layout.size, np.float32)), NodeMetadata(holdout=metrics)
+
+    def _holdout_metrics(self, node: Node, weights: Weights) -> dict[str, float | None] | None:
+        held = self._task.site_examples("holdout", node) if self._task.has("holdout") else None
+        if _empty(held):
+            return None
+        return Evaluator(self._task, self._frozen | self._turn.local_layers, held).metrics(weights)
 
     def train(
         self, index: int, data: Path | None, round: int, weights: Weights, moments: Moments | None = None
     ) -> Update:
         """Trains a node on its own data set, and returns its update."""
         prepare = partial(features.write, features=moments) if moments else None
+        update = self._fit_own_data(index, data, round, weights, prepare)
+        if self._task.terms.training.ditto is not None and not self._trial:
+            self._fit_personal(index, data, round, weights, prepare)
+        return update
+
+    def _fit_own_data(self, index: int, data: Path | None, round: int, weights: Weights, prepare: Prepare) -> Update:
         node, dataset = self.dataset(index, data, round)
         try:
             return self.fit(node, dataset, weights, prepare)
@@ -134,13 +194,28 @@ class Trainer:
         self._kept.pop(index, None)
         return self.fit(*self.dataset(index, data, round), weights, prepare)
 
-    def fit(
-        self, node: Node, dataset: Any, weights: Weights, prepare: Callable[[nn.Module], None] | None = None
-    ) -> Update:
+    def _fit_personal(self, index: int, data: Path | None, round: int, weights: Weights, prepare: Prepare) -> None:
+        if index in self._kept and is_stream(self._kept[index][1]):
+            del self._kept[index]
+        node, dataset = self.dataset(index, data, round)
+
+        def train(model: nn.Module) -> None:
+            if prepare:
+                prepare(model)
+            seed_everything(node.seed)
+            self._turn.train_personal(weights, dataset, node, model)
+
+        with _reading_data(), self._task.user_code("training the personal model"), one_thread():
+            self._cache_for(dataset).run(self._turn.personal_model(weights | self._frozen), train)
+
+    def _cache_for(self, dataset: Any) -> ModelCache:
+        return self._stream_models if is_stream(dataset) else self._models
+
+    def fit(self, node: Node, dataset: Any, weights: Weights, prepare: Prepare = None) -> Update:
         """Trains on a data set and returns the update, which is never empty. `prepare` sees the model first."""
         _require_data(dataset)
-        given = weights | self._frozen
-        models = self._stream_models if is_stream(dataset) else self._models
+        given = weights | self._frozen | self._turn.local_layers
+        models = self._cache_for(dataset)
 
         def on_model(work: Callable[[nn.Module], Result]) -> Result:
             def prepared(model: nn.Module) -> Result:
@@ -185,9 +260,11 @@ class Trainer:
     def dataset(self, index: int, data: Path | None, round: int) -> tuple[Node, Any]:
         """Returns a node and its protected data set. That is built once, unless building it read the round."""
         if index in self._kept:
-            self._kept[index][0]._round = round
-            return self._kept[index]
+            node, dataset = self._kept[index]
+            node._round, node._state = round, self._turn.readable_state()
+            return node, dataset
         node = Node(self._task, index, data, round)
+        node._state = self._turn.readable_state()
         dataset = self.protected(self.built(node))
         if not node._round_was_read and psutil.virtual_memory().percent < _MEMORY_PERCENT:
             self._kept[index] = node, dataset
@@ -201,9 +278,8 @@ class Trainer:
 
     def built(self, node: Node) -> Any:
         """Calls the task's `dataset(node)`, with that node's seed."""
-        seed_everything(seed_for(self._task.terms.seed, "dataset", node.index))
         try:
-            return self._task.call("dataset", node)
+            return self._task.site_examples("dataset", node)
         except TaskFault as fault:
             raise UnreadableData(str(fault)) from fault.__cause__
 
@@ -220,7 +296,7 @@ class Trainer:
         return dataset
 
     def _trained(
-        self, node: Node, dataset: Any, given: Weights, prepare: Callable[[nn.Module], None] | None, model: nn.Module
+        self, node: Node, dataset: Any, given: Weights, prepare: Prepare, model: nn.Module
     ) -> tuple[Update, bool]:
         """The change that training makes to a model, and whether any step was taken on it."""
         if not self._checked:
@@ -256,12 +332,11 @@ class Trainer:
             from fedledger.privacy.dp_sgd import train_privately
 
             train_privately(self._task, self._budget, context.model, context.dataset, node.round, self._trial)
-        elif self._task.has("train"):
-            # Only a whole turn shows whether the user's own loop copes with a NaN.
-            with register_optimizer_step_post_hook(end_a_trial) if self._may_interrupt(context) else nullcontext():
-                self._task.call("train", context.model, context.dataset, node)
-        else:
-            default_loop(self._task, context.model, context.dataset, node.round, protect, end_a_trial)
+            return
+        # Only a whole turn shows whether the user's own loop copes with a NaN.
+        may_interrupt = not self._task.has("train") or self._may_interrupt(context)
+        after_step = end_a_trial if may_interrupt else lambda *_: None
+        self._turn.train_shared(context.model, context.dataset, node, protect, after_step)
 
     def _may_interrupt(self, context: TrainingContext) -> bool:
         if not self._trial or is_stream(context.dataset):
@@ -271,7 +346,8 @@ class Trainer:
         return harmful is None
 
     def _update(self, context: TrainingContext, baseline: Baseline) -> Update:
-        if baseline.has_changed(self._frozen):
+        local = local_names(self._task.terms.training.local_layers, context.model)
+        if baseline.has_changed(self._frozen.keys() - local):
             raise BadInput("training changed a frozen parameter, which never travels; make it a buffer")
         if not self._protections:
             return baseline.update()

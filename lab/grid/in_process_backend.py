@@ -30,7 +30,8 @@ class _AttackingTrainer(Trainer):
     ) -> None:
         super().__init__(attackers.task, verified_store.agreement.layout, verified_store.frozen)
         self._attack = attack
-        self._cache = cache
+        # A cached update would leave the site's state as it was.
+        self._cache = None if attackers.task.terms.training.keeps_state else cache
 
     def train(
         self, index: int, data: Path | None, round: int, weights: Weights, moments: Moments | None = None

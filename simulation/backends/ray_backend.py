@@ -8,23 +8,22 @@ from typing import Any
 from fedledger.aggregator.round_loop import Aggregator
 from fedledger.config.schema import Config
 from fedledger.contracts.indexer import RoundState
+from fedledger.contracts.site_history import SiteHistory
 from fedledger.errors import Failure
 from fedledger.node.participant import Participant
 from fedledger.protocol.abstention import Abstention
 from fedledger.protocol.agreement import Agreement
 from fedledger.protocol.layout import Weights
-from fedledger.protocol.node_metadata import Moments, NodeMetadata
-from fedledger.protocol.update import Update
+from fedledger.protocol.node_metadata import Moments
 from fedledger.simulation.abstention_log import Reply
 from fedledger.simulation.backends.hosted_nodes import HostedNodes
 from fedledger.simulation.backends.ray_cluster import Cluster
 from fedledger.storage.run_directory import RunDirectory
+from fedledger.training.site_state import TurnResult, TurnStart
 from fedledger.training.task import Task
 from fedledger.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
-
-Trained = tuple[Update, NodeMetadata | None]
 
 
 @dataclass(frozen=True)
@@ -39,7 +38,9 @@ class _RemoteProject:
 _trainers: dict[str, tuple[Config, Trainer]] = {}
 
 
-def _turn(project: _RemoteProject, weights: Weights, pooled: Moments | None, node: int, round: int) -> Trained | Reply:
+def _turn(
+    project: _RemoteProject, weights: Weights, pooled: Moments | None, start: TurnStart, node: int, round: int
+) -> TurnResult | Reply:
     """Trains one node on the cluster. Each machine runs its own copy of the project, which lies at the same path."""
     try:
         if project.run not in _trainers:
@@ -50,7 +51,7 @@ def _turn(project: _RemoteProject, weights: Weights, pooled: Moments | None, nod
         return Reply.of(error, fatal=True)
     config, trainer = _trainers[project.run]
     try:
-        return trainer.turn(node, config.data_of(node), round, _own(weights), pooled)
+        return trainer.turn_from(start, node, config.data_of(node), round, _own(weights), pooled)
     except Failure as abstain_reason:
         return Reply.of(abstain_reason)
 
@@ -63,9 +64,9 @@ def _own(weights: Weights) -> Weights:
 class _RemoteResult(Trainer):
     """Gives the participant, which signs, the result of a turn that the cluster has taken."""
 
-    result: Trained | Reply
+    result: TurnResult | Reply
 
-    def turn(self, *_: Any) -> Trained:
+    def turn_from(self, *_: Any) -> TurnResult:
         if isinstance(self.result, Reply):
             raise Abstention(self.result.cause)
         return self.result
@@ -94,7 +95,9 @@ class RayBackend:
         """Collects a round's submissions. Those left miss the deadline once none has come back for that long."""
         ray, verified_store, hosted = self._ray, self._verified_store, self._hosted
         given = self._project, ray.put(verified_store.model(round.parent)), verified_store.features()
-        pending = {self._submit(*given, node, round.number): node for node in hosted.waiting(round)}
+        history = SiteHistory(hosted.outbox.home, verified_store)
+        starts = {node: history.start(node, round.number) for node in hosted.waiting(round)}
+        pending = {self._submit(*given, start, node, round.number): node for node, start in starts.items()}
         while pending:
             done, _ = ray.wait(list(pending), timeout=self._config.terms.deadline_seconds)
             if not done:

@@ -102,6 +102,23 @@ def test_the_lora_example_lowers_its_loss_and_sends_only_adapters(tmp_path):
     assert (store / "rounds/00001/updates/0.update").stat().st_size < (store / "frozen.safetensors").stat().st_size / 50
 
 
+def test_each_hospital_sees_its_result_alone_beside_its_result_together(tmp_path):
+    run = run_at_every_site(copied(tmp_path, "hospitals", patients))
+    header, *lines = command("gain", run.folder).stdout.splitlines()
+    assert header.split() == ["node", "site", "examples", "metric", "alone", "together"]
+    accuracies = [line.split()[-2:] for line in lines if "accuracy" in line]
+    assert len(accuracies) == 4
+    assert min(float(figure) for pair in accuracies for figure in pair) > 0.6
+
+
+def test_the_hospitals_shared_sets_need_no_hospitals_file(tmp_path):
+    config, data = copied(tmp_path, "hospitals", patients), tmp_path / "given"
+    (data / "va.csv").rename(data / "validation.csv")
+    (data / "cleveland.csv").rename(data / "test.csv")
+    task = Task(Config.load(config)).module
+    assert [len(task.validation_dataset()), len(task.test_dataset())] == [142, 143]
+
+
 def test_the_hospitals_run_under_local_privacy_and_report_nothing(tmp_path):
     config = copied(tmp_path, "hospitals", patients)
     sites, _, rest = config.read_text().replace("rounds = 30", "rounds = 2").partition("[training]")

@@ -50,7 +50,7 @@ class Poisoning(Screen):
             return ScreenScores(abstained="there is only one update")
         lengths = oversized.lengths(view.updates)
         if view.validation is None:
-            return _unvalidated(view, lengths, "the task has no validation_dataset()")
+            return _unvalidated(view, lengths, view.why_no_validation)
         earlier = {node: float(view.state.get(f"{node}/worth", np.zeros(1))[0]) for node in nodes}
         ordinary = [node for node in nodes if node not in lengths]
         harmful = _harmful({node: fixed(worth) for node, worth in earlier.items()})
