@@ -26,8 +26,8 @@ class Training(Section):
     batch_size: int = Field(default=32, ge=1, description="use a whole number of examples, 1 or more")
     learning_rate: float = Field(default=0.03, gt=0, description="use a positive number, such as 0.03")
     momentum: float = Field(default=0.0, ge=0, lt=1, description="use a number from 0 to under 1")
-    schedule: Literal["constant", "linear", "cosine"] = Field(
-        default="constant", description='use "constant", "linear" or "cosine"'
+    schedule: Literal["constant", "linear", "cosine", "step"] = Field(
+        default="constant", description='use "constant", "linear", "cosine" or "step"'
     )
     proximal: float = Field(default=0.0, ge=0, description="use the weight of FedProx's pull, such as 0.01")
     mixed_precision: bool = Field(default=False, description="use true or false")

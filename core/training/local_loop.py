@@ -65,6 +65,8 @@ class Sgd:
 
 def rate_share(training: Training, round: int, rounds: int) -> float:
     """The share of the learning rate that the schedule gives a round."""
+    if training.schedule == "step":
+        return 0.5 ** ((round - 1) // 10)
     done = (min(round, rounds) - 1) / rounds
     return {"constant": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[training.schedule]
 

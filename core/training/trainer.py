@@ -214,6 +214,8 @@ class Trainer:
     def fit(self, node: Node, dataset: Any, weights: Weights, prepare: Prepare = None) -> Update:
         """Trains on a data set and returns the update, which is never empty. `prepare` sees the model first."""
         _require_data(dataset)
+        for protection in self._protections:
+            weights = protection.weights(self._layout, dataset, weights)
         given = weights | self._frozen | self._turn.local_layers
         models = self._cache_for(dataset)
 

@@ -128,7 +128,7 @@ def test_blur_holds_training_near_its_radius_and_lus_keeps_its_share(tmp_path):
 
 
 def test_feddsd_trains_on_other_images_with_the_same_labels(tmp_path):
-    turn, change, plain = protected(tmp_path, '{ use = "feddsd", steps = 100 }', PICTURES)
+    turn, change, plain = protected(tmp_path, '{ use = "feddsd", steps = 100, offset = 0.0 }', PICTURES)
     (shadows, labels), (real, true) = turn.trainer.dataset(0, None, 1)[1].tensors, turn.task.module.share(0, 10).tensors
     assert torch.equal(labels, true)
     assert 1e-5 < (shadows - real).square().mean() < 0.1 * real.var()
