@@ -25,7 +25,8 @@ def measure(folder, name, config, seeds):
 
 def main(data):
     with tempfile.TemporaryDirectory() as temporary:
-        copy_example("hospitals", folder := Path(temporary), Path(data))
+        folder = Path(temporary)
+        copy_example("hospitals", folder, Path(data))
         config = (folder / "federation.toml").read_text()
         measure(folder, "four hospitals", config, [0, 1, 2])
         measure(folder, "one miscoded", config.replace("cleveland.csv", "cleveland-miscoded.csv"), [0, 1, 2])

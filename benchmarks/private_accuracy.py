@@ -57,7 +57,8 @@ RUNS = {
 def main(out, *names):
     Path(out).mkdir(parents=True, exist_ok=True)
     for name in names or RUNS:
-        (grid := Path(out, f"{name}.toml")).write_text(tomli_w.dumps(DATA | RUNS[name]))
+        grid = Path(out, f"{name}.toml")
+        grid.write_text(tomli_w.dumps(DATA | RUNS[name]))
         (row,) = run_grid(grid, Path(out, name))
         figures = f"last round {row['curve'][-1]:.2%}, last five {row['accuracy']:.2%}"
         print(f"{name}: {figures}, {row['honest_penalised']} of {row['honest_nodes']} penalised", flush=True)

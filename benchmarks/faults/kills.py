@@ -34,7 +34,8 @@ def deployment(folder, kills):
         for name in ("aggregator", "auditor", *NODES):
             parties.start(name)
         killed = Counter()
-        for kind in choose.sample(kinds := ["chain", "aggregator", "auditor", "node"] * (kills // 4), len(kinds)):
+        kinds = ["chain", "aggregator", "auditor", "node"] * (kills // 4)
+        for kind in choose.sample(kinds, len(kinds)):
             # One kill in four does not wait for the last victim to recover.
             done = len(parties.ledger.line) if choose.random() < 0.75 else -1
             until(lambda done=done: len(parties.ledger.line) > done or parties.ledger.finished)
@@ -77,7 +78,8 @@ def one_machine(folder, kills):
     def blocks():
         return journal.read_bytes().count(b"\n") if journal.exists() else 0
 
-    for kind in choose.sample(kinds := ["run", "worker"] * (kills // 2), len(kinds)):
+    kinds = ["run", "worker"] * (kills // 2)
+    for kind in choose.sample(kinds, len(kinds)):
         until(lambda known=blocks(): blocks() > known + 1 or run.poll() is not None)  # noqa: B008, B023
         time.sleep(choose.uniform(0, 0.15))
         if run.poll() is not None:
@@ -92,10 +94,12 @@ def one_machine(folder, kills):
 
 
 def full_disk(folder):
-    (disk := Path(folder, "disk")).mkdir()
+    disk = Path(folder, "disk")
+    disk.mkdir()
     subprocess.run(["mount", "-t", "tmpfs", "-o", "size=3m", "tmpfs", disk], check=True)
     try:
-        print("full disk:", (run := start_run(folder, disk / "run")).communicate()[1].splitlines()[-1], run.wait())
+        run = start_run(folder, disk / "run")
+        print("full disk:", run.communicate()[1].splitlines()[-1], run.wait())
         subprocess.run(["mount", "-o", "remount,size=500m", disk], check=True)
         assert start_run(folder, disk / "run").wait() == 0
         print(f"with room again, the bits of an undisturbed run: {same_bits(folder, disk / 'run')}")

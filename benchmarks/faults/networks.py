@@ -63,10 +63,12 @@ def main(folder, stack):
     subprocess.run(["bash", "-ec", CERTIFICATES], cwd=folder, check=True, capture_output=True)
     addresses = {}
     for name in HOSTS:
-        (project := folder / name / "project").mkdir(parents=True)
+        project = folder / name / "project"
+        project.mkdir(parents=True)
         shutil.copy(Path(__file__).with_name("task.py"), project)
         (project / "federation.toml").write_text(f'task = "task.py"\nnodes = 3\nrounds = {ROUNDS}\n')
-        for file in ("ca.pem", *[f"{name}.pem", f"{name}.key"] * (name in ("chain", "aggregator"))):
+        own_files = [f"{name}.pem", f"{name}.key"] if name in ("chain", "aggregator") else []
+        for file in ("ca.pem", *own_files):
             shutil.copy(folder / file, folder / name)
         addresses[name.upper()] = keystore(folder / name / "key.json")
     environment = os.environ | SETTINGS | addresses | {"NODES": " ".join(addresses[it.upper()] for it in NODES)}

@@ -47,7 +47,8 @@ class Parties:
 
     def __init__(self, folder):
         self.folder, self.running, self._ledger, port = Path(folder), {}, None, _free_port()
-        self.environment = os.environ | PASSWORD | {"FEDLEDGER_RPC": (url := f"http://127.0.0.1:{port}")}
+        url = f"http://127.0.0.1:{port}"
+        self.environment = os.environ | PASSWORD | {"FEDLEDGER_RPC": url}
         self.url, self.commands = url, {name: f"node federation.toml --key {name}" for name in NODES}
         self.commands |= {
             "chain": f"chain ledger --owner owner --port {port}",

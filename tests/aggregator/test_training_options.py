@@ -94,7 +94,8 @@ def test_sample_counts_weigh_up_to_the_cap_and_leave_no_small_site_out(tmp_path)
 
 
 def test_the_model_ends_with_the_pooled_mean_and_variance(tmp_path):
-    run = run_here(config := project(tmp_path, f"{MEAN}[training]\nlearning_rate = 0.3", DIGITS, UNEVEN, FEATURES))
+    config = project(tmp_path, f"{MEAN}[training]\nlearning_rate = 0.3", DIGITS, UNEVEN, FEATURES)
+    run = run_here(config)
     share, model = Task(Config.load(config)).module.share, load_file(run.folder / "model.safetensors")
     pooled = torch.cat([share(node, step).tensors[0] for node, step in enumerate((2, 7, 140))]).double().numpy()
     assert model["feature_mean"] == pytest.approx(np.nanmean(pooled, 0), rel=1e-5, abs=1e-4)

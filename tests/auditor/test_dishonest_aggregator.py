@@ -99,7 +99,7 @@ def test_the_cheat_costs_the_bond_and_training_recovers(tmp_path, corrupt, confi
     # A missing file may be the disk's doing, so it costs the round alone.
     assert ledger.bonds == {ledger.aggregator: "staked" if corrupt is withheld_update else "pool"}
     assert [(node.status, node.place) for node in ledger.nodes] == [("active", "staked")] * 3
-    assert [it.stage for it in ledger.nodes[1].penalties] == ["undone"] * (check == "screens")
+    assert [it.stage for it in ledger.nodes[1].penalties] == (["undone"] if check == "screens" else [])
     assert query("model", tmp_path / "run", tmp_path / "run/model.safetensors")["round"] == 1
 
     resumed = run_here(path)

@@ -53,7 +53,8 @@ def test_any_change_to_any_stored_file_is_named(run):
     files, choose = sorted(path for path in (run / "store").rglob("*") if path.is_file()), random.Random(0)
     assert {path.name.split(".")[1] if path.suffix == ".update" else path.name for path in files} == checks.keys()
     for path in files:
-        round = int(match[1]) if (match := re.search(r"rounds/(\d+)", str(path))) else 0
+        match = re.search(r"rounds/(\d+)", str(path))
+        round = int(match[1]) if match else 0
         check = "first-model" if path.parent.name == "00000" else checks.get(path.name, "updates")
         data = path.read_bytes()
         place = choose.randrange(len(data))
@@ -124,7 +125,8 @@ def test_without_secrets_the_arithmetic_still_replays_and_loads_no_torch(run):
     done = subprocess.run(script, capture_output=True, text=True, env=elsewhere)
     assert done.returncode == 3
     verdict = json.loads(done.stdout)
-    assert (verdict["verified"], set(verdict["skipped"])) == (False, {"task", "selection", "screens"})
+    assert not verdict["verified"]
+    assert set(verdict["skipped"]) == {"task", "selection", "screens"}
     assert {"updates", "weights", "aggregate", "step"} <= set(verdict["passed"])
     assert "torch" not in done.stderr
 

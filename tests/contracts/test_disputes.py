@@ -104,7 +104,7 @@ def test_an_overturn_undoes_penalties_and_strikes_and_the_run_goes_on_to_its_len
     consortium = Consortium(network, rounds=5)
     consortium.round()
     for round in range(4):
-        consortium.round(IDLE, *[IDLE.model_copy(update={"node": 2})] * (round > 0))
+        consortium.round(IDLE, *([IDLE.model_copy(update={"node": 2})] if round else []))
     for auditor in AUDITORS:
         consortium.federation.vote(auditor, 1, 5, Ballot.FORFEIT)
     impeach(consortium, 2, AUDITORS[:1] * 2)

@@ -40,7 +40,8 @@ def test_a_private_run_cannot_be_extended(tmp_path):
 
 def test_verify_tells_pruned_from_lost_and_replays_what_follows(tmp_path):
     settings = 'nodes = 4\nrounds = 18\n[aggregation]\noptimizer = { use = "momentum", momentum = 0.5 }'
-    run = run_here(config := project(tmp_path, settings, DIGITS, VALIDATION)).folder
+    config = project(tmp_path, settings, DIGITS, VALIDATION)
+    run = run_here(config).folder
     assert "Deleted 8 updates" in command("prune", run).stdout
     command("extend", run, 2)
     verdict = run_here(config).verdict

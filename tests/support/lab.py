@@ -11,6 +11,7 @@ def cell(folder, defence, attack, rounds=6, hostile=2, source='data = "digits"\n
     defence, attack = (it if it.startswith("{") else f'"{it}"' for it in (defence, attack))
     settings = f"nodes = 12\nseeds = [100]\nrounds = {rounds}\nhostile = {hostile}\n"
     (folder / "grid.toml").write_text(f"{source}\n{settings}defences = [{defence}]\nattacks = [{attack}]{TRAINING}")
-    if result_of(last := read_grid(folder / "grid.toml")[-1], folder) is None:
+    last = read_grid(folder / "grid.toml")[-1]
+    if result_of(last, folder) is None:
         run_cell(last, folder)
     return result_of(last, folder), folder / "cells" / last.name

@@ -72,5 +72,6 @@ class Computed:
         return step_proof(self.before, self.aggregate, self.after, coordinate)
 
     def judge(self, proof, data=None):
-        record = self.federation.address, AGGREGATOR.address, (own := self.data).digest
+        own = self.data
+        record = self.federation.address, AGGREGATOR.address, own.digest
         return self.federation.judge(proof.function, record, (data or own).struct, *proof.arguments)

@@ -36,7 +36,8 @@ def infected(tmp_path_factory):
 def test_mending_takes_the_backdoor_out_and_is_recorded(infected, tmp_path, method):
     run, attackers, result = infected
     command("audit", "mend", run, method, "--out", tmp_path / "mended")
-    load_model(model := attackers.task.model(), tmp_path / "mended")
+    model = attackers.task.model()
+    load_model(model, tmp_path / "mended")
     assert ATTACKS["pixel"]().success(attackers, model) < 0.15
     assert (model(attackers.test[0]).argmax(1) == attackers.test[1]).float().mean() > result.curve[-1] - 0.06
     assert query("model", run, tmp_path / "mended")["round"] == 12

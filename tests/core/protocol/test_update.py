@@ -49,7 +49,8 @@ def test_every_byte_of_an_answer_is_bound():
 
 @given(st.integers(0, len(DATA) - 1), st.binary(max_size=40))
 def test_a_cut_or_padded_answer_is_refused(length, payload):
-    if (data := DATA[:length] + payload) != DATA:
+    data = DATA[:length] + payload
+    if data != DATA:
         with pytest.raises(Malformed):
             Submission.decode(LAYOUT, SLOT, data, NODES[0].address)
 

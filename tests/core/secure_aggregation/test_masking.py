@@ -132,7 +132,8 @@ def test_a_node_that_gives_a_wrong_seed_of_its_own_stops_no_sum(tmp_path, seed):
 
 
 def test_an_aggregator_that_tells_two_stories_gets_no_share(tmp_path):
-    (round := Round(tmp_path, 6)).upload()
+    round = Round(tmp_path, 6)
+    round.upload()
     stories = [SurvivorList(nodes=list(range(first, 6))).encode() for first in (0, 1)]
     signed = round.exchange(SecAggStage.CONFIRM, {node: stories[node > 2] for node in range(6)})
     assert round.exchange(SecAggStage.CONFIRM, dict.fromkeys(range(6), stories[1])) == signed
@@ -149,7 +150,8 @@ def test_an_aggregator_that_selects_few_nodes_gets_no_share(tmp_path):
 
 
 def test_a_node_refuses_keys_that_the_aggregator_made_up(tmp_path):
-    (round := Round(tmp_path / "first", 3)).upload()
+    round = Round(tmp_path / "first", 3)
+    round.upload()
     adverts = round.group.adverts
     swapped = KeyList(adverts=adverts | {1: adverts[1].model_copy(update={"mask_key": adverts[2].mask_key})})
     assert Round(tmp_path / "second", 3).masker(0).respond(SecAggStage.SHARE, swapped.encode()) == REFUSAL
