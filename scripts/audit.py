@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from fedledger.scripts import backdoors, disputes, exports
+from fedledger.scripts import backdoors, disputes, exports, influence
 from fedledger.scripts.console import commands, complain, progress_bar, say
 from fedledger.scripts.options import (
     AddressIfUrl,
@@ -28,6 +28,7 @@ app = commands("Verify a run, ask about it, and act on it.")
 app.add_typer(disputes.app)
 app.add_typer(backdoors.app)
 app.add_typer(exports.app)
+app.add_typer(influence.app)
 
 
 @app.command()
@@ -57,6 +58,7 @@ def verify(
 def report(
     run: Run,
     out: Annotated[Path | None, typer.Option(help="report.html, in the run's folder or here, if left out.")] = None,
+    valued: Annotated[bool, typer.Option("--influence", help="Add each node's Shapley value.")] = False,
     head: Head = None,
     config: OwnConfig = None,
     address: AddressIfUrl = None,
@@ -71,11 +73,12 @@ def report(
     named = target(run, address, key, folder)
     out = out or (named.folder.report if named.folder and not named.url else Path("report.html"))
     require_free(out)
+    values = influence.influence_of(named, config) if valued else None
     try:
         verifier = Verifier(named, named.config(config))
         with progress_bar() as progress:
             verdict = verifier.whole(head, progress)
-        write_report(out, verdict, Queries(named, verifier.ledger) if verifier.ledger else None)
+        write_report(out, verdict, Queries(named, verifier.ledger) if verifier.ledger else None, values)
     except Exception as error:
         # An earlier page must not stand for an audit that could not be done.
         if out.exists():

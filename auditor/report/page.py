@@ -10,6 +10,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup, escape
 
 from fedledger.auditor.faults import fault_in_words
+from fedledger.auditor.forensics.influence import Influence
 from fedledger.auditor.overview import NO_BETTER
 from fedledger.auditor.queries import Queries
 from fedledger.auditor.report.charts import MARKS
@@ -35,7 +36,7 @@ def require_free(path: Path) -> None:
         raise BadInput(f"{path} exists and is no report, so it is not overwritten; name another file")
 
 
-def write_report(path: Path, verdict: Verdict, queries: Queries | None) -> None:
+def write_report(path: Path, verdict: Verdict, queries: Queries | None, influence: Influence | None = None) -> None:
     """Writes the verdict and the trail that it is about. A run that fails its audit may be past reading, and then the
     page has only the verdict."""
     require_free(path)
@@ -49,7 +50,7 @@ def write_report(path: Path, verdict: Verdict, queries: Queries | None) -> None:
         log.warning("the report has only the verdict, since the run cannot be read: %s", error)
     cause, extent = fault_in_words(verdict) if verdict.fault else ("", "")
     words = {"name": _name(path, queries), "cause": cause, "extent": extent, "no_better": NO_BETTER}
-    _write(path, "report.html", **found, **words, verdict=verdict, marks=list(MARKS.items()))
+    _write(path, "report.html", **found, **words, verdict=verdict, influence=influence, marks=list(MARKS.items()))
 
 
 def write_unchecked(path: Path, cause: str) -> None:
