@@ -18,14 +18,14 @@ Workers = Annotated[int | None, typer.Option(min=1, help="Experiments at a time;
 
 @app.command()
 def run(
-    grid: Annotated[Path, typer.Argument(help="A grid.toml.")],
+    grid: Annotated[Path, typer.Argument(help="A grid.toml, or a file that names systems.")],
     out: Out = None,
     workers: Workers = None,
     device: Device = None,
     ray: Ray = None,
     gpu_share: GpuShare = 0,
 ) -> None:
-    """Run attacks by defences by splits by seeds, and write a table and plots."""
+    """Run attacks by defences by splits by seeds, or systems beside their controls, and write a table."""
     from fedledger.lab import run_grid
 
     # Each cell would announce its chain and its size.
@@ -34,8 +34,9 @@ def run(
     with on_device(device), progress_bar() as progress:
         rows = run_grid(grid, out, workers=workers, ray=ray, gpu_share=gpu_share, progress=progress)
     figures = ("accuracy", "attack_success", "honest_left_out", "honest_penalised", "cheaters_penalised")
-    table(rows, ("attack", "defence", "split", "seed", *figures))
-    say(f"The whole table and its plots are in {out}")
+    columns = ("attack", "defence", "split", "seed", *figures) if "attack" in rows[0] else list(rows[0])
+    table(rows, columns)
+    say(f"The whole table and any plots are in {out}")
 
 
 @app.command()
