@@ -26,13 +26,30 @@ class Training(Section):
     batch_size: int = Field(default=32, ge=1, description="use a whole number of examples, 1 or more")
     learning_rate: float = Field(default=0.03, gt=0, description="use a positive number, such as 0.03")
     momentum: float = Field(default=0.0, ge=0, lt=1, description="use a number from 0 to under 1")
-    schedule: Literal["constant", "linear", "cosine"] = Field(
-        default="constant", description='use "constant", "linear" or "cosine"'
+    schedule: Literal["constant", "linear", "cosine", "step"] = Field(
+        default="constant", description='use "constant", "linear", "cosine" or "step"'
     )
     proximal: float = Field(default=0.0, ge=0, description="use the weight of FedProx's pull, such as 0.01")
     mixed_precision: bool = Field(default=False, description="use true or false")
     protections: list[NamedMethod] = Field(default=[], description='list them by name, as in protections = ["noise"]')
     cleansing: NamedMethod | None = Field(default=None, description='use "bic" or "de-pois"')
+    local_layers: list[str] = Field(default=[], description='list modules or classes, as in ["BatchNorm*", "head"]')
+    ditto: float | None = Field(default=None, ge=0, le=1e6, description="use the pull towards the shared model, as 0.1")
+    scaffold: bool = Field(default=False, description="use true or false")
+    keep_optimizer: bool = Field(default=False, description="use true or false")
+    exact_lora: bool = Field(default=False, description="use true or false")
+    evaluate_only: bool = Field(default=False, description="use true or false")
+
+    @property
+    def stateful_keys(self) -> list[str]:
+        """The keys that are set and keep state at each site. A task's own `train` may keep some as well."""
+        keys = ("local_layers", "ditto", "scaffold", "keep_optimizer")
+        return [key for key in keys if getattr(self, key) != Training.model_fields[key].default]
+
+    @property
+    def keeps_state(self) -> bool:
+        """Whether an agreed method keeps state at each site."""
+        return bool(self.stateful_keys)
 
 
 class Aggregation(Section):
