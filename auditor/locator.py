@@ -1,6 +1,6 @@
-"""A federation as a caller names it: a run's folder, or a chain's URL and a contract's address."""
+"""A federation as a caller names it: a run's folder, a kit, or a chain's URL and a contract's address."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +17,7 @@ from fedledger.contracts.indexer import RoundState
 from fedledger.contracts.ledger import Ledger
 from fedledger.contracts.verified_store import VerifiedStore
 from fedledger.crypto.keystore import address_of
+from fedledger.crypto.kit_keys import unlock_key
 from fedledger.errors import BadInput, NotServed
 from fedledger.storage.kit import Kit, KitRole
 from fedledger.storage.run_directory import RunDirectory
@@ -44,15 +45,13 @@ class FederationLocator:
     kit: Kit | None = None
 
     @classmethod
-    def of_kit(cls, kit: Kit, folder: Path | None = None) -> "FederationLocator":
-        """Locates a kit's federation as its party sees it, but without its key."""
+    def of_kit(cls, kit: Kit, key: LocalAccount | None, folder: Path | str | None = None) -> "FederationLocator":
+        """Locates a kit's federation as its party sees it."""
         settings = kit.settings
-        if kit.contract is None:
-            raise BadInput(f"{kit.path} has not enrolled yet; run `fedledger start` on it, and see `fedledger status`")
         if folder is None and settings.role is KitRole.AGGREGATOR:
             folder = kit.federation
         held = RunDirectory(folder) if folder else None
-        return cls(kit.chain_url, address_of(kit.contract), None, held, settings.confirmations, kit.home, kit)
+        return cls(kit.chain_url, address_of(kit.enrolled_contract()), key, held, settings.confirmations, kit.home, kit)
 
     @classmethod
     def named(
@@ -63,9 +62,17 @@ class FederationLocator:
         folder: Path | str | None = None,
         confirmations: int = 0,
         home: Path | None = None,
+        ask_password: Callable[[], str] | None = None,
     ) -> "FederationLocator":
-        """Locates a federation by a run's folder, or by a chain's URL and a contract's address."""
+        """Locates a federation by a run's folder, by a kit, or by a chain's URL and a contract's address.
+
+        A kit brings its own key, unless one is given. `ask_password` is for a kit that does not keep its password.
+        """
         if "://" not in str(name):
+            kit = Kit(name)
+            if kit.exists:
+                kit.enrolled_contract()
+                return cls.of_kit(kit, key or unlock_key(kit, ask_password), folder)
             run = RunDirectory(name)
             if run.deployed and not run.chain.is_dir() and run.config_path() is None:
                 raise BadInput(f"{name} has no chain of its own; name the chain's URL, and this folder with --folder")
@@ -99,7 +106,7 @@ class FederationLocator:
                 yield self.ledger(chain)
 
     def config(self, named: Path | str | None) -> Config | None:
-        """The caller's own copy: the one named, or the one from which this user ran the folder's federation."""
+        """The caller's own copy: the one named, or else that of a kit or a run that this user has started."""
         if self.kit:
             named = named or own_kit_config(self.kit)
         path = named or (own_config(self.folder) if self.folder else None)

@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 # Keeping the status takes at most this share of a party's time.
 _TIME_SHARE = 0.02
 _LAST_UPDATE_SECONDS = 10
+_AGGREGATOR_SECONDS = 5
 
 
 class StatusReader:
@@ -42,6 +43,8 @@ class StatusReader:
         self._clock = clock
         self._names = dict(enumerate(names))
         self._queries: Queries | None = None
+        self._asking: threading.Thread | None = None
+        self._store_trouble: str | None = None
         self._metrics: tuple[int | None, dict[str, float | None]] = None, {}
         self._reasons: dict[tuple[int, int], Reason] = {}
 
@@ -57,16 +60,27 @@ class StatusReader:
     def read(self) -> FederationStatus:
         """The status now. If the store cannot be read, it has what the chain shows and what was learnt before."""
         self.ledger.refresh()
-        status, warning = self._public.read(), None
-        try:
-            self._read_store(status)
-        except Failure as error:
-            self._queries = None
-            warning = f"the metrics and reasons may be behind: {error}" if status.trained else None
+        status = self._public.read()
+        if self._asking is None or not self._asking.is_alive():
+            self._store_trouble = "the aggregator has not answered yet"
+            self._asking = threading.Thread(target=self._try_store, args=(status,), daemon=True)
+            self._asking.start()
+        # An aggregator that does not answer is when the status matters most, so it is not waited for.
+        self._asking.join(None if self._target.folder else _AGGREGATOR_SECONDS)
+        trouble = self._store_trouble
+        warning = f"the metrics and reasons may be behind: {trouble}" if trouble and status.trained else None
         metrics_round, metrics = self._metrics
         sites = [self._named(site) for site in status.sites]
         details = {"metrics_round": metrics_round, "metrics": metrics, "sites": sites, "warning": warning}
         return status.model_copy(update=details)
+
+    def _try_store(self, status: FederationStatus) -> None:
+        try:
+            self._read_store(status)
+        except Failure as error:
+            self._queries, self._store_trouble = None, str(error)
+        else:
+            self._store_trouble = None
 
     def _read_store(self, status: FederationStatus) -> None:
         ledger = self.ledger

@@ -4,7 +4,6 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -68,16 +67,10 @@ def unlock(keystore: Path) -> "LocalAccount":
 def target(run: str, address: str | None, key: Path | None, folder: Path | None = None) -> "FederationLocator":
     """Locates the federation that a command's RUN and options name. A kit brings its own key, unless one is given."""
     from fedledger.auditor.locator import FederationLocator
-    from fedledger.crypto.kit_keys import unlock_key
-    from fedledger.storage.kit import Kit
 
     signer = unlock(key) if key else None
-    kit = Kit(run)
-    if "://" not in run and kit.exists:
-        named = FederationLocator.of_kit(kit, folder)
-        return replace(named, key=signer or unlock_key(kit, password))
     home = node_folder(key, None) if key else None
-    return FederationLocator.named(run, address, signer, folder, confirmations(), home)
+    return FederationLocator.named(run, address, signer, folder, confirmations(), home, password)
 
 
 def auditor_key(named: "FederationLocator") -> "LocalAccount":

@@ -3,7 +3,6 @@
 import logging
 import os
 from contextlib import AbstractContextManager, ExitStack, suppress
-from dataclasses import replace
 from pathlib import Path
 
 from eth_account.signers.local import LocalAccount
@@ -62,7 +61,7 @@ def run_party(kit: Kit, accept_auditors: bool, tensorboard: Path | None) -> None
         if kit.data and not kit.data.exists():
             log.warning("there is nothing at %s; put this site's data there, or set `data` in kit.toml", kit.data)
         enrolling.enrol(kit, key)
-        named = replace(FederationLocator.of_kit(kit), key=key)
+        named = FederationLocator.of_kit(kit, key)
         ledger = retry_until_reachable(named.ledger)
         if settings.role is KitRole.AGGREGATOR:
             retry_until_reachable(lambda: enrolling.receive_store(kit, key, ledger))
@@ -113,7 +112,7 @@ def _run_owner(kit: Kit, key: LocalAccount, config: Config) -> None:
             while kit.contract is None:
                 poller.wait(enrolled)
                 enrolled = owner.step()
-            held.enter_context(_keeping_status(kit, replace(FederationLocator.of_kit(kit), key=key), config))
+            held.enter_context(_keeping_status(kit, FederationLocator.of_kit(kit, key), config))
             while True:
                 poller.wait(owner.step())
 

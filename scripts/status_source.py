@@ -6,7 +6,6 @@ chain has not changed since, and only otherwise is the trail read.
 
 import logging
 import os
-from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -72,7 +71,7 @@ class StatusSource:
         if self._reader is None:
             # Most of the status is public, so it is not worth asking for a password.
             unlockable = kit.password.is_file() or os.environ.get("FEDLEDGER_PASSWORD")
-            named = replace(FederationLocator.of_kit(kit), key=unlock_key(kit, password) if unlockable else None)
+            named = FederationLocator.of_kit(kit, unlock_key(kit, password) if unlockable else None)
             self._reader = StatusReader(named, [site.name for site in Config.load(kit.config).terms.sites])
         status = self._reader.read()
         return SavedStatus(version=-1 if status.warning else self._reader.ledger.changes, status=status)

@@ -55,11 +55,13 @@ class ProjectCopier:
             _copy(file, kit.project / file.relative_to(self._root))
         config = kit.path / self.config_in_kit
         table = self._shared_table()
-        if role is KitRole.OWNER and self._config.start_from:
+        if self._config.start_from:
+            # Only the owner reads the file, but that there is one changes how sites train under local privacy.
+            table["start_from"] = Path(os.path.relpath(kit.path / _START, config.parent)).as_posix()
+        if self._config.start_from and role is KitRole.OWNER:
             if not self._config.start_from.is_file():
                 raise BadInput(f"start_from: there is no file {self._config.start_from}")
             _copy(self._config.start_from, kit.path / _START)
-            table["start_from"] = Path(os.path.relpath(kit.path / _START, config.parent)).as_posix()
         write_durably(config, tomli_w.dumps(table).encode())
 
     def copy_data(self, kit: Kit, site: int) -> str | None:
@@ -81,7 +83,7 @@ class ProjectCopier:
         return place.as_posix()
 
     def _shared_table(self) -> dict[str, Any]:
-        table = {key: value for key, value in self._table.items() if key not in ("deployment", "start_from")}
+        table = {key: value for key, value in self._table.items() if key != "deployment"}
         table["task"] = Path(os.path.relpath(self._config.task, self._folder)).as_posix()
         if self._config.terms.sites:
             table["sites"] = [{"name": site.name} for site in self._config.terms.sites]

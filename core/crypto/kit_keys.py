@@ -32,7 +32,10 @@ def ensure_key(kit: Kit, password: str | None) -> None:
     write_durably(kit.keystore, json.dumps(keystore).encode())
 
 
-def unlock_key(kit: Kit, ask_password: Callable[[], str]) -> LocalAccount:
+def unlock_key(kit: Kit, ask_password: Callable[[], str] | None) -> LocalAccount:
     """Decrypts the kit's keystore, with the password that is kept beside it or else the user's own."""
-    kept = kit.password.read_text("utf-8").strip() if kit.password.is_file() else None
-    return open_keystore(kit.keystore, kept or ask_password())
+    if kit.password.is_file():
+        return open_keystore(kit.keystore, kit.password.read_text("utf-8").strip())
+    if ask_password is None:
+        raise BadInput(f"{kit.keystore} has a password of your own; decrypt it, and pass it as `key`")
+    return open_keystore(kit.keystore, ask_password())

@@ -97,6 +97,13 @@ class Kit:
         """The federation's address, once the party has enrolled or, for the owner, deployed it."""
         return self._contract.read_text("utf-8").strip() if self._contract.is_file() else None
 
+    def enrolled_contract(self) -> str:
+        """The federation's address, or `BadInput` if the party has not got that far."""
+        contract = self.contract
+        if contract is None:
+            raise BadInput(f"{self.path} has not enrolled yet; run `fedledger start` on it, and see `fedledger status`")
+        return contract
+
     def keep_contract(self, address: str) -> None:
         """Records the federation's address."""
         write_durably(self._contract, f"{address}\n".encode())

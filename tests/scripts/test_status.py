@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import socket
 import subprocess
 import sys
 from datetime import UTC, datetime
@@ -13,7 +14,7 @@ from fedledger.reporting.absence import Turnout
 from fedledger.storage.run_directory import RunDirectory
 from fedledger.storage.status_file import StatusFile
 
-from support.chain import AUDITORS, NODES
+from support.chain import AGGREGATOR, AUDITORS, NODES
 from support.deployment import TINY, deployment
 from support.projects import command, penalties, query
 
@@ -80,3 +81,14 @@ def test_a_saved_status_is_not_shown_once_the_chain_has_changed(demo, tmp_path):
     assert json.loads(command("status", run, "--json").stdout)["sites"][honest]["state"] == "left"
     RunDirectory(run).status.write_text("cut short")
     assert json.loads(command("status", run, "--json").stdout)["metrics"] == saved["metrics"]
+
+
+def test_an_aggregator_that_hangs_does_not_hold_up_the_status(tmp_path, monkeypatch):
+    monkeypatch.setattr("fedledger.auditor.status._AGGREGATOR_SECONDS", 0.1)
+    with deployment(tmp_path, SITES) as live, socket.create_server(("127.0.0.1", 0)) as silent:
+        live.train(1)
+        live.federation.send(AGGREGATOR, "announce", f"http://127.0.0.1:{silent.getsockname()[1]}")
+        status = StatusReader(live.target(NODES[0]), names="abc").read()
+    assert status.trained == 1
+    assert status.sites[2].name == "c"
+    assert "the aggregator has not answered" in status.warning

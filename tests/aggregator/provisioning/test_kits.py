@@ -5,6 +5,8 @@ import subprocess
 import sys
 
 import pytest
+import torch
+from safetensors.torch import save_model
 
 from fedledger.aggregator.provisioning.kits import provision
 from fedledger.config.schema import Config
@@ -175,3 +177,11 @@ def test_systemd_accepts_the_unit(consortium, tmp_path):
     done = subprocess.run(["systemd-analyze", "verify", "--man=no", unit], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert unit.name not in done.stderr
+
+
+def test_only_the_owner_gets_the_starting_weights_but_every_site_knows_of_them(tmp_path):
+    config = project(tmp_path, 'nodes = 1\nrounds = 1\nstart_from = "weights.safetensors"', LINEAR)
+    save_model(torch.nn.Linear(4, 2), str(tmp_path / "weights.safetensors"))
+    provision(config, tmp_path / "kits")
+    assert Config.load(Kit(tmp_path / "kits/owner").config).start_from.is_file()
+    assert not Config.load(Kit(tmp_path / "kits/node-0").config).start_from.exists()
