@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from fedledger.config.methods import Method
 
 ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG", help="Your copy of federation.toml.")]
-Run = Annotated[str, typer.Argument(metavar="RUN", help="A run's folder, or a chain's URL.")]
+Run = Annotated[str, typer.Argument(metavar="RUN", help="A run's folder, your kit, or a chain's URL.")]
 Rpc = Annotated[str, typer.Option(envvar="FEDLEDGER_RPC", help="The chain's URL.")]
 Address = Annotated[str, typer.Option(envvar="FEDLEDGER_ADDRESS", help="The contract.")]
 AddressIfUrl = Annotated[str | None, typer.Option(envvar="FEDLEDGER_ADDRESS", help="The contract, if RUN is a URL.")]
@@ -65,12 +65,12 @@ def unlock(keystore: Path) -> "LocalAccount":
 
 
 def target(run: str, address: str | None, key: Path | None, folder: Path | None = None) -> "FederationLocator":
-    """Locates the federation that a command's RUN and options name."""
+    """Locates the federation that a command's RUN and options name. A kit brings its own key, unless one is given."""
     from fedledger.auditor.locator import FederationLocator
 
     signer = unlock(key) if key else None
     home = node_folder(key, None) if key else None
-    return FederationLocator.named(run, address, signer, folder, confirmations(), home)
+    return FederationLocator.named(run, address, signer, folder, confirmations(), home, password)
 
 
 def auditor_key(named: "FederationLocator") -> "LocalAccount":
