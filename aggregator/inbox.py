@@ -1,6 +1,7 @@
 """The answers to the open round. A receipt is signed only once its answer is on disk."""
 
 import threading
+from pathlib import Path
 
 from eth_account.signers.local import LocalAccount
 
@@ -52,8 +53,11 @@ class Inbox:
             raise NotWanted(f"node {node.index} has no turn in round {number}")
         return round
 
-    def accept(self, number: int, node: NodeState, data: bytes) -> bytes:
-        """Checks and stores a submission, and returns its receipt. Sending the same one again gives it again."""
+    def accept(self, number: int, node: NodeState, data: bytes, written: Path | None = None) -> bytes:
+        """Checks and stores a submission, and returns its receipt. Sending the same one again gives it again.
+
+        Under `run`, `written` is the node's own file of it, which the store then shares.
+        """
         domain = self._ledger.federation.domain
         submission = self._verified_store.light(self._verified_store.decode(Slot(domain, number, node.index), data))
         with self._lock:
@@ -64,7 +68,7 @@ class Inbox:
             if submission.root != round.commitments.get(node.index, (earlier or submission).root):
                 raise NotWanted(f"node {node.index} has committed to another update in round {number}")
             if earlier is None or earlier.root != submission.root:
-                self._store.write(update_file(number, node.index), data)
+                self._store.write(update_file(number, node.index), data, written)
                 self._submissions[node.index] = submission
         return domain.receipt(number, node.index, submission.root).sign(self._key)
 

@@ -160,6 +160,7 @@ class RoundBuilder:
             record_hash=self._store(number, store.RECORD, record.encode()),
             evidence_root=evidence_root,
         )
+        verified_store.remember_model(number, outcome.model_hash, model)
         return PreparedRound(inputs=digest, outcome=outcome, entries=result.entries, evidence=evidence)
 
     def _post_votes(self, round: int, result: RoundResult) -> str | None:

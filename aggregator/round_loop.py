@@ -14,6 +14,7 @@ from fedledger.aggregator.defence import Defence
 from fedledger.aggregator.evidence import report_conflicts, reveal_streaks, withhold_pay
 from fedledger.aggregator.halting import AggregatorHalted, public_reason_for
 from fedledger.aggregator.inbox import Inbox
+from fedledger.aggregator.latest_model import LatestModelFile
 from fedledger.aggregator.reasons import Reasons
 from fedledger.aggregator.round_builder import RoundBuilder, RoundTools
 from fedledger.aggregator.round_computation import RoundComputation
@@ -72,6 +73,7 @@ class Aggregator:
         self.task: Any = project
         self.ledger = ledger
         self.verified_store = VerifiedStore(ledger, folder.store)
+        self._latest_model = LatestModelFile(self.verified_store, folder)
         self.inbox = Inbox(self.verified_store, folder, key)
         self.compute_with(RoundComputation)
         self.mailbox = Mailbox(self.verified_store.agreement.terms.deadline_seconds)
@@ -239,6 +241,7 @@ class Aggregator:
     def _halt(self, reason: str, details: Sequence[str] = ()) -> NoReturn:
         """Stops, and puts the reason on chain for the nodes and the queries. The details are for the operator alone."""
         self._announce_halt(reason)
+        self._latest_model.update(at_once=True)
         raise Stalled("\n  ".join([reason, *details]))
 
     def _announce_halt(self, reason: str) -> None:
@@ -307,7 +310,7 @@ class Aggregator:
             if self.verified_store.capabilities.conceals_contributions and ledger.tip:
                 reveal_streaks(self.verified_store, self._key, self.computation_at)
                 withhold_pay(self.verified_store, self._key, self.computation_at(ledger.tip))
-        folder.write(folder.model, self.verified_store.model_file(ledger.tip))
+        self._latest_model.update()
         if not self.in_experiment:
             self.absences.catch_up()
         if self.scalars:

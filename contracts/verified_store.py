@@ -1,9 +1,10 @@
 """The store, read through the chain: every file is checked against the hash or commitment that binds it."""
 
 from dataclasses import replace
-from functools import cached_property, lru_cache
+from functools import cached_property, partial
 
 from fedledger.contracts.ledger import Ledger
+from fedledger.contracts.recent_models import RecentModels
 from fedledger.errors import Corrupted, Malformed
 from fedledger.kernels.aggregate import Aggregate
 from fedledger.protocol.agreement import Agreement
@@ -21,14 +22,15 @@ from fedledger.storage.store import Source, read_hashed, round_file, update_file
 class VerifiedStore:
     """A federation's files, each checked as it is read. `layout` and `capabilities` are the same in every round."""
 
-    def __init__(self, ledger: Ledger, source: Source) -> None:
+    def __init__(self, ledger: Ledger, source: Source, looks_back: bool = True) -> None:
         self.ledger = ledger
         self.source = source
         self._first_agreement = ledger.agreement(source)
         self.layout = self._first_agreement.layout
         self.capabilities = self._first_agreement.terms.capabilities
-        # Screens look a few rounds back, but very large models are read again.
-        self._checked_model = lru_cache(maxsize=6 if fits_memory(self.layout, 4) else 2)(self._model)
+        # Screens look a few rounds back, but very large models are read again. A node needs only the round's own.
+        large_models = 2 if looks_back else 1
+        self._models = RecentModels(6 if fits_memory(self.layout, 4) else large_models)
 
     def agreement_at(self, round: int) -> Agreement:
         """Returns the agreement under which a round ran, or will run. Round 0 gives the first one."""
@@ -66,7 +68,12 @@ class VerifiedStore:
 
     def model(self, round: int) -> Weights:
         """The weights that change, after a round. Round 0 is the starting model."""
-        return self._checked_model(round, self.ledger.model_hash(round))
+        on_chain = self.ledger.model_hash(round)
+        return self._models.get(round, on_chain, partial(self._model, round, on_chain))
+
+    def remember_model(self, round: int, own_hash: str, weights: Weights) -> None:
+        """Keeps a model that the caller has just hashed and stored. It is used only if the chain gets that hash."""
+        self._models.get(round, own_hash, lambda: weights)
 
     def parent(self, round: int) -> int:
         """Returns the round whose model a round started from."""

@@ -33,7 +33,7 @@ class Outbox:
 
     def kept(self, key: LocalAccount, node: int, round: int) -> Submission | None:
         """Returns the submission that a node has signed for a round, if any."""
-        path = self._path(node, round)
+        path = self.path(node, round)
         if not path.is_file():
             return None
         slot = Slot(self._domain, round, node)
@@ -44,9 +44,11 @@ class Outbox:
     ) -> Submission:
         """Signs a submission and writes it down, in place of the node's earlier ones."""
         submission = Submission.sign(self._layout, Slot(self._domain, round, node), update, key, notes)
-        path = self._path(node, round)
+        path = self.path(node, round)
         earlier = [other for other in path.parent.iterdir() if other != path] if path.parent.is_dir() else []
-        write_durably(path, submission.encode(), spent=earlier.pop() if earlier else None)
+        # A file that the store shares must not be written over.
+        reusable = earlier and earlier[-1].stat().st_nlink == 1
+        write_durably(path, submission.encode(), spent=earlier.pop() if reusable else None)
         for leftover in earlier:
             leftover.unlink(missing_ok=True)
         return submission
@@ -73,5 +75,6 @@ class Outbox:
         """Returns the log of what a node has said in a round's exchanges."""
         return WriteAheadLog(self._folder / f"{node}.stages")
 
-    def _path(self, node: int, round: int) -> Path:
+    def path(self, node: int, round: int) -> Path:
+        """Returns the file of a node's submission to a round."""
         return self._folder / str(node) / f"{round}.update"

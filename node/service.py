@@ -180,7 +180,7 @@ class NodeService:
     def _connect(self, url: str) -> None:
         domain = self._ledger.federation.domain
         self._client = AggregatorClient(url, domain, self._key)
-        verified_store = self._verified_store = VerifiedStore(self._ledger, self._client)
+        verified_store = self._verified_store = VerifiedStore(self._ledger, self._client, looks_back=False)
         self._outbox = Outbox.of(self._folder, verified_store)
         self._participant = Participant(self._project, verified_store, self._outbox)
         self._url = url

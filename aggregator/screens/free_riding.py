@@ -70,7 +70,7 @@ class FreeRiding(Screen):
         gradients, scores = GradientStructure(view), {}
         for row, node in enumerate(updates.nodes):
             parts = [block.of_update(updates[row]) for block in gradients.blocks]
-            if not updates.values[row, : updates.layout.parameter_size].any():
+            if not updates[row].values[: updates.layout.parameter_size].any():
                 scores[node] = 0
             elif gradients.measurable and sum(map(np.count_nonzero, parts)) >= _MIN_NONZERO:
                 score = max(ONE, fixed(structure(gradients.rest(parts))))

@@ -13,7 +13,7 @@ from fedledger.contracts.abi_types import SealedEvidence
 from fedledger.contracts.indexer import NodeState, Penalty
 from fedledger.contracts.selection import is_public, require_drawn
 from fedledger.errors import Failure, Malformed
-from fedledger.protocol.model_file import model_hash
+from fedledger.protocol.model_file import same_bits
 from fedledger.protocol.round_record import ONE, ScreenScores, UpdateStatus, within_tolerance
 from fedledger.storage.store import update_file
 
@@ -85,15 +85,15 @@ def weights(replay: Replay) -> None:
 
 def aggregate(replay: Replay) -> None:
     """The updates, and under privacy the noise, give the aggregate on chain and in the store, bit for bit."""
-    replay.verified_store.aggregate(replay.round.number)
-    own = replay.result.aggregate
-    require(own.root == replay.outcome.aggregate_root, "the updates do not give the aggregate on chain")
+    # The store's files are checked against the roots on chain as they are read, so nothing is hashed again.
+    published = replay.verified_store.aggregate(replay.round.number)
+    require(replay.result.aggregate.same_as(published), "the updates do not give the aggregate on chain")
 
 
 def step(replay: Replay) -> None:
     """The algorithm takes the previous model to this one, bit for bit, unless the nodes voted that one out."""
-    own = model_hash(replay.history.layout, replay.result.model)
-    require(own == replay.outcome.model_hash, "the aggregate gives another model")
+    own = replay.result.model
+    require(same_bits(own, replay.history.model(replay.round.number)), "the aggregate gives another model")
 
 
 def evidence(replay: Replay) -> None:

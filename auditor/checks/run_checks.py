@@ -38,7 +38,7 @@ def agreement(audit: Audit) -> None:
 
 def first_model(audit: Audit) -> None:
     """The starting model and the frozen tensors are the agreed ones."""
-    audit.verified_store.model_file(0)
+    _ = audit.verified_store.model(0), audit.verified_store.frozen
 
 
 def task(audit: Audit) -> None:

@@ -1,6 +1,7 @@
 """Writes that survive a crash whole or not at all."""
 
 import os
+import secrets
 import sys
 import tempfile
 from pathlib import Path
@@ -17,6 +18,18 @@ def write_durably(path: Path, data: bytes, staging: Path | None = None, spent: P
         _replace(path, data, staging, spent)
     except OSError as error:
         raise OSError(error.errno, error.strerror, str(path)) from None
+
+
+def link_durably(path: Path, written: Path, staging: Path | None = None) -> None:
+    """Gives a file that is on disk already a second name, atomically. Raises `OSError` where links are impossible."""
+    _make_folder(path.parent)
+    temporary = (staging or path.parent) / f".{secrets.token_hex(8)}.partial"
+    os.link(written, temporary)
+    try:
+        os.replace(temporary, path)
+    finally:
+        temporary.unlink(missing_ok=True)
+    _sync(path.parent)
 
 
 def _replace(path: Path, data: bytes, staging: Path | None, spent: Path | None) -> None:

@@ -1,5 +1,6 @@
 """The store: a federation's updates, models and round records, under fixed names."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,7 +11,9 @@ from fsspec.implementations.local import LocalFileSystem
 
 from fedledger.errors import BadInput, Corrupted, Failure, Unreachable
 from fedledger.protocol.document import sha256
-from fedledger.storage.atomic import write_durably
+from fedledger.storage.atomic import link_durably, write_durably
+
+log = logging.getLogger(__name__)
 
 AGREEMENT = "agreement.json"
 FROZEN = "frozen.safetensors"
@@ -110,13 +113,17 @@ class Store:
                 self._require_present(may_be_new=True)
         return (path.removeprefix(f"{self._root}/") for path in found)
 
-    def write(self, name: str, data: bytes) -> None:
-        """Writes a file, which appears whole or not at all."""
+    def write(self, name: str, data: bytes, written: Path | None = None) -> None:
+        """Writes a file, which appears whole or not at all.
+
+        `written` is a file on disk that holds `data` and never changes. On one file system the two share their space.
+        """
         if isinstance(self._files, LocalFileSystem):
             # A write under a vanished mount would make it look like a store that has lost every other file.
             with self._reaching():
                 self._require_present(may_be_new=True)
-            write_durably(Path(self._root, name), data, self._staging)
+            if not (written and self._linked(name, written)):
+                write_durably(Path(self._root, name), data, self._staging)
         else:
             with self._reaching():
                 self._files.pipe_file(f"{self._root}/{name}", data)
@@ -127,6 +134,14 @@ class Store:
         if self.holds(name):
             with self._finding(name) as path:
                 self._files.rm_file(path)
+
+    def _linked(self, name: str, written: Path) -> bool:
+        try:
+            link_durably(Path(self._root, name), written, self._staging)
+        except OSError as error:
+            log.debug("%s is copied, since it cannot be linked: %s", name, error)
+            return False
+        return True
 
     @contextmanager
     def _finding(self, name: str, may_be_new: bool = False) -> Iterator[str]:

@@ -31,7 +31,8 @@ class HostedNodes:
         """The selected nodes whose submissions the aggregator lacks."""
         return sorted(set(round.selected) - self._aggregator.inbox.submissions(round).keys())
 
-    def deliver(self, round: RoundState, node: int, submission: bytes, reply: Reply) -> None:
-        """Hands a node's submission to the aggregator, and logs any abstention."""
-        self._aggregator.inbox.accept(round.number, self._aggregator.ledger.nodes[node], submission)
+    def deliver(self, round: RoundState, node: int, reply: Reply) -> None:
+        """Hands the submission in a node's outbox to the aggregator, and logs any abstention."""
+        written = self.outbox.path(node, round.number)
+        self._aggregator.inbox.accept(round.number, self._aggregator.ledger.nodes[node], written.read_bytes(), written)
         self.abstentions.hear(round.number, node, reply)

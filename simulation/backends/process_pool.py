@@ -127,7 +127,6 @@ class ProcessPoolBackend:
         try:
             reply = Reply.decode(worker.pipe.recv_bytes())
             reply.require_alive()
-            submission = worker.pipe.recv_bytes() if worker.nodes else None
         except (EOFError, OSError):
             self._recover(index, round)
             return
@@ -139,10 +138,10 @@ class ProcessPoolBackend:
             log.info("the GPUs' memory holds %d workers; --workers sets another number", len(self._workers))
             while self._unstarted:
                 self._unstarted.pop().stop()
-        if submission is not None:
+        if worker.nodes:
             node = worker.nodes.popleft()
             self._assign(index, round)
-            self._hosted.deliver(round, node, submission, reply)
+            self._hosted.deliver(round, node, reply)
 
     def _recover(self, index: int, round: RoundState) -> None:
         """Replaces a worker that has died. A turn that ends its process is tried once more; then the node abstains."""
@@ -160,9 +159,9 @@ class ProcessPoolBackend:
             self._queues[index].append(node)
             return
         outbox, key = self._hosted.outbox, self._hosted.key(node)
-        submission = outbox.kept(key, node, round.number) or outbox.sign(key, node, round.number, None)
-        reply = Reply(abstain_reason="its turn ended the worker process twice")
-        self._hosted.deliver(round, node, submission.encode(), reply)
+        if not outbox.kept(key, node, round.number):
+            outbox.sign(key, node, round.number, None)
+        self._hosted.deliver(round, node, Reply(abstain_reason="its turn ended the worker process twice"))
 
     def _replace(self, index: int) -> int | None:
         """Starts a worker in another's place, and returns the node whose turn that cut short."""

@@ -109,8 +109,8 @@ class RayBackend:
             node, self._trainer.result = pending.pop(done[0]), result
             reply = result if isinstance(result, Reply) else Reply()
             reply.require_alive()
-            submission = self._participant.submission(hosted.key(node), node, None, round.number).submission
-            hosted.deliver(round, node, submission.encode(), reply)
+            self._participant.submission(hosted.key(node), node, None, round.number)
+            hosted.deliver(round, node, reply)
         for task, node in pending.items():
             log.warning("round %d: node %d missed the deadline", round.number, node)
             ray.cancel(task, force=True)

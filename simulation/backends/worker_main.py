@@ -27,21 +27,22 @@ def _work(pipe: Pipe, config: Config) -> None:
     worker_init = WorkerInit.decode(pipe.recv_bytes())
     folder = RunDirectory(worker_init.folder)
     ledger = Ledger(Federation(Connection.to(worker_init.url), folder.deployment().address))
-    verified_store, keys = VerifiedStore(ledger, folder.store), Keyring.of(folder).nodes
+    verified_store, keys = VerifiedStore(ledger, folder.store, looks_back=False), Keyring.of(folder).nodes
     participant = Participant(task, verified_store, Outbox.of(folder.private, verified_store))
     pipe.send_bytes(Reply().encode())
     while True:
         asked = TrainTask.decode(pipe.recv_bytes())
         if asked.round > len(ledger.rounds):
             ledger.refresh()
-        result = participant.submission(account(keys[asked.node]), asked.node, config.data_of(asked.node), asked.round)
-        reply = Reply.of(result.abstain_reason)
-        if on_gpu and not result.abstain_reason:
+        # The submission is in the outbox by now, where the parent reads it.
+        key, data = account(keys[asked.node]), config.data_of(asked.node)
+        abstain_reason = participant.submission(key, asked.node, data, asked.round).abstain_reason
+        reply = Reply.of(abstain_reason)
+        if on_gpu and not abstain_reason:
             from fedledger.training.devices import workers_that_fit
 
             reply = Reply(workers_fit=workers_that_fit())
         pipe.send_bytes(reply.encode())
-        pipe.send_bytes(result.submission.encode())
 
 
 def main(pipe: Pipe, config: str, index: str) -> None:

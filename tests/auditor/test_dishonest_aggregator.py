@@ -24,7 +24,7 @@ class Dropped(Cheat):
 
 class Substituted(Cheat):
     def forge(self, honest, view, recipe):
-        return honest(view=replace(view, updates=replace(view.updates, values=view.updates.values[[1, 1, 2]])))
+        return honest(view=replace(view, updates=replace(view.updates, vectors=tuple(view.updates.values[[1, 1, 2]]))))
 
 
 class OtherRule(Cheat):

@@ -33,7 +33,6 @@ class ThreadServer:
             pipe.send_bytes(Reply().encode())
             while pipe.recv_bytes():
                 pipe.send_bytes(Reply(workers_fit=3).encode())
-                pipe.send_bytes(b"submission")
 
 
 @pytest.mark.parametrize(("cards", "fit_cards", "workers"), [(1, True, 3), (1, False, 8), (0, True, 8)])
