@@ -14,6 +14,7 @@ from fedledger.protocol.update import Updates
 class Mean(Rule):
     """FedAvg's plain mean (McMahan 2017)."""
 
+    # `Rule.plan` asks for a weighted sum, which `kernels.aggregate.combine` computes.
     takes_weights: ClassVar[bool] = True
 
 

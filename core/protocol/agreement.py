@@ -17,10 +17,14 @@ Built = TypeVar("Built")
 class Policy(Document):
     """When a measurement is a strike, and how many strikes make a penalty. `docs/detection.md` has the why."""
 
+    # Limits are in thousandths. Free-riding: the least gradient structure that passes.
     effort_below: int = 6_000
+    # Sybils: the likeness from which a pair may be a copy, and from which it may share data.
     clone_likeness_from: int = 700
     likeness_from: int = 640
+    # Shared data: how much better a site may match its own past than the other site's.
     distinctness_to: int = 60
+    # Backdoors: the trigger score that is a strike.
     trigger_from: int = 3_500
     free_riding_strikes: int = 4
     sybil_strikes: int = 3

@@ -37,8 +37,8 @@ _BATCHES = 20
 class Poisoning(Screen):
     """Leaves out nodes whose updates keep raising the validation loss (our own test).
 
-    A node's score is its running worth: by how much its updates lower the loss of the round's mean. Where no loss
-    can be measured, only oversized updates are judged.
+    A node's score is its running worth: by how much its updates lower the loss of the round's mean. Negative worth
+    is what the manual calls harm. Where no loss can be measured, only oversized updates are judged.
     """
 
     prefers_validation: ClassVar[bool] = True
