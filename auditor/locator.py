@@ -4,14 +4,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from eth_account.signers.local import LocalAccount
 
 from fedledger.config.schema import Config
 from fedledger.contracts import access
 from fedledger.contracts.connection import Connection
-from fedledger.contracts.embedded.chain import EmbeddedChain
-from fedledger.contracts.embedded.rpc import Rpc
 from fedledger.contracts.federation import Federation
 from fedledger.contracts.indexer import RoundState
 from fedledger.contracts.ledger import Ledger
@@ -25,6 +24,10 @@ from fedledger.storage.store import Source
 from fedledger.transport.addresses import require_safe
 from fedledger.transport.http_client import AggregatorClient
 from fedledger.user_code.own_projects import own_config, own_kit_config
+
+# The embedded chain loads an EVM, which a caller with a URL has no need of.
+if TYPE_CHECKING:
+    from fedledger.contracts.embedded.chain import EmbeddedChain
 
 
 @dataclass(frozen=True)
@@ -88,11 +91,14 @@ class FederationLocator:
         """The folder in which the caller would keep the keys to homomorphic sums."""
         return self.home or (self.folder.private if self.folder else None)
 
-    def ledger(self, chain: EmbeddedChain | None = None) -> Ledger:
+    def ledger(self, chain: "EmbeddedChain | None" = None) -> Ledger:
         """Reads the chain. The result cannot send to a folder's chain, unless `chain` is open for writing."""
         assert self.address
         if self.url:
             return Ledger(Federation(Connection.to(self.url, self.confirmations), self.address))
+        from fedledger.contracts.embedded.chain import EmbeddedChain
+        from fedledger.contracts.embedded.rpc import Rpc
+
         assert self.folder
         return Ledger(Federation(Connection(Rpc(chain or EmbeddedChain.read(self.folder.chain))), self.address))
 
@@ -102,6 +108,8 @@ class FederationLocator:
         if self.url or not self.folder:
             yield self.ledger()
         else:
+            from fedledger.contracts.embedded.chain import EmbeddedChain
+
             with EmbeddedChain.open(self.folder.chain) as chain:
                 yield self.ledger(chain)
 

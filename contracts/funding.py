@@ -4,6 +4,8 @@ An account that has never sent a transaction cannot have spent anything. So topp
 once, however often the payer is restarted.
 """
 
+from decimal import ROUND_UP, Context
+
 from eth_account.signers.local import LocalAccount
 from eth_utils.address import to_checksum_address
 from web3.types import Wei
@@ -17,6 +19,8 @@ from fedledger.storage.kit import KitRole
 
 # An upper bound on the gas of deploying the modules and the federation.
 _DEPLOYMENT_GAS = 40_000_000
+# The price may rise before the ether arrives, and a transaction offers up to twice the base fee.
+_PRICE_MARGIN = 2
 
 
 def starting_funds(connection: Connection, role: KitRole, money: Money, gas_money: float) -> int:
@@ -27,7 +31,7 @@ def starting_funds(connection: Connection, role: KitRole, money: Money, gas_mone
     else:
         gas = wei(gas_money) if price else 0
     if role is KitRole.OWNER:
-        return wei(money.rewards) + _DEPLOYMENT_GAS * price + gas
+        return wei(money.rewards) + _DEPLOYMENT_GAS * _PRICE_MARGIN * price + gas
     at_risk = {KitRole.SITE: money.stake, KitRole.AGGREGATOR: money.bond, KitRole.AUDITOR: 0}[role]
     return wei(at_risk) + wei(money.deposit) + gas
 
@@ -56,8 +60,8 @@ def require_balance(connection: Connection, address: str, needed: int, purpose: 
     held = connection.balance(address)
     if held < needed:
         raise Unreachable(
-            f"the account {address} holds {ether(held)} on chain {connection.chain_id}, and needs {ether(needed)} "
-            f"{purpose}; send it the rest"
+            f"the account {address} holds {ether(held)} on chain {connection.chain_id}, and needs "
+            f"{_rounded_up(needed)} {purpose}; send it the rest"
         )
 
 
@@ -65,3 +69,8 @@ def _lacking(connection: Connection, address: str, needed: int) -> int:
     # In this order: a balance that the account's own transaction has lowered is then never taken for a new one's.
     held = connection.balance(address)
     return 0 if transactions_sent(connection, address) else max(0, needed - held)
+
+
+def _rounded_up(amount: int) -> str:
+    """An amount in words, such that sending just that much is enough."""
+    return ether(int(Context(prec=3, rounding=ROUND_UP).create_decimal(amount)))

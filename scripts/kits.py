@@ -1,6 +1,5 @@
 """`provision` and `start`: a deployment in one command for the owner, and one for each party."""
 
-import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -33,7 +32,7 @@ def provision(
         say(f"Wrote {counted(len(done.written), 'kit')} in {out}:")
         table([_row(kit) for kit in done.written], ("kit", "role", "name", "node", "needs"))
         say("Give each party its own folder, by a channel that keeps it secret. Each then runs, in any order:")
-        say(f"  fedledger start {shlex.quote(done.written[-1].path.name)}")
+        say("  fedledger start KIT")
     else:
         say(f"Every party already has its kit from {out}")
     if done.added_to_earlier:

@@ -65,15 +65,20 @@ def run_party(kit: Kit, accept_auditors: bool, tensorboard: Path | None) -> None
         ledger = retry_until_reachable(named.ledger)
         if settings.role is KitRole.AGGREGATOR:
             retry_until_reachable(lambda: enrolling.receive_store(kit, key, ledger))
-        with _keeping_status(kit, named, config):
-            retry_until_reachable(lambda: _require_funds(kit, key, config, ledger.federation.connection))
+
+        def serve_once() -> None:
+            _require_funds(kit, key, config, ledger.federation.connection)
             if settings.role is KitRole.AGGREGATOR:
                 _run_aggregator(kit, named, accept_auditors, tensorboard)
             elif settings.role is KitRole.AUDITOR:
                 _run_auditor(kit, named, key, config)
             else:
-                retry_until_reachable(lambda: enrolling.require_own_place(kit, key, ledger))
+                enrolling.require_own_place(kit, key, ledger)
                 _run_site(kit, named, ledger, accept_auditors)
+
+        with _keeping_status(kit, named, config):
+            # The services wait out an outage themselves, except for one that comes just as they start.
+            retry_until_reachable(serve_once)
 
 
 def _keeping_status(kit: Kit, named: FederationLocator, config: Config) -> AbstractContextManager[None]:

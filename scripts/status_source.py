@@ -1,6 +1,6 @@
 """Finds a federation's status by the quickest way that gives a current one.
 
-Loading the chain's libraries alone takes over a second. So a saved status is used while its party runs, or while the
+Loading the chain's libraries alone takes most of a second. So a saved status is used while its party runs, or while the
 chain has not changed since, and only otherwise is the trail read.
 """
 
@@ -52,7 +52,7 @@ class StatusSource:
             return saved.status
         try:
             if saved is None or saved.version != _changes(kit):
-                saved = self._read_for(kit)
+                saved = self._read_for(kit, saved)
                 _save(file, saved)
         except Unreachable as error:
             if saved is None:
@@ -62,7 +62,7 @@ class StatusSource:
             return saved.status
         return _unless_finished(saved.status, "this kit is not running; `fedledger start` resumes it")
 
-    def _read_for(self, kit: Kit) -> SavedStatus:
+    def _read_for(self, kit: Kit, earlier: SavedStatus | None) -> SavedStatus:
         from fedledger.auditor.locator import FederationLocator
         from fedledger.auditor.status import StatusReader
         from fedledger.config.schema import Config
@@ -74,6 +74,8 @@ class StatusSource:
             named = FederationLocator.of_kit(kit, unlock_key(kit, password) if unlockable else None)
             self._reader = StatusReader(named, [site.name for site in Config.load(kit.config).terms.sites])
         status = self._reader.read()
+        if earlier and not status.metrics:
+            status = status.model_copy(update=earlier.status.model_dump(include={"metrics", "metrics_round"}))
         return SavedStatus(version=-1 if status.warning else self._reader.ledger.changes, status=status)
 
     def _of_folder(self) -> FederationStatus:

@@ -1,6 +1,7 @@
 """The owner's service: it deploys the federation once the officials have enrolled, and admits each party that does."""
 
 import logging
+from functools import cached_property
 
 from eth_account.signers.local import LocalAccount
 from eth_typing import HexAddress, HexStr
@@ -92,7 +93,7 @@ class OwnerService:
 
     def _deploy(self, invited: list[Invitation]) -> None:
         connection = self._connection
-        funding.require_starting_funds(connection, self.address, self._owners_funds(invited))
+        funding.require_starting_funds(connection, self.address, self._owners_funds)
         absent = self._absent_officials(invited)
         if absent or not any(party.role is KitRole.AUDITOR for party in invited):
             raise Unreachable(f"{absent or 'the officials'} must enrol before the federation is deployed")
@@ -151,6 +152,8 @@ class OwnerService:
     def _funds(self, role: KitRole) -> int:
         return funding.starting_funds(self._connection, role, self._config.terms.money, self._kit.settings.gas_money)
 
-    def _owners_funds(self, invited: list[Invitation]) -> int:
-        sponsored = [party.role for party in invited] if self._sponsors else []
+    @cached_property
+    def _owners_funds(self) -> int:
+        """Worked out once, so that the amount asked for does not move with the price of gas."""
+        sponsored = [party.role for party in self.invitations.all()] if self._sponsors else []
         return self._funds(KitRole.OWNER) + sum(sponsored.count(role) * self._funds(role) for role in set(sponsored))
