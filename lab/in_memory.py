@@ -93,6 +93,9 @@ class InMemoryFederation:
     """
 
     def __init__(self, task: Task) -> None:
+        stateful = task.terms.training.stateful_keys
+        if stateful:
+            raise BadInput(f"training.{stateful[0]}: this experiment keeps no state at the sites; remove it")
         self.task = task
         self._model = state_dict.starting_model(task)
         self.layout, self.start, self._frozen = state_dict.split(self._model)

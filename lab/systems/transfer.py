@@ -50,21 +50,23 @@ class FederatedTransfer(System):
     def _transferred(self, source: Tensor, target: Tensor, signs: Tensor, shared: Tensor) -> Callable[[Tensor], Tensor]:
         source_encoder, target_encoder = _encoder(source), _encoder(target)
 
-        def translator(source_embeddings: Tensor) -> Tensor:
-            """The paper's Phi, a column for each class: the mean of label times embedding."""
-            return source_embeddings.T @ signs / len(signs)
+        # With these, a rare class weighs as much as a common one, and the embeddings need not carry the intercept.
+        intercept, standardised = 2 * signs.mean(0), (signs - signs.mean(0)) / signs.std(0).clamp(min=1e-6)
+
+        def scores(embeddings: Tensor, source_embeddings: Tensor) -> Tensor:
+            """Multiplies by the paper's Phi, a column for each class: the source's mean of label times embedding."""
+            return intercept + embeddings @ (source_embeddings.T @ standardised / len(signs))
 
         def loss() -> Tensor:
             source_embeddings, target_embeddings = source_encoder(source), target_encoder(target)
-            columns = translator(source_embeddings)
-            own = _second_order_loss(source_embeddings @ columns, signs)
-            transferred = _second_order_loss(target_embeddings @ columns, signs[shared])
+            own = _second_order_loss(scores(source_embeddings, source_embeddings), signs)
+            transferred = _second_order_loss(scores(target_embeddings, source_embeddings), signs[shared])
             # The source's embedding is the teacher, and does not move to meet the target's.
             distance: Tensor = (source_embeddings[shared].detach() - target_embeddings).square().sum(1).mean()
             return own + transferred + self.alignment * distance
 
         self._fit(nn.ModuleList([source_encoder, target_encoder]), loss)
-        return lambda inputs: target_encoder(inputs) @ translator(source_encoder(source))
+        return lambda inputs: scores(target_encoder(inputs), source_encoder(source))
 
     def _alone(self, target: Tensor, signs: Tensor) -> Callable[[Tensor], Tensor]:
         model = nn.Sequential(_encoder(target), nn.Linear(_EMBEDDING, signs.shape[1]))
