@@ -6,7 +6,7 @@ from pathlib import Path
 from fedledger.config.loading import suggestion
 from fedledger.errors import BadInput
 
-NAMES = ("starter", "hospitals", "cifar", "next-word", "lora", "demo")
+NAMES = ("starter", "hospitals", "cifar", "segmentation", "next-word", "lora", "demo")
 
 
 def copy_example(name: str, folder: Path, data: Path | None = None) -> list[str]:
