@@ -1,0 +1,1 @@
+"""Federations on CSV files: boosted trees, linear models and statistics, by rows or by columns."""

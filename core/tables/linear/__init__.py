@@ -1,0 +1,1 @@
+"""Linear and logistic models on tables."""

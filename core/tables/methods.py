@@ -1,0 +1,22 @@
+"""Picks the algorithm on tables that a federation's terms name."""
+
+from fedledger.config.schema import Terms
+from fedledger.config.tables import BOOSTED_TREES, LINEAR
+from fedledger.tables.columns.method import ColumnMethod
+from fedledger.tables.columns.regression import RegressionByColumns
+from fedledger.tables.columns.secureboost import BoostingByColumns
+from fedledger.tables.rows.boosting import BoostingOverRows
+from fedledger.tables.rows.method import RowMethod
+from fedledger.tables.rows.newton import NewtonOverRows
+from fedledger.tables.rows.private_statistics import PrivateStatisticsOverRows
+from fedledger.tables.rows.statistics import StatisticsOverRows
+
+
+def method_for(terms: Terms) -> RowMethod | ColumnMethod:
+    """Returns a new object, since a site's keeps that site's rows in memory."""
+    by_rows = terms.table.split == "rows"
+    if terms.algorithm == BOOSTED_TREES:
+        return BoostingOverRows(terms) if by_rows else BoostingByColumns(terms)
+    if terms.algorithm == LINEAR:
+        return NewtonOverRows(terms) if by_rows else RegressionByColumns(terms)
+    return PrivateStatisticsOverRows(terms) if terms.capabilities.adds_noise else StatisticsOverRows(terms)

@@ -1,0 +1,164 @@
+"""One party's copy of a federation on tables: the config, and those of its files that lie on this machine."""
+
+import hashlib
+from pathlib import Path
+
+from fedledger.algorithms.algorithm import SiteContext
+from fedledger.config.schema import Config
+from fedledger.config.tables import STATISTICS
+from fedledger.errors import BadInput
+from fedledger.storage.atomic import write_durably
+from fedledger.tables.column_answers import column_answers
+from fedledger.tables.columns.alignment import only_holder, require_enough_shared
+from fedledger.tables.columns.encrypted_product import heu
+from fedledger.tables.columns.holdings import TRAIN, IdentifiedRows, read_parts
+from fedledger.tables.columns.method import ColumnSite
+from fedledger.tables.methods import method_for
+from fedledger.tables.party import SiteSession, TableSite
+from fedledger.tables.pooling import local_sum
+from fedledger.tables.reading.csv_file import CsvFile, folded, read_csv
+from fedledger.tables.reading.table import (
+    Table,
+    TableSchema,
+    agreed_table,
+    find_column,
+    infer_schema,
+    labelled_rows,
+    typed_table,
+)
+from fedledger.tables.rows.method import RowMethod, schema_of
+from fedledger.tables.rows.private_statistics import bounded_schema
+from fedledger.tables.rows.site import RowSite
+from fedledger.tables.target import find_target
+
+_TEST_FILE = "the test file"
+
+
+class TableProject:
+    """Reads each file once, when it is first needed."""
+
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        self._settings = config.terms.table
+        self._tables: dict[tuple[Path, bytes], Table] = {}
+        self._parts: dict[tuple[int, Path], dict[str, IdentifiedRows]] = {}
+        self._sessions: dict[Path, SiteSession] = {}
+
+    def checked_schema(self) -> TableSchema:
+        """Checks the files that are here against each other, and returns the columns that every site must have."""
+        here = {site: path for site, path in enumerate(self.config.data) if path and path.exists()}
+        if self._settings.split == "columns":
+            self._check_columns(here)
+            return TableSchema(features=[])
+        if self.config.terms.capabilities.adds_noise:
+            return bounded_schema(self._settings)
+        files = {path: self._read(site, path) for site, path in here.items()}
+        if self.config.test:
+            files = {self.config.test: read_csv(self.config.test, _TEST_FILE)} | files
+        if not files:
+            raise BadInput(
+                f"no site's file is on this machine, not even {self.config.data[0] or 'the first'}; correct the paths "
+                "or, to deploy without them, name as test in [table] a file with the sites' columns"
+            )
+        predicts = self.config.terms.algorithm != STATISTICS
+        schema = infer_schema(list(files.values()), self._settings, self._settings.label if predicts else None)
+        first = next(iter(files.values()))
+        for name in self._settings.categories:
+            find_column(first, name)
+        if not schema.features:
+            raise BadInput(f"{first.where} has no column to learn from; check the delimiter between its cells")
+        for path, file in files.items():
+            self._tables[path, schema.encode()] = self._typed(file, schema)
+        if predicts and len(here) == self.config.terms.nodes:
+            tables = [self._tables[path, schema.encode()] for path in here.values()]
+            find_target(local_sum(list(map(column_answers, tables))), schema, self._settings)
+        return schema
+
+    def check_site(self, site: int, data: Path | None, schema: TableSchema | None) -> None:
+        """Reads a site's file. Without the agreed `schema` it can only be checked by itself."""
+        path = self._path(site, data)
+        if self._settings.split == "columns":
+            self._parts_of(site, path)
+        elif schema is not None:
+            self._table(path, self._owner(site), schema)
+        else:
+            file = self._read(site, path)
+            self._typed(file, infer_schema([file], self._settings, self._settings.label))
+
+    def test_table(self, schema: TableSchema) -> Table | None:
+        """Returns the rows on which the aggregator measures each model, if the config names any."""
+        return self._table(self.config.test, _TEST_FILE, schema) if self.config.test else None
+
+    def session(self, site: SiteContext) -> SiteSession:
+        """Returns a site's state in one federation. Raises `BadInput` if its rows are not those that it began with."""
+        if site.folder not in self._sessions:
+            path, method = self._path(site.index, site.data), method_for(self.config.terms)
+            table_site: TableSite
+            if isinstance(method, RowMethod):
+                table = self._table(path, self._owner(site.index), schema_of(site.round.model))
+                table_site, fingerprint = RowSite(table, method), table.fingerprint()
+            else:
+                parts = self._parts_of(site.index, path)
+                contents = (part.table.fingerprint() + repr(part.identifiers).encode() for part in parts.values())
+                table_site, fingerprint = (
+                    ColumnSite(parts, site.folder, method),
+                    hashlib.sha256(b"".join(contents)).digest(),
+                )
+            kept = site.folder / "fingerprint"
+            if not kept.is_file():
+                write_durably(kept, fingerprint)
+            if kept.read_bytes() != fingerprint:
+                raise BadInput(
+                    f"{self._owner(site.index)} ({path}) has other rows than in the earlier rounds, and the difference "
+                    "between its sums would show them; restore its files, or start a new federation"
+                )
+            self._sessions[site.folder] = SiteSession(table_site)
+        return self._sessions[site.folder]
+
+    def _check_columns(self, here: dict[int, Path]) -> None:
+        terms = self.config.terms
+        tested = [path is not None for path in self.config.site_tests]
+        if len(here) == terms.nodes and any(tested) and not all(tested):
+            raise BadInput(f"sites: {self._owner(tested.index(False))} has no test; give one to every site, or to none")
+        parts = {site: self._parts_of(site, path)[TRAIN] for site, path in here.items()}
+        if len(here) < terms.nodes:
+            return
+        holder = parts[only_holder([site for site, rows in parts.items() if rows.table.schema.label], terms)].table
+        require_enough_shared(len(set.intersection(*(set(rows.identifiers) for rows in parts.values()))), terms)
+        find_target(local_sum([column_answers(holder)]), holder.schema, self._settings)
+        known = {folded(column.name) for rows in parts.values() for column in rows.table.schema.features}
+        for name in self._settings.categories:
+            if folded(name) not in known | {folded(self._settings.label or "")}:
+                raise BadInput(f"table.categories: no site has a column {name!r}")
+
+    def _parts_of(self, site: int, path: Path) -> dict[str, IdentifiedRows]:
+        if (site, path) not in self._parts:
+            if not self._settings.third_party:
+                heu()
+            test_path = self.config.site_tests[site]
+            test = read_csv(test_path, f"the test file of {self._owner(site)}") if test_path else None
+            self._parts[site, path] = read_parts(self._read(site, path), test, self._settings)
+        return self._parts[site, path]
+
+    def _table(self, path: Path, owner: str, schema: TableSchema) -> Table:
+        if (path, schema.encode()) not in self._tables:
+            self._tables[path, schema.encode()] = self._typed(read_csv(path, owner), schema)
+        return self._tables[path, schema.encode()]
+
+    def _typed(self, file: CsvFile, schema: TableSchema) -> Table:
+        if self.config.terms.capabilities.adds_noise:
+            return typed_table(file, bounded_schema(self._settings))
+        table = agreed_table(file, schema, self._settings)
+        rows = labelled_rows(table, file.where)
+        return table if len(rows) == table.rows else table.take(rows)
+
+    def _read(self, site: int, path: Path) -> CsvFile:
+        return read_csv(path, self._owner(site))
+
+    def _path(self, site: int, data: Path | None) -> Path:
+        if data is None:
+            raise BadInput(f"sites: {self._owner(site)} has no data; name its CSV file in the config, or with --data")
+        return data
+
+    def _owner(self, site: int) -> str:
+        return f"site {self.config.terms.site_name(site)!r}"

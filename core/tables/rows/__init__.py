@@ -1,0 +1,1 @@
+"""Sites that hold the same columns of different people, and share only masked sums."""

@@ -1,0 +1,1 @@
+"""Gradient-boosted trees from exact integer histograms, whoever holds the rows."""
