@@ -22,6 +22,7 @@ from contextlib import suppress
 from multiprocessing.connection import Connection as Pipe
 from typing import Self
 
+from fedledger.allocator import reuse_freed_memory
 from fedledger.errors import BadInput, Failure
 
 WORKER_ENVIRONMENT = {
@@ -119,6 +120,7 @@ class ForkServer:
 def serve(handle: int, forks: bool, with_torch: bool) -> None:
     """Starts a child for each request on this socket, until it closes."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    reuse_freed_memory()
     gc.disable()
     if forks:
         _preload(with_torch)
