@@ -42,8 +42,10 @@ def verify(
     as_json: Json = False,
 ) -> None:
     """Replay every round against the chain. Exits 1 if a check fails, and 3 if one had to be skipped."""
+    from fedledger.allocator import reuse_freed_memory
     from fedledger.auditor.verifier import examine
 
+    reuse_freed_memory()
     named = target(run, address, key, folder)
     with progress_bar() as progress:
         verdict = examine(named, config, head, progress)

@@ -65,8 +65,10 @@ def run(
     tensorboard: TensorBoard = None,
 ) -> None:
     """Run the chain, the aggregator, the nodes and an auditor on this machine."""
+    from fedledger.allocator import reuse_freed_memory
     from fedledger.lab import run_federation
 
+    reuse_freed_memory()
     with on_device(device), progress_bar() as progress:
         finished = run_federation(
             config,
