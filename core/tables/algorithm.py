@@ -15,9 +15,9 @@ from fedledger.tables.columns.masked_product import mediate
 from fedledger.tables.columns.method import METRICS, ReportedMetrics, require_every_site
 from fedledger.tables.conversation import (
     Conversation,
-    Interrupted,
     LiveConversation,
     ReplayedConversation,
+    StepUnanswered,
     chain_ends,
 )
 from fedledger.tables.messages import LARGEST_MESSAGE, document_array, document_in
@@ -70,7 +70,7 @@ class TableAlgorithm(ExchangeAlgorithm[TableProject]):
             try:
                 _next_model(conversation, context)
                 return conversation.transcript
-            except Interrupted as interruption:
+            except StepUnanswered as interruption:
                 failures[interruption.step] += 1
                 if failures[interruption.step] == _TRIES_A_STEP:
                     raise

@@ -29,7 +29,7 @@ TO, FROM, TO_THIRD_PARTY, FROM_THIRD_PARTY = "post/to/", "post/from/", "post/med
 Mediator = Callable[[Weights, Weights], Weights]
 
 
-class Interrupted(Malformed):
+class StepUnanswered(Malformed):
     """A site gave no reply, or refused. One that has been restarted refuses until the steps begin again."""
 
     def __init__(self, step: str, sites: list[int]) -> None:
@@ -128,7 +128,7 @@ class LiveConversation(Conversation):
         received = self._channel.ask(self._round, step, sent)
         silent = [site for site in requests if received.get(site, REFUSAL) == REFUSAL]
         if silent:
-            raise Interrupted(step, silent)
+            raise StepUnanswered(step, silent)
         replies = {site: decode_weights(received[site]) for site in requests}
         for sender, reply in replies.items():
             for site in self.sites:

@@ -39,7 +39,8 @@ def probabilities(margins: Array) -> Array:
     """Returns the sigmoid of one row of margins, or the softmax over several. Each column is one example."""
     if len(margins) == 1:
         small = exp_of_negative(-np.abs(margins))
-        return np.where(margins >= 0, 1.0, small) / (1 + small)
+        sigmoid: Array = np.where(margins >= 0, 1.0, small) / (1 + small)
+        return sigmoid
     powers = exp_of_negative(margins - margins.max(axis=0))
     shares: Array = powers / sum(powers[1:], powers[0])
     return shares

@@ -132,7 +132,7 @@ class BoostingByColumns(ColumnMethod):
         forest, features = _forest(model, described), described.features_of(site)
         bins, nodes = binned(own.bins, table.features, table.rows), np.flatnonzero(np.isin(forest.feature, features))
         decisions = np.empty((len(nodes), table.rows), bool)
-        for place, node in enumerate(nodes):
+        for place, node in enumerate(nodes.tolist()):
             decisions[place] = forest.left_bins(node)[bins[:, forest.feature[node] - features.start]]
         return decisions
 
