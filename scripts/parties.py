@@ -66,15 +66,19 @@ def run_party(kit: Kit, accept_auditors: bool, tensorboard: Path | None) -> None
         if settings.role is KitRole.AGGREGATOR:
             retry_until_reachable(lambda: enrolling.receive_store(kit, key, ledger))
 
+        officials_at_start = ledger.appointment
+
         def serve_once() -> None:
+            ledger.refresh()
+            accept = accept_auditors and ledger.appointment == officials_at_start
             _require_funds(kit, key, config, ledger.federation.connection)
             if settings.role is KitRole.AGGREGATOR:
-                _run_aggregator(kit, named, accept_auditors, tensorboard)
+                _run_aggregator(kit, named, accept, tensorboard)
             elif settings.role is KitRole.AUDITOR:
                 _run_auditor(kit, named, key, config)
             else:
                 enrolling.require_own_place(kit, key, ledger)
-                _run_site(kit, named, ledger, accept_auditors)
+                _run_site(kit, named, ledger, accept)
 
         with _keeping_status(kit, named, config):
             # The services wait out an outage themselves, except for one that comes just as they start.

@@ -11,7 +11,7 @@ from pathlib import Path
 import uvicorn
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 
 from fedledger.errors import BadInput
 from fedledger.transport.addresses import is_loopback
@@ -71,7 +71,10 @@ def serve(app: Starlette, listener: Listener) -> Iterator[str]:
 async def read_body(request: Request, limit: int) -> bytes:
     """Reads a request's body, unless it is longer than `limit` bytes."""
     require_length(request, limit)
-    return await request.body()
+    try:
+        return await request.body()
+    except ClientDisconnect:
+        raise HTTPException(400, "the connection broke before the body had come") from None
 
 
 def require_length(request: Request, limit: int) -> None:
