@@ -23,10 +23,18 @@ def provision(
     again: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help="A party whose kit was lost before it enrolled.")
     ] = None,
+    project_only: Annotated[
+        bool, typer.Option("--project-only", help="Write no kits, but copies of the project to send with an amendment.")
+    ] = False,
 ) -> None:
     """Write a kit for each party: the project, the addresses, TLS and a one-time token."""
     from fedledger.aggregator.provisioning import kits
 
+    if project_only:
+        for_sites, for_officials = kits.write_projects(config, out)
+        say(f"For the sites: {for_sites}")
+        say(f"For the aggregator and the auditors: {for_officials}")
+        return
     done = kits.provision(config, out, again or ())
     if done.written:
         say(f"Wrote {counted(len(done.written), 'kit')} in {out}:")

@@ -18,7 +18,7 @@ from fedledger.config.deployment import AGGREGATOR_PORT, OWNER_PORT, DeploymentS
 from fedledger.config.loading import read_settings, suggestion
 from fedledger.config.schema import Config, ConfigFile
 from fedledger.errors import BadInput, TaskFault
-from fedledger.storage.atomic import write_durably
+from fedledger.storage.atomic import occupied, write_durably
 from fedledger.storage.invitations import Invitation, Invitations, token_hash
 from fedledger.storage.kit import SETTINGS, Kit, KitRole, KitSettings
 from fedledger.transport.addresses import is_loopback, require_safe
@@ -71,6 +71,18 @@ def provision(config: Path, out: Path, again: Collection[str] = ()) -> Provision
         )
         written.append(kit)
     return Provisioned(written, earlier)
+
+
+def write_projects(config: Path, out: Path) -> list[Path]:
+    """Writes the project as sites get it and as officials do, to send with an amendment. Returns the two configs."""
+    if occupied(out):
+        raise BadInput(f"{out} already holds something; name a new or empty folder")
+    loaded = Config.load(config)
+    project = ProjectCopier(loaded, read_settings(loaded.path, ConfigFile).deployment)
+    copies = {KitRole.SITE: Kit(out / "for-sites"), KitRole.AUDITOR: Kit(out / "for-officials")}
+    for role, copy in copies.items():
+        project.copy_project(copy, role)
+    return [copy.path / project.config_in_kit for copy in copies.values()]
 
 
 def _wanted(parties: list[InvitedParty], invitations: Invitations, again: Collection[str]) -> dict[InvitedParty, str]:

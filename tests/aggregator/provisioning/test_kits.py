@@ -36,7 +36,9 @@ def validation_dataset():
 
 
 def contents(kit):
-    return b"".join(bytes(path.relative_to(kit)) + path.read_bytes() for path in kit.rglob("*") if path.is_file())
+    return b"".join(
+        bytes(path.relative_to(kit)) + path.read_bytes() for path in sorted(kit.rglob("*")) if path.is_file()
+    )
 
 
 @pytest.fixture(scope="module")
@@ -106,6 +108,13 @@ def test_provisioning_again_writes_only_the_new_sites_kit(copy):
     assert added.settings.index == 3
     assert contents(kits / "auditor") == before
     assert not (kits / "north").exists()
+
+
+def test_the_project_for_an_amendment_names_no_sites_data(consortium, tmp_path):
+    command("provision", consortium / "project/federation.toml", "--out", tmp_path, "--project-only")
+    assert b"secret" not in contents(tmp_path)
+    assert contents(tmp_path / "for-sites/project") == contents(consortium / "kits/north/project")
+    assert (tmp_path / "for-officials/project/validation.csv").is_file()
 
 
 def test_a_lost_kit_gets_a_new_token_until_its_party_has_enrolled(copy):
