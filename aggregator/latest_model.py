@@ -26,6 +26,7 @@ class LatestModelFile:
     def update(self, at_once: bool = False) -> None:
         """Writes the file if it is behind, unless that can wait."""
         ledger = self._verified_store.ledger
+        self._export()
         latest = ledger.tip, ledger.model_hash(ledger.tip)
         if latest == self._written:
             return
@@ -35,6 +36,15 @@ class LatestModelFile:
         self._folder.write(self._folder.model, data)
         self._written = latest
         self._due = time.monotonic() + (_SECONDS if len(data) > _LARGE_BYTES else 0)
+
+    def _export(self) -> None:
+        """A table federation's `model.json` is there only while the run is finished."""
+        ledger = self._verified_store.ledger
+        exported = self._verified_store.exported_model(ledger.tip) if ledger.finished else None
+        if exported:
+            self._folder.write(self._folder.exported_model, exported)
+        else:
+            self._folder.exported_model.unlink(missing_ok=True)
 
     def _written_model_stands(self) -> bool:
         ledger = self._verified_store.ledger

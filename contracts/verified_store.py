@@ -113,6 +113,15 @@ class VerifiedStore:
         """The whole model after a round, frozen tensors too, as `safetensors.torch.load_model` takes it."""
         return encode_weights(self.model(round) | self.frozen)
 
+    def exported_model(self, round: int) -> bytes | None:
+        """The model after a round as `model.json`, which only a federation on tables has."""
+        terms = self.agreement.terms
+        if not terms.on_tables:
+            return None
+        from fedledger.algorithms.factory import algorithm_for
+
+        return algorithm_for(terms).exported(terms, self.model(round))
+
     def decode(self, slot: Slot, data: bytes) -> Submission:
         """Reads a submission, and checks it against its node's signature."""
         address = self.ledger.nodes[slot.node].address
@@ -177,6 +186,6 @@ class VerifiedStore:
         name = round_file(round, store.MODEL)
         expected = self.record(round).model_file if round else self._first_agreement.first_model_file
         weights, layout = decode_weights(read_hashed(self.source, name, expected)), self.layout
-        if len(weights) != len(layout.tensors) or model_hash(layout, weights) != on_chain:
+        if (layout.tensors and len(weights) != len(layout.tensors)) or model_hash(layout, weights) != on_chain:
             raise Malformed(f"{name} is not the model whose hash is on chain")
         return weights

@@ -75,6 +75,10 @@ class Outbox:
         """Returns the log of what a node has said in a round's exchanges."""
         return WriteAheadLog(self._folder / f"{node}.stages")
 
+    def site_folder(self, node: int) -> Path:
+        """Returns the folder in which a node's algorithm keeps files of its own."""
+        return self._folder / f"{node}.site"
+
     def path(self, node: int, round: int) -> Path:
         """Returns the file of a node's submission to a round."""
         return self._folder / str(node) / f"{round}.update"

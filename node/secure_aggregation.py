@@ -85,5 +85,5 @@ def party_for(
         case SchemeKind.HOMOMORPHIC:
             return _HidingParty(Encryptor(context.graph, write_ahead_log, key, node, context.auditor), context)
         case _:
-            site = SiteContext(context, node, data, key, write_ahead_log)
+            site = SiteContext(context, node, data, key, write_ahead_log, outbox.site_folder(node))
             return algorithm_for(context.agreement.terms).party(project, site)

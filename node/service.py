@@ -167,8 +167,11 @@ class NodeService:
     def _serve(self, index: int, round: RoundState) -> None:
         data = self._data_of(index)
         party = party_for(self._project, self._verified_store, self._outbox, self._key, index, data, round.number)
-        if party and serve_request(self._client, round.number, party.respond):
+        while party and serve_request(self._client, round.number, party.respond):
             self._poller.reset()
+            # On tables one step follows another at once, and the aggregator holds the request for the next.
+            if party.ready or not self._project.config.terms.on_tables:
+                break
         if round.number > self._answered and (party is None or party.ready):
             self._take_turn(index, round)
             self._answered = round.number
@@ -183,6 +186,9 @@ class NodeService:
         verified_store = self._verified_store = VerifiedStore(self._ledger, self._client, looks_back=False)
         self._outbox = Outbox.of(self._folder, verified_store)
         self._participant = Participant(self._project, verified_store, self._outbox)
+        terms, index = self._project.config.terms, self._ledger.node_at[self._key.address].index
+        if terms.on_tables:
+            algorithm_for(terms).check_site_against(self._project, index, self._data_of(index), verified_store.model(0))
         self._url = url
 
     def _join(self, node: NodeState | None) -> None:

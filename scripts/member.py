@@ -17,7 +17,7 @@ app = commands()
 @app.command()
 def fetch(
     run: Run,
-    out: Annotated[Path, typer.Option(help="The .safetensors file to write.")],
+    out: Annotated[Path, typer.Option(help="The file to write: .safetensors, or for tables .json.")],
     round: Annotated[int | None, typer.Option(min=0, help="The latest if left out; 0 is the starting model.")] = None,
     personal: Annotated[bool, typer.Option("--personal", help="Your site's own model, under FedBN or Ditto.")] = False,
     address: AddressIfUrl = None,
@@ -43,7 +43,7 @@ def fetch(
     verified_store = named.required_archive(ledger)
     if verified_store.agreement.terms.training.local_layers:
         complain("this model holds the local layers' starting values; --personal gives a site's whole model", "warning")
-    write_durably(out, verified_store.model_file(round))
+    write_durably(out, verified_store.exported_model(round) or verified_store.model_file(round))
     say(f"Wrote the model of round {round}, {ledger.model_hash(round)}, to {out}")
 
 

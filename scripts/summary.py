@@ -21,7 +21,10 @@ def summarise(run: "Run") -> None:
     for screen, caveat in run.caveats.items():
         say(f"Screen {screen} held back: {caveat}")
     _guarantees(run)
-    say(f"Model:     {run.folder / 'model.safetensors'}")
+    if run.terms.table.split == "columns":
+        say(f"Model:     each site holds a part; `fedledger predict {shlex.quote(str(run.folder))} FILE...` joins them")
+    else:
+        say(f"Model:     {run.folder / ('model.json' if run.terms.on_tables else 'model.safetensors')}")
     say(f"Report:    {run.folder / 'report.html'}")
     say(f"Log:       {run.folder / 'private' / AGGREGATOR_LOG}")
 
@@ -38,6 +41,8 @@ def _learning(run: "Run") -> None:
 
 
 def _why_no_metrics(run: "Run") -> str:
+    if run.terms.on_tables:
+        return "with no test file to measure a model on" if run.terms.algorithm != "statistics" else "of statistics"
     if run.overview.holdouts:
         return "of which the last only evaluated"
     if run.terms.training.local_layers:
@@ -89,7 +94,9 @@ def _guarantees(run: "Run") -> None:
         say(f"Privacy:   {spent} for each {guarantee.unit}{outside}")
     else:
         say("Privacy:   no guarantee; the config has no [privacy] table")
-    if capabilities.hides_updates:
+    if run.terms.on_tables:
+        say("Hidden:    nobody sees a site's rows, so nobody can tell whether its sums are true")
+    elif capabilities.hides_updates:
         say(f"Hidden:    hiding = '{capabilities.scheme}' gives up screens, robust rules, fraud proofs and tracing")
     outcome = "verified" if verdict.verified else "partly checked"
     say(f"Audit:     {outcome}, by {len(verdict.passed)} checks; the chain's head is {verdict.head}")

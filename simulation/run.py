@@ -17,7 +17,6 @@ from fedledger.auditor.queries import Queries, screen_rows
 from fedledger.auditor.settlement import settle
 from fedledger.auditor.verdict import Verdict, VerificationFailed
 from fedledger.auditor.verifier import examine
-from fedledger.config.compatibility import FEDAVG
 from fedledger.config.schema import Config, Terms
 from fedledger.contracts.abi_types import Status
 from fedledger.contracts.connection import Connection
@@ -40,6 +39,7 @@ from fedledger.reporting.rows import Row
 from fedledger.simulation.backends.fork_server import ForkServer
 from fedledger.simulation.backends.process_pool import ProcessPoolBackend
 from fedledger.simulation.backends.ray_cluster import Cluster
+from fedledger.simulation.backends.single_process import SingleProcessBackend
 from fedledger.simulation.background_auditor import BackgroundAuditor
 from fedledger.simulation.in_process_channel import InProcessChannel
 from fedledger.simulation.keyring import Keyring, account, node_key
@@ -117,13 +117,18 @@ def run_federation(
     Defence.of(loaded.terms, loaded.path.parent)
     folder.check_store(store)
     outputs = OutputOptions(store, Scalars(Path(tensorboard)) if tensorboard else None, report=True)
+    if loaded.terms.on_tables:
+        if ray:
+            raise BadInput("--ray: a federation on tables runs in one process; leave the option out")
+        with ForkServer(with_torch=False) as fork_server:
+            return run_on(SingleProcessBackend(), loaded, folder, progress, outputs=outputs, fork_server=fork_server)
     if ray:
         from fedledger.simulation.backends.ray_backend import RayBackend
 
         cluster = Cluster(ray, gpu_share)
         with cluster.joined() as module:
             return run_on(RayBackend(loaded, cluster, module), loaded, folder, progress, outputs=outputs)
-    with ForkServer(with_torch=loaded.terms.algorithm == FEDAVG) as fork_server:
+    with ForkServer() as fork_server:
         count = min(workers or cores(), loaded.terms.round_size)
         pool = ProcessPoolBackend(fork_server, loaded, count, fit_cards=workers is None)
         return run_on(pool, loaded, folder, progress, outputs=outputs, fork_server=fork_server)
@@ -234,6 +239,7 @@ def _conclude(aggregator: "Aggregator", verdict: Verdict, page: ReportKeeper) ->
     if fault and fault.overturns and federation.read("challengeable", fault.round):
         log.warning("%s", object_to(verified_store, auditor, fault))
         folder.write(folder.model, verified_store.model_file(ledger.tip))
+        folder.exported_model.unlink(missing_ok=True)
     settle(ledger, auditor, verdict)
     head = federation.connection.head()
     folder.remember(Deployment(address=federation.address, head=head))

@@ -66,6 +66,11 @@ class Authenticator:
             raise HTTPException(403, "the signer is no member of this federation")
         return caller
 
+    def refund(self, caller: str, requests: int) -> None:
+        """Takes some requests off a caller's rate again."""
+        with self._lock:
+            self._busy_until[caller] = self._busy_until.get(caller, 0) - requests / REQUESTS_PER_SECOND
+
     def _known(self, caller: str) -> bool:
         ledger = self._ledger
         return caller in ledger.node_at or caller == ledger.federation.owner or access.is_official(ledger, caller)

@@ -22,14 +22,15 @@ class Mailbox:
         """Posts a request for each party, and returns the responses that came in time."""
         with self._changed:
             self._asking, self._waiting, self._responses = (round, step), dict(requests), {}
+            self._changed.notify_all()
             self._changed.wait_for(lambda: not self._waiting, self.deadline_seconds * _SHARE_OF_DEADLINE)
             self._waiting = {}
             return self._responses
 
-    def question(self, round: int, party: int) -> tuple[str, bytes] | None:
-        """Returns the step and the request that wait for a party, if any."""
+    def question(self, round: int, party: int, seconds: float = 0) -> tuple[str, bytes] | None:
+        """Returns the step and the request that wait for a party, if there is one within some seconds."""
         with self._changed:
-            if round != self._asking[0] or party not in self._waiting:
+            if not self._changed.wait_for(lambda: round == self._asking[0] and party in self._waiting, seconds):
                 return None
             return self._asking[1], self._waiting[party]
 
@@ -44,4 +45,4 @@ class Mailbox:
             self.require(round, step, party)
             self._responses[party] = response
             del self._waiting[party]
-            self._changed.notify()
+            self._changed.notify_all()

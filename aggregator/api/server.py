@@ -37,6 +37,8 @@ _ROUND_FILE = re.compile(r"rounds/([0-9]{5})/([a-z]+\.[a-z]+|updates/([0-9]{1,6}
 _RANGE = re.compile(r"bytes=([0-9]{1,15})-")
 _STATUS = {store.NotStored: 404, NotWanted: 409, Malformed: 400, ClientDisconnect: 400, Unreachable: 503, OSError: 507}
 _ANSWERS_IN_MEMORY = 2
+# How long a site's request for its next step is held open, where a round has many.
+_NEXT_STEP_SECONDS = 0.25
 
 
 class Server:
@@ -195,7 +197,8 @@ class Server:
         return PlainTextResponse(to_hex(receipt))
 
     def _question(self, request: Request) -> Response:
-        asked = self._mailbox.question(request.path_params["round"], self._party(request))
+        party, on_tables = self._party(request), self._aggregator.verified_store.agreement.terms.on_tables
+        asked = self._mailbox.question(request.path_params["round"], party, _NEXT_STEP_SECONDS if on_tables else 0)
         if asked:
             return Response(asked[1], headers={"fedledger-stage": asked[0]}, media_type="application/octet-stream")
         return Response(status_code=204)
@@ -206,6 +209,9 @@ class Server:
         self._mailbox.require(round, stage, party)
         reply = await read_body(request, self._aggregator.computation_at(round).scheme.largest_response(party))
         self._mailbox.take(round, stage, party, reply)
+        if party != DECRYPTOR_ID:
+            # The aggregator sets the pace of its own steps, so neither the question nor the reply counts.
+            self._authenticator.refund(self._ledger.nodes[party].address, 2)
         return Response(status_code=204)
 
     def _party(self, request: Request) -> int:

@@ -110,6 +110,10 @@ def latest_model(audit: Audit) -> None:
     rounds = [last] if ledger.finished else [*(round.number for round in reversed(ledger.line)), 0]
     matches = any(same_bits(found, verified_store.model(round) | verified_store.frozen) for round in rounds)
     require(matches, f"{store.MODEL} is not the model of round {last}")
+    exported = audit.target.folder.exported_model if audit.target.folder else None
+    if exported and ledger.finished and exported.is_file() and verified_store.agreement.terms.on_tables:
+        same = exported.read_bytes() == verified_store.exported_model(last)
+        require(same, f"{exported.name} is not the model of round {last}")
 
 
 BEFORE_ROUNDS = (contract, agreement, first_model, task, pruning)

@@ -12,6 +12,7 @@ from fedledger.auditor.penalty_explanation import LIFTED, Case
 from fedledger.auditor.queries import Queries
 from fedledger.auditor.report import charts
 from fedledger.auditor.report.disputes import disputes
+from fedledger.auditor.report.statistics import statistics_section
 from fedledger.auditor.verdict import Verdict
 from fedledger.contracts.abi_types import FULL_REPUTATION
 from fedledger.contracts.attendance import inactive_in, public_reason, turnouts
@@ -96,6 +97,7 @@ def contents(queries: Queries, verdict: Verdict) -> dict[str, Any]:
         "terms": verified_store.agreement.terms if verified_store else None,
         "budget": ledger.federation.terms.epsilon / 1e6,
         "overview": overview,
+        "statistics": statistics_section(verified_store),
         "disputes": disputes(ledger),
         "rounds": rounds,
         "nodes": nodes,

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Generic, Protocol, TypeVar
 
 from eth_account.signers.local import LocalAccount
 
-from fedledger.config.schema import Config
+from fedledger.config.schema import Config, Terms
 from fedledger.kernels.aggregate import Aggregate
 from fedledger.protocol.agreement import Agreement
 from fedledger.protocol.channel import RecordedChannel, Responder
@@ -88,6 +88,8 @@ class SiteContext:
     data: Path | None
     key: LocalAccount
     write_ahead_log: "WriteAheadLog"
+    # For whatever the node keeps from round to round.
+    folder: Path
 
 
 class SiteParty(Responder, Protocol):
@@ -122,6 +124,14 @@ class Algorithm(ABC, Generic[Loaded]):
     @abstractmethod
     def apply(self, context: RoundContext, aggregate: Aggregate, transcript: Weights) -> Weights:
         """Returns the next model. It is pure, since the auditor replays it bit for bit, without the project."""
+
+    def check_site_against(self, project: Loaded, index: int, data: Path | None, start: Weights) -> None:
+        """Checks a node's data against the starting model, as soon as the node may read that."""
+        return None
+
+    def exported(self, terms: Terms, model: Weights) -> bytes | None:
+        """Returns a model as `model.json`, if users take it in that form and not as named arrays."""
+        return None
 
     def learner(self, project: Loaded, layout: Layout, frozen: Weights) -> Learner | None:
         """Returns what trains the nodes' updates, if the algorithm has updates."""

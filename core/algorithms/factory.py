@@ -12,7 +12,12 @@ ALGORITHMS: dict[str, type[Algorithm[Any]]] = {FEDAVG: FedAvg}
 
 def algorithm_for(terms: Terms) -> Algorithm[Any]:
     """Returns the terms' algorithm. It loads no code or data."""
-    return ALGORITHMS[terms.algorithm]()
+    if terms.algorithm in ALGORITHMS:
+        return ALGORITHMS[terms.algorithm]()
+    # Imported here, so that a task's federation does not load the CSV reader.
+    from fedledger.tables.algorithm import TableAlgorithm
+
+    return TableAlgorithm()
 
 
 def load_project(config: Config) -> Project:

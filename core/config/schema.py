@@ -6,10 +6,19 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
-from fedledger.config.compatibility import FEDAVG, Capabilities, capabilities_of, first_conflict, kept_share_of
+from fedledger.config.compatibility import Capabilities, capabilities_of, first_conflict, kept_share_of
 from fedledger.config.deployment import DeploymentSettings
 from fedledger.config.loading import read_settings
 from fedledger.config.methods import Method, NamedMethod, Section
+from fedledger.config.tables import (
+    TABLE_ALGORITHMS,
+    LinearSettings,
+    TableSettings,
+    TreeSettings,
+    default_rounds,
+    table_conflict,
+)
+from fedledger.errors import BadInput
 from fedledger.protocol.document import Document, sha256
 
 MAX_NODES = 100_000
@@ -100,6 +109,7 @@ class SiteConfig(Section):
 
     name: str = Field(min_length=1, max_length=200, description="give each site a name of its own")
     data: str | None = Field(default=None, description="use the path of the site's data, in quotes")
+    test: str | None = Field(default=None, description="use the path of the site's test rows, in quotes")
 
 
 def _distinct(sites: list[SiteConfig]) -> list[SiteConfig]:
@@ -131,6 +141,18 @@ class Terms(Section):
     privacy: Privacy | None = Field(default=None, description="make it a [privacy] table")
     money: Money = Field(default=Money(), description="make it a [money] table")
     params: dict[str, Any] = Field(default={}, description="make it a [params] table")
+    algorithm: Literal["fedavg", "boosted-trees", "linear", "statistics"] = Field(
+        default="fedavg", description='use "boosted-trees", "linear" or "statistics", or leave it out to train a task'
+    )
+    table: TableSettings = Field(default=TableSettings(), description="make it a [table] table")
+    trees: TreeSettings = Field(default=TreeSettings(), description="make it a [trees] table")
+    linear: LinearSettings = Field(default=LinearSettings(), description="make it a [linear] table")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _default_rounds(cls, data: Any) -> Any:
+        rounds = default_rounds(data) if isinstance(data, dict) else None
+        return {"rounds": rounds} | data if rounds else data
 
     @model_validator(mode="before")
     @classmethod
@@ -148,15 +170,15 @@ class Terms(Section):
             raise ValueError(f"nodes_per_round: {self.round_size} is too many; set it to {most} or fewer")
         if (self.quorum or 0) > self.round_size:
             raise ValueError(f"quorum: more than a round's nodes; set it to {self.round_size} or fewer")
-        conflict = first_conflict(self)
+        conflict = table_conflict(self) or first_conflict(self)
         if conflict:
             raise ValueError(conflict)
         return self
 
     @property
-    def algorithm(self) -> str:
-        """The name of what is learnt."""
-        return FEDAVG
+    def on_tables(self) -> bool:
+        """Whether the federation learns from CSV files, and has no task."""
+        return self.algorithm in TABLE_ALGORITHMS
 
     @property
     def capabilities(self) -> Capabilities:
@@ -200,19 +222,34 @@ class Terms(Section):
 class ConfigFile(Terms):
     """`federation.toml` as it is written: the terms, and this machine's paths."""
 
-    task: str = Field(description='name the task file, as in task = "task.py"')
+    task: str | None = Field(default=None, description='name the task file, as in task = "task.py"')
     start_from: str | None = Field(default=None, description="use the path of a .safetensors file, in quotes")
     deployment: DeploymentSettings = Field(default=DeploymentSettings(), description="make it a [deployment] table")
+
+    @model_validator(mode="after")
+    def _has_fitting_paths(self) -> Self:
+        if not self.on_tables and self.task is None:
+            raise ValueError('task: missing; name the task file, as in task = "task.py", or an algorithm on tables')
+        if self.on_tables and (self.task or self.start_from):
+            raise ValueError(f"{'task' if self.task else 'start_from'}: an algorithm on tables has none; remove it")
+        by_columns = self.table.split == "columns"
+        if not by_columns and any(site.test for site in self.sites):
+            raise ValueError('sites.test: it needs split = "columns"; by rows, name one test file in [table]')
+        if by_columns and self.table.test:
+            raise ValueError("table.test: by columns each site has its own; move it under [[sites]]")
+        return self
 
 
 class Config(Document):
     """One party's copy of the config."""
 
     path: Path
-    task: Path
+    task_file: Path | None
     start_from: Path | None
     terms: Terms
     data: list[Path | None]
+    test: Path | None = None
+    site_tests: list[Path | None] = []
 
     @classmethod
     def load(cls, path: Path | str) -> Self:
@@ -220,13 +257,28 @@ class Config(Document):
         path = Path(path).resolve()
         file = read_settings(path, ConfigFile)
         shared = {key: getattr(file, key) for key in Terms.model_fields}
+        shared["sites"] = [SiteConfig(name=site.name) for site in file.sites]
+        shared["table"] = file.table.model_copy(update={"test": None})
+
+        def resolved(name: str | None) -> Path | None:
+            return path.parent / Path(name).expanduser() if name else None
+
         return cls(
             path=path,
-            task=path.parent / file.task,
-            start_from=path.parent / Path(file.start_from).expanduser() if file.start_from else None,
-            terms=Terms.model_validate(shared | {"sites": [SiteConfig(name=site.name) for site in file.sites]}),
-            data=[path.parent / Path(site.data).expanduser() if site.data else None for site in file.sites],
+            task_file=None if file.task is None else path.parent / file.task,
+            start_from=resolved(file.start_from),
+            terms=Terms.model_validate(shared),
+            data=[resolved(site.data) for site in file.sites],
+            test=resolved(file.table.test),
+            site_tests=[resolved(site.test) for site in file.sites],
         )
+
+    @property
+    def task(self) -> Path:
+        """The task file. Asking a federation on tables for it raises `BadInput`."""
+        if self.task_file is None:
+            raise BadInput(f"this needs a task.py and its PyTorch model, and {self.path} is a federation on tables")
+        return self.task_file
 
     def data_of(self, node: int) -> Path | None:
         """Returns the path that the config gives for a node's data, if any."""
@@ -235,6 +287,8 @@ class Config(Document):
     @property
     def code_files(self) -> list[Path]:
         """The task, then the files of the user's own rule and screens."""
+        if self.task_file is None:
+            return []
         return [
             self.task,
             *(self.path.parent / method.file for method in self.terms.aggregation.methods if method.file),

@@ -90,6 +90,10 @@ class Layout(Document):
         return isinstance(other, Layout) and self.tensors == other.tensors
 
 
+# The layout of a model that grows, such as a forest. It fixes no arrays, and no update has it.
+ANY_ARRAYS = Layout(tensors=())
+
+
 def flat(array: Array) -> Array:
     """A tensor as a vector of real numbers."""
     values = np.ascontiguousarray(array).reshape(-1)

@@ -9,12 +9,14 @@ from safetensors import SafetensorError
 from fedledger.crypto import merkle
 from fedledger.crypto.merkle import SALT_SIZE, Opening
 from fedledger.errors import Malformed
-from fedledger.protocol.document import to_hex
+from fedledger.protocol.document import sha256, to_hex
 from fedledger.protocol.layout import CHUNK, Array, Layout, Tensor, Weights, flat
 
 
 def model_hash(layout: Layout, weights: Weights) -> str:
     """Returns the Merkle root of a model's chunks, which the chain holds."""
+    if not layout.tensors:
+        return sha256(encode_weights(weights))
     return to_hex(merkle.root(model_leaves(layout, weights)))
 
 

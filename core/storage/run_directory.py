@@ -30,6 +30,7 @@ class RunDirectory:
         self.path = Path(path).resolve()
         self.chain = self.path / "chain"
         self.model = self.path / MODEL
+        self.exported_model = self.path / "model.json"
         self.report = self.path / "report.html"
         self.private = self.path / "private"
         self.staging = self.private / "staging"

@@ -14,7 +14,8 @@ from fedledger.aggregator.round_computation import RoundComputation
 from fedledger.algorithms import factory
 from fedledger.algorithms.algorithm import ExchangeAlgorithm, SiteContext, StartingPoint
 from fedledger.auditor import VerificationFailed
-from fedledger.config.schema import Config, Terms
+from fedledger.config import compatibility
+from fedledger.config.schema import Config
 from fedledger.errors import Malformed
 from fedledger.node.outbox import Outbox
 from fedledger.node.participant import Participant
@@ -117,8 +118,9 @@ class NodesHere:
 
 @pytest.fixture(autouse=True)
 def _registered(monkeypatch):
-    monkeypatch.setitem(factory.ALGORITHMS, "sum-and-spread", SumAndSpread)
-    monkeypatch.setattr(Terms, "algorithm", property(lambda _: "sum-and-spread"), raising=False)
+    """The toy takes the default algorithm's name, and that name no longer stands for FedAvg."""
+    monkeypatch.setitem(factory.ALGORITHMS, compatibility.FEDAVG, SumAndSpread)
+    monkeypatch.setattr(compatibility, "FEDAVG", "another name")
 
 
 def run(folder, corrupt=None):
