@@ -185,6 +185,15 @@ def _require_judged(ledger: Ledger) -> None:
 
 
 def _write_model(kit: Kit, named: FederationLocator, ledger: Ledger) -> None:
-    model = retry_until_reachable(lambda: named.required_archive(ledger).model_file(ledger.tip))
-    write_durably(kit.model, model)
-    say(f"Model: {kit.model}")
+    def fetch() -> tuple[Path, bytes | None]:
+        store = named.required_archive(ledger)
+        if store.agreement.terms.on_tables:
+            return kit.model.with_suffix(".json"), store.exported_model(ledger.tip)
+        return kit.model, store.model_file(ledger.tip)
+
+    path, model = retry_until_reachable(fetch)
+    if model is None:
+        say("Each site keeps its own part of the model in its kit, and no party has the whole")
+        return
+    write_durably(path, model)
+    say(f"Model: {path}")

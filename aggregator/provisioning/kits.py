@@ -217,7 +217,7 @@ class _KitWriter:
             **(outside if self._deployment.chain else {}),
         )
         table = settings.model_dump(mode="json", exclude_unset=True, exclude_none=True)
-        self._project.copy_project(kit, role)
+        self._project.copy_project(kit, role, settings.index)
         for file, text in {SETTINGS: tomli_w.dumps(table), **recipes(settings, final.path.name)}.items():
             write_durably(kit.path / file, text.encode())
 
@@ -253,6 +253,11 @@ def _naming_missing_files(remedy: str) -> Iterator[None]:
 def _require_deployable(config: Config, deployment: DeploymentSettings, owner: Endpoint, aggregator: Endpoint) -> None:
     if config.terms.open_registration:
         raise BadInput("open_registration: anyone could take a site's place before its kit is started; remove it")
+    terms = config.terms
+    if terms.on_tables and terms.table.split == "rows" and not config.test and not terms.table.bounds:
+        raise BadInput(
+            "table.test: missing; the owner's kit holds no site's file, so name a CSV file that has the sites' columns"
+        )
     if owner == aggregator:
         raise BadInput("deployment: the owner and the aggregator have the same host and port; give one another port")
     if is_loopback(owner.host) != is_loopback(aggregator.host):

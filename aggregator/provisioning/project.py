@@ -20,6 +20,8 @@ from fedledger.user_code.sources import Sources
 log = logging.getLogger(__name__)
 
 _START = "start.safetensors"
+# The keys of a `[[sites]]` table that name the site's own files.
+_SITE_PATHS = ("data", "test")
 
 
 class ProjectCopier:
@@ -46,10 +48,10 @@ class ProjectCopier:
     @property
     def sites_get_less(self) -> bool:
         """Whether some files go only to the owner and the officials."""
-        return bool(self._for_officials)
+        return bool(self._for_officials or self._config.test)
 
-    def copy_project(self, kit: Kit, role: KitRole) -> None:
-        """Writes the kit's project."""
+    def copy_project(self, kit: Kit, role: KitRole, site: int | None = None) -> None:
+        """Writes the kit's project. That of a `site` with test rows of its own has them too."""
         files = self._for_all if role is KitRole.SITE else self._for_all + self._for_officials
         for file in files:
             _copy(file, kit.project / file.relative_to(self._root))
@@ -62,6 +64,15 @@ class ProjectCopier:
             if not self._config.start_from.is_file():
                 raise BadInput(f"start_from: there is no file {self._config.start_from}")
             _copy(self._config.start_from, kit.path / _START)
+        if self._config.test and role is not KitRole.SITE:
+            if not self._config.test.is_file():
+                raise BadInput(f"table.test: there is no file {self._config.test}")
+            _copy(self._config.test, config.with_name(self._config.test.name))
+            table["table"]["test"] = self._config.test.name
+        own_test = None if site is None else self._copy_own(kit, site, "test")
+        if site is not None and own_test:
+            from_config = Path(os.path.relpath(kit.path / own_test, config.parent)).as_posix()
+            table["sites"][site]["test"] = own_test if _is_absolute(own_test) else from_config
         write_durably(config, tomli_w.dumps(table).encode())
 
     def copy_data(self, kit: Kit, site: int) -> str | None:
@@ -69,12 +80,15 @@ class ProjectCopier:
 
         An absolute path is one on the site's own machine, so it is kept and nothing is copied.
         """
-        written = self._written_data(site)
+        return self._copy_own(kit, site, "data")
+
+    def _copy_own(self, kit: Kit, site: int, key: str) -> str | None:
+        written = self._written(site, key)
         if written is None or _is_absolute(written):
             return written
         source = _normal(self._folder / written)
-        place = Path("data", source.name)
-        files = self._own_files(site)
+        place = Path(key, source.name)
+        files = _files_at(source)
         if any(self._holders[file.resolve()] > 1 for file in files):
             log.warning("%s holds more than one site's data, so it is copied into no kit", source)
             files = []
@@ -84,7 +98,10 @@ class ProjectCopier:
 
     def _shared_table(self) -> dict[str, Any]:
         table = {key: value for key, value in self._table.items() if key != "deployment"}
-        table["task"] = Path(os.path.relpath(self._config.task, self._folder)).as_posix()
+        if self._config.task_file:
+            table["task"] = Path(os.path.relpath(self._config.task_file, self._folder)).as_posix()
+        if "table" in table:
+            table["table"] = {key: value for key, value in table["table"].items() if key != "test"}
         if self._config.terms.sites:
             table["sites"] = [{"name": site.name} for site in self._config.terms.sites]
         return table
@@ -107,13 +124,13 @@ class ProjectCopier:
             files += _files_at(path)
         return files
 
-    def _written_data(self, site: int) -> str | None:
+    def _written(self, site: int, key: str) -> str | None:
         sites = self._table.get("sites")
-        return sites[site].get("data") if sites else None
+        return (sites[site].get(key) or None) if sites else None
 
     def _own_files(self, site: int) -> list[Path]:
-        path = self._config.data_of(site)
-        return _files_at(_normal(path)) if path else []
+        paths = filter(None, (self._written(site, key) for key in _SITE_PATHS))
+        return [file for path in paths for file in _files_at(_normal(self._folder / os.path.expanduser(path)))]
 
     def _sites_by_file(self) -> Counter[Path]:
         """How many sites' data each file belongs to, as far as that data is on this machine."""
@@ -121,7 +138,7 @@ class ProjectCopier:
         return Counter(file for files in own for file in files)
 
     def _require_no_site_data(self) -> None:
-        for file in self._for_all + self._for_officials:
+        for file in filter(None, [*self._for_all, *self._for_officials, self._config.test]):
             if file.resolve() in self._holders:
                 raise BadInput(
                     f"{file} is a site's own data, and would go into other parties' kits; keep shared files and code "

@@ -194,3 +194,28 @@ def test_only_the_owner_gets_the_starting_weights_but_every_site_knows_of_them(t
     provision(config, tmp_path / "kits")
     assert Config.load(Kit(tmp_path / "kits/owner").config).start_from.is_file()
     assert not Config.load(Kit(tmp_path / "kits/node-0").config).start_from.exists()
+
+
+@pytest.mark.parametrize(
+    ("settings", "holders"),
+    [
+        (
+            'sites = [{ name = "a", data = "a.csv" }]\n[table]\nlabel = "y"\ntest = "held-out.csv"',
+            {"owner", "aggregator", "auditor"},
+        ),
+        (
+            'sites = [{ name = "a", data = "a.csv", test = "held-out.csv" }, { name = "b", data = "/srv/b.csv" }]\n'
+            '[table]\nlabel = "y"\nsplit = "columns"',
+            {"a"},
+        ),
+    ],
+)
+def test_a_tables_test_rows_go_only_to_those_who_measure_on_them(tmp_path, settings, holders):
+    (tmp_path / "federation.toml").write_text(f'algorithm = "linear"\n{settings}')
+    for name in ("a", "held-out"):
+        (tmp_path / f"{name}.csv").write_text("id,x,y\n" + "".join(f"{row},{row % 7},{row % 2}\n" for row in range(40)))
+    provision(tmp_path / "federation.toml", tmp_path / "kits")
+    assert {kit.name for kit in (tmp_path / "kits").iterdir() if b"held-out" in contents(kit)} == holders
+    for name in holders:
+        config = Config.load(Kit(tmp_path / "kits" / name).config)
+        assert (config.test or config.site_tests[0]).is_file()
