@@ -7,6 +7,7 @@ from eth_account.signers.local import LocalAccount
 
 from fedledger.aggregator.defence import Defence
 from fedledger.aggregator.schemes.factory import kernel_for, mechanism_for, scheme_for
+from fedledger.aggregator.stopping import require_measurable
 from fedledger.algorithms.algorithm import Project
 from fedledger.algorithms.factory import algorithm_for
 from fedledger.contracts.abi_types import Hashes
@@ -33,6 +34,7 @@ class FederationDeployer:
         terms, defence = config.terms, Defence.of(config.terms, config.path.parent)
         algorithm = algorithm_for(terms)
         start = algorithm.starting_point(project, defence)
+        require_measurable(project, start)
         first_model = encode_weights(start.weights)
         self._files = {store.round_file(0, store.MODEL): first_model}
         if start.frozen:

@@ -49,6 +49,7 @@ class RoundTools:
     computation: RoundComputation
     evaluator: ModelEvaluator
     validation: "Validation | None"
+    validation_evaluator: ModelEvaluator | None = None
 
 
 @dataclass(frozen=True)
@@ -112,9 +113,9 @@ class RoundBuilder:
             transcript=transcript,
             seeds=seeds,
             validation=tools.validation,
-            earlier_state=self.state_after(round.parent),
+            earlier_state=self._verified_store.state_for(round.number, self.state_after(round.parent)),
         )
-        prepared = self._publish(compute_round(tools.computation, inputs), round, tools.evaluator, digest)
+        prepared = self._publish(compute_round(tools.computation, inputs), round, tools, digest)
         self._folder.write(path, prepared.encode())
         return prepared
 
@@ -122,7 +123,7 @@ class RoundBuilder:
         """Returns what the screens, the rule and the optimiser carried out of a round."""
         return read_weights(self._folder.state(round)) if round else {}
 
-    def _publish(self, result: RoundResult, round: RoundState, evaluator: ModelEvaluator, digest: str) -> PreparedRound:
+    def _publish(self, result: RoundResult, round: RoundState, tools: RoundTools, digest: str) -> PreparedRound:
         """Writes a round's files over any from an earlier attempt."""
         verified_store, number = self._verified_store, round.number
         model, findings, epsilon = result.model, result.findings, self._within_budget(number, result.epsilon)
@@ -141,8 +142,9 @@ class RoundBuilder:
             model_file=self._store(number, store.MODEL, encode_weights(model)),
             aggregate_file=self._store(number, store.AGGREGATE, result.aggregate.encode()),
             workings_file=self._store(number, store.WORKINGS, private_record.encode()),
-            metrics=evaluator.metrics(model),
-            starting_metrics={} if round.parent else evaluator.metrics(verified_store.model(0)),
+            metrics=tools.evaluator.metrics(model),
+            validation_metrics=tools.validation_evaluator.metrics(model) if tools.validation_evaluator else {},
+            starting_metrics={} if round.parent else tools.evaluator.metrics(verified_store.model(0)),
             reports=result.reports,
             poll=self._post_votes(number, result),
         )

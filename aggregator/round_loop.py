@@ -3,12 +3,14 @@
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, NoReturn
 
 from eth_account.signers.local import LocalAccount
 
 from fedledger.aggregator import storage_estimate
 from fedledger.aggregator.absence_log import AbsenceLog
+from fedledger.aggregator.amendments import Adopter
 from fedledger.aggregator.api.mailbox import Mailbox
 from fedledger.aggregator.defence import Defence
 from fedledger.aggregator.evidence import report_conflicts, reveal_streaks, withhold_pay
@@ -18,14 +20,17 @@ from fedledger.aggregator.latest_model import LatestModelFile
 from fedledger.aggregator.reasons import Reasons
 from fedledger.aggregator.round_builder import RoundBuilder, RoundTools
 from fedledger.aggregator.round_computation import RoundComputation
+from fedledger.aggregator.stopping import EarlyStopping, validation_evaluator
 from fedledger.aggregator.tensorboard import Scalars
 from fedledger.algorithms.algorithm import Project
+from fedledger.algorithms.factory import load_project
 from fedledger.contracts import selection
-from fedledger.contracts.abi_types import StakeState, Status
+from fedledger.contracts.abi_types import StakeState
 from fedledger.contracts.federation import Reverted
 from fedledger.contracts.indexer import RoundState
 from fedledger.contracts.ledger import Ledger
 from fedledger.contracts.membership import undo_void_rounds
+from fedledger.contracts.projects import HeldProjects
 from fedledger.contracts.signed_state import HANDED_OVER, sign_state
 from fedledger.contracts.verified_store import VerifiedStore
 from fedledger.crypto.seeds import RoundSeeds, Secrets
@@ -65,7 +70,10 @@ class Aggregator:
     # An experiment expects absences and wrecked models, so it logs none and stops for none.
     in_experiment = False
 
-    def __init__(self, project: Project, ledger: Ledger, folder: RunDirectory, key: LocalAccount) -> None:
+    def __init__(
+        self, project: Project, ledger: Ledger, folder: RunDirectory, key: LocalAccount, home: Path | None = None
+    ) -> None:
+        """`home` holds the versions of the project that this aggregator has accepted."""
         if not ledger.finished:
             require_current(ledger.federation.protocol, "going on with it")
         ledger.require_aggregator(key.address)
@@ -75,6 +83,7 @@ class Aggregator:
         self.verified_store = VerifiedStore(ledger, folder.store)
         self._latest_model = LatestModelFile(self.verified_store, folder)
         self.inbox = Inbox(self.verified_store, folder, key)
+        self.projects = HeldProjects(ledger, home, project.config)
         self.compute_with(RoundComputation)
         self.mailbox = Mailbox(self.verified_store.agreement.terms.deadline_seconds)
         if not ledger.rounds and folder.secrets() is None:
@@ -88,13 +97,16 @@ class Aggregator:
         self.reasons = Reasons(ledger, self.verified_store)
         self.absences = AbsenceLog(self.verified_store, self.reasons)
         self._builder = RoundBuilder(self.verified_store, folder, key)
+        self._adopter = Adopter(self.verified_store, folder.store, self.projects, key)
+        self._early_stopping = EarlyStopping(self.verified_store)
 
     def compute_with(self, build: Callable[[Agreement, Defence], RoundComputation]) -> None:
         """Sets what builds each agreement's computation, and checks the project against the agreement in force."""
-        folder, agreement_at = self.task.config.path.parent, self.verified_store.agreement_at
+        agreement_at = self.verified_store.agreement_at
 
         def computation_for(agreement: Agreement) -> RoundComputation:
-            return build(agreement, Defence.of(agreement.terms, folder))
+            config = self.projects.for_agreement(agreement)
+            return build(agreement, Defence.of(agreement.terms, config.path.parent if config else None))
 
         self._computations = PerAgreement(agreement_at, computation_for)
         self._tools = PerAgreement(agreement_at, lambda agreement: self._tools_for(agreement, computation_for))
@@ -105,6 +117,8 @@ class Aggregator:
         return self._computations.at(round)
 
     def _tools_for(self, agreement: Agreement, build: Callable[[Agreement], RoundComputation]) -> RoundTools:
+        if self.ledger.proposals:
+            self.task = load_project(self.projects.for_agreement(agreement) or self.task.config)
         project, verified_store = self.task, self.verified_store
         agreement.require(project.config)
         computation = build(agreement)
@@ -114,13 +128,23 @@ class Aggregator:
         validation = None
         if computation.defence.uses_validation and agreement.validation != NO_HASH:
             validation = algorithm.validation(project, verified_store.model(0) | verified_store.frozen)
-        return RoundTools(computation, algorithm.evaluator(project, verified_store.frozen), validation)
+        for_stopping = validation_evaluator(project, verified_store.frozen) if agreement.terms.stopping else None
+        return RoundTools(computation, algorithm.evaluator(project, verified_store.frozen), validation, for_stopping)
 
     def post_bond(self) -> None:
         """Stakes the aggregator's bond, unless it is staked or the run is over."""
         if not self.ledger.bonded and not self.ledger.finished:
             self.ledger.federation.send(self._key, "postBond", value=self.ledger.federation.terms.bond)
             self.ledger.refresh()
+
+    def adopt_amendment(self) -> bool:
+        """Adopts the proposed amendment if its time has come, and returns whether it did."""
+        return self._adopter.adopt_if_due()
+
+    def accept_more_rounds(self) -> None:
+        """Keeps the project that it was started with, and accepts an amendment that only adds rounds."""
+        self.projects.keep_own()
+        self.projects.accept_more_rounds(self._key)
 
     def seeds(self, round: RoundState) -> RoundSeeds:
         """The secret seeds of a round that has been opened."""
@@ -133,7 +157,7 @@ class Aggregator:
         return sign_state(self.ledger, self._key, HANDED_OVER, round, self._builder.state_after(round))
 
     def run(self, gather: Callable[[RoundState], None], progress: Progress, channel: Channel | None = None) -> None:
-        """Runs rounds until the federation has finished.
+        """Runs rounds until the federation has finished, or an amendment has been adopted.
 
         `gather` returns once every selected node's submission is in the inbox, or its deadline has passed. `channel`
         carries a round's other steps, if the parties do not fetch them from the mailbox.
@@ -154,10 +178,8 @@ class Aggregator:
             if ledger.aggregator != self._key.address:
                 raise Failure(f"the owner has made {ledger.aggregator} the aggregator; hand this folder over to it")
             self._wrap_up()
-            progress(
-                "Training", ledger.trained_rounds, ledger.extended_to or self.verified_store.agreement.terms.rounds
-            )
-            if ledger.finished:
+            progress("Training", ledger.trained_rounds, ledger.terms.rounds)
+            if self.adopt_amendment() or ledger.finished:
                 return
             if not ledger.bonded:
                 lost = ledger.bonds.get(ledger.aggregator) is StakeState.POOL
@@ -252,7 +274,13 @@ class Aggregator:
     def _open(self) -> RoundState | None:
         ledger, terms = self.ledger, self.verified_store.agreement.terms
         number, basis = len(ledger.rounds) + 1, ledger.block
-        active = sum(node.status is Status.ACTIVE for node in ledger.nodes)
+        if self._early_stopping.is_due(ledger.tip, len(ledger.amendments)):
+            log.info("stopping after round %d, since the validation score has ceased to improve", ledger.tip)
+            ledger.federation.send(self._key, "finish")
+            return None
+        # A project that cannot be loaded must show before the round's deadline starts.
+        self._tools.at(number)
+        active = len(selection.taking_part(ledger, basis))
         quorum = selection.quorum(ledger, terms, basis)
         if active < quorum:
             self._halt(f"only {active} nodes are active, too few for a quorum; admit more, then start again")

@@ -9,7 +9,7 @@ from eth_account.signers.local import LocalAccount
 from fedledger.aggregator.api.server import Server
 from fedledger.aggregator.round_loop import Aggregator
 from fedledger.contracts import selection
-from fedledger.contracts.abi_types import Status
+from fedledger.contracts.ledger import Ledger
 from fedledger.errors import BadInput
 from fedledger.reporting.progress import Progress, silent
 from fedledger.transport.addresses import require_safe
@@ -26,6 +26,7 @@ def serving(aggregator: Aggregator, key: LocalAccount, listener: Listener, publi
         url = require_safe(public_url or bound)
         if url != aggregator.ledger.url:
             retry_until_reachable(lambda: aggregator.ledger.federation.send(key, "announce", url))
+        retry_until_reachable(aggregator.accept_more_rounds)
         yield url
 
 
@@ -38,13 +39,17 @@ def run_rounds(aggregator: Aggregator, progress: Progress) -> None:
 
     with aggregator.announcing_failure():
         retry_until_reachable(attempt)
+        # It also returns once it has adopted an amendment.
+        while not aggregator.ledger.finished:
+            retry_until_reachable(attempt)
 
 
 def await_overturn(aggregator: Aggregator) -> None:
-    """Waits for an overturn, an extension or a reorganisation to open a finished run again, and goes on."""
+    """Waits for an overturn, an amendment or a reorganisation to open a finished run again, and goes on."""
     ledger, poller = aggregator.ledger, Poller(shortest=1.0)
     while True:
         retry_until_reachable(ledger.refresh)
+        retry_until_reachable(aggregator.adopt_amendment)
         if not ledger.finished:
             run_rounds(aggregator, silent)
         poller.wait(ledger.changes)
@@ -52,12 +57,12 @@ def await_overturn(aggregator: Aggregator) -> None:
 
 def _await_nodes(aggregator: Aggregator, progress: Progress) -> None:
     """Waits for the nodes to join, or to accept new officials: for all, or for one deadline after a quorum has."""
-    ledger, terms = aggregator.ledger, aggregator.verified_store.agreement.terms
-    short_at, poller = time.monotonic(), Poller(longest=5.0)
+    ledger, short_at, poller = aggregator.ledger, time.monotonic(), Poller(longest=5.0)
     ledger.refresh()
-    while not ledger.finished and (not ledger.rounds or ledger.rounds[-1].appointment < ledger.appointment):
+    while not ledger.finished and _parties_have_changed(ledger):
+        terms = aggregator.verified_store.agreement.terms
         ready = len(selection.consenting(ledger, ledger.block))
-        expected = sum(node.status is Status.ACTIVE for node in ledger.nodes) if ledger.rounds else terms.nodes
+        expected = _nodes_expected(aggregator)
         progress("Waiting for nodes", ready, expected)
         if ready < terms.quorum_of(min(terms.round_size, expected)):
             short_at = time.monotonic()
@@ -65,3 +70,20 @@ def _await_nodes(aggregator: Aggregator, progress: Progress) -> None:
             return
         poller.wait(ledger.changes)
         ledger.refresh()
+        aggregator.adopt_amendment()
+
+
+def _parties_have_changed(ledger: Ledger) -> bool:
+    """Whether the next round is the first, or the first since new officials or an amendment."""
+    if not ledger.rounds:
+        return True
+    last = ledger.rounds[-1]
+    return last.appointment < ledger.appointment or last.amendment < len(ledger.amendments)
+
+
+def _nodes_expected(aggregator: Aggregator) -> int:
+    """The nodes that take part now, and one for each seat that is new since the last round."""
+    ledger = aggregator.ledger
+    seats_before = aggregator.verified_store.agreement_at(len(ledger.rounds)).terms.nodes if ledger.rounds else 0
+    staying = sum(node.index < seats_before for node in selection.taking_part(ledger, ledger.block))
+    return staying + ledger.terms.nodes - seats_before

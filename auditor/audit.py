@@ -1,7 +1,8 @@
 """What the checks work on. Asking for something that the caller does not hold skips the check."""
 
 import weakref
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -9,6 +10,8 @@ from typing import TYPE_CHECKING
 from fedledger.aggregator.defence import Defence
 from fedledger.aggregator.round import RoundResult, compute_round
 from fedledger.aggregator.round_computation import RoundComputation
+from fedledger.aggregator.stopping import EarlyStopping, validation_evaluator
+from fedledger.algorithms.algorithm import ModelEvaluator, Project
 from fedledger.algorithms.factory import algorithm_for
 from fedledger.auditor.decryptor import reopen_protocol_1
 from fedledger.auditor.locator import FederationLocator
@@ -19,11 +22,12 @@ from fedledger.contracts.abi_types import Outcome
 from fedledger.contracts.indexer import RoundState
 from fedledger.contracts.ledger import Ledger
 from fedledger.contracts.privacy_spending import epsilon_spent
+from fedledger.contracts.projects import HeldProjects
 from fedledger.contracts.pruning import Pruned
 from fedledger.contracts.signed_state import HANDED_OVER, open_signed_state
 from fedledger.contracts.verified_store import VerifiedStore
 from fedledger.crypto.seeds import RoundSeeds
-from fedledger.errors import Corrupted, Failure, Malformed
+from fedledger.errors import BadInput, Corrupted, Failure, Malformed, TaskFault
 from fedledger.kernels.aggregate import Aggregate
 from fedledger.protocol.agreement import Agreement, PerAgreement
 from fedledger.protocol.document import NO_HASH
@@ -43,6 +47,7 @@ from fedledger.protocol.versions import EARLIER_RELEASES, PROTOCOL
 from fedledger.secure_aggregation.fixed_point import OpenedSum
 from fedledger.storage.store import NotStored
 from fedledger.transport.http_client import AggregatorClient
+from fedledger.user_code.versions import ProjectVersion
 
 if TYPE_CHECKING:
     from fedledger.training.validation import Validation
@@ -66,6 +71,11 @@ def require(condition: object, fault: str) -> None:
         raise Failure(fault)
 
 
+def _lacks_version(round: int | None) -> str:
+    which = "an earlier or later round" if round is None else f"round {round}"
+    return f"needs the version of the project under which {which} ran; read it, and keep it with `fedledger keep`"
+
+
 class Audit:
     """One federation, as far as the caller may read it."""
 
@@ -82,9 +92,15 @@ class Audit:
         self.names = names
         self.latest_model = latest_model
         self.state: Weights = {}
+        # Set once an amendment follows rounds whose state this auditor could not work out in full.
+        self.state_is_lost = False
         self._config = config
+        self.projects = HeldProjects(ledger, target.trusted_home, config)
+        self._versions_held: set[ProjectVersion] = set()
         self._computations = PerAgreement(self.agreement_at, self._computation_for)
         self._validations = PerAgreement(self.agreement_at, self._validation_for)
+        self._validation_evaluators = PerAgreement(self.agreement_at, self._validation_evaluator_for)
+        self._loaded = PerAgreement(self.agreement_at, self._project_for)
 
     @cached_property
     def verified_store(self) -> VerifiedStore:
@@ -99,6 +115,7 @@ class Audit:
         vars(self).pop("pruned", None)
         if moved:
             vars(self).pop("verified_store", None)
+            vars(self).pop("early_stopping", None)
 
     @property
     def private_store(self) -> VerifiedStore:
@@ -109,15 +126,30 @@ class Audit:
 
     @cached_property
     def closed_through(self) -> int:
-        """The last round that the caller may not read, since a node of it has not accepted this auditor."""
-        key = self.target.key
-        return 0 if self.target.folder or key is None else access.closed_through(self.ledger, key.address)
+        """The last round before the caller's own time that it cannot replay, and from which the aggregator's state is
+        taken on trust: a node of it has not accepted this auditor, or this auditor lacks its project."""
+        key, ledger = self.target.key, self.ledger
+        if self.target.folder or key is None:
+            return 0
+        closed = access.closed_through(ledger, key.address)
+        own_time = (round for round in ledger.rounds if access.judges(ledger, key.address, round))
+        first_own = next((round.number for round in own_time), len(ledger.rounds) + 1)
+        if key.address in ledger.approvals and self._config and ledger.revisions():
+            earlier = (round.number for round in reversed(ledger.line) if closed < round.number < first_own)
+            return next((number for number in earlier if not self.holds_project(number)), closed)
+        return closed
+
+    @cached_property
+    def early_stopping(self) -> EarlyStopping:
+        """The agreed rule for ending the run early."""
+        return EarlyStopping(self.verified_store)
 
     def require_open(self, round: int) -> VerifiedStore:
         """Returns the store, or skips the check unless the caller may read a round's private files."""
         verified_store = self.private_store
         if round <= self.closed_through:
-            raise Skipped(NOT_ACCEPTED)
+            readable = self.target.reads_round(self.ledger, self.ledger.rounds[self.closed_through - 1])
+            raise Skipped(_lacks_version(self.closed_through) if readable else NOT_ACCEPTED)
         if not self.target.reads_round(self.ledger, self.ledger.rounds[round - 1]):
             raise Skipped("this auditor was replaced before the later rounds")
         return verified_store
@@ -147,6 +179,8 @@ class Audit:
     def state_after(self, round: int) -> Weights:
         """What the last round that was judged carried into the next. If the caller may not read it, the aggregator
         vouches for it."""
+        if self.state_is_lost:
+            raise MissingInput("needs each earlier version of the project, since later rounds build on their state")
         source = self.verified_store.source
         if not 0 < round <= self.closed_through or not isinstance(source, AggregatorClient):
             return self.state
@@ -163,11 +197,27 @@ class Audit:
             raise Skipped(f"needs the screens of protocol version {protocol}; {EARLIER_RELEASES[protocol]} runs them")
 
     @property
-    def config(self) -> Config:
-        """The caller's own copy of the config."""
+    def own_config(self) -> Config:
+        """The copy of the config that the caller named."""
         if self._config is None:
             raise MissingInput("needs the auditor's own copy of the config and task; give --config")
         return self._config
+
+    @property
+    def config(self) -> Config:
+        """The caller's own copy of the project of the latest standing round."""
+        return self.config_at(self.ledger.tip)
+
+    def config_at(self, round: int) -> Config:
+        """Returns the caller's own copy of the project under which a round ran."""
+        return self._config_for(self.agreement_at(round), round)
+
+    def holds_project(self, round: int) -> bool:
+        """Whether the caller holds the version of the project under which a round ran, or will run."""
+        version = self.ledger.version(self.ledger.amendments_before(round))
+        if version not in self._versions_held and self.projects.find(version):
+            self._versions_held.add(version)
+        return version in self._versions_held
 
     def agreement_at(self, round: int) -> Agreement:
         """Returns the agreement under which a round ran."""
@@ -181,7 +231,7 @@ class Audit:
         """Returns the validation set that a round's defence was given."""
         defence = self.computation_at(round).defence
         if defence.runs_users_code:
-            self.agreement_at(round).require(self.config)
+            self.agreement_at(round).require(self.config_at(round))
         return self._validations.at(round) if defence.uses_validation else None
 
     @property
@@ -189,18 +239,48 @@ class Audit:
         """The latest standing round's validation set, whether or not its defence used it."""
         return self._validations.at(self.ledger.tip)
 
+    def validation_metrics(self, round: int) -> dict[str, float | None]:
+        """Measures a round's model on the validation set, as early stopping does."""
+        return self._validation_evaluators.at(round).metrics(self.verified_store.model(round))
+
+    def _config_for(self, agreement: Agreement, round: int | None = None) -> Config:
+        config = self.projects.for_agreement(agreement)
+        if config is None and self.ledger.revisions():
+            raise MissingInput(_lacks_version(round))
+        return config or self.own_config
+
     def _computation_for(self, agreement: Agreement) -> RoundComputation:
-        folder = self._config.path.parent if self._config else None
-        return RoundComputation(agreement, Defence.of(agreement.terms, folder))
+        config = self.projects.for_agreement(agreement)
+        with self._own_trouble():
+            return RoundComputation(agreement, Defence.of(agreement.terms, config.path.parent if config else None))
+
+    def _project_for(self, agreement: Agreement) -> Project:
+        """The project, and so torch, is loaded here or not at all."""
+        algorithm = algorithm_for(agreement.terms)
+        with self._own_trouble():
+            project: Project = algorithm.load(self._config_for(agreement))
+            if not algorithm.holds_agreed_validation(project, agreement):
+                raise BadInput("the validation set is not the agreed one")
+        return project
 
     def _validation_for(self, agreement: Agreement) -> "Validation | None":
-        """The project, and so torch, is loaded here or not at all."""
         if agreement.validation == NO_HASH:
             return None
-        algorithm = algorithm_for(agreement.terms)
-        project = algorithm.load(self.config)
-        require(algorithm.holds_agreed_validation(project, agreement), "the validation set is not the agreed one")
-        return algorithm.validation(project, self.verified_store.model(0) | self.verified_store.frozen)
+        weights = self.verified_store.model(0) | self.verified_store.frozen
+        return algorithm_for(agreement.terms).validation(self._loaded.under(agreement), weights)
+
+    def _validation_evaluator_for(self, agreement: Agreement) -> ModelEvaluator:
+        return validation_evaluator(self._loaded.under(agreement), self.verified_store.frozen)
+
+    @contextmanager
+    def _own_trouble(self) -> Iterator[None]:
+        """An amended project is first loaded amid the rounds, where its failure must not count against one of them."""
+        try:
+            yield
+        except TaskFault as error:
+            if not self.ledger.revisions():
+                raise
+            raise BadInput(f"this auditor cannot load its copy of the amended project: {error}") from error
 
     @cached_property
     def pruned(self) -> Pruned:
@@ -320,7 +400,7 @@ class Replay:
     @cached_property
     def earlier_state(self) -> Weights:
         """What the round before carried into this one."""
-        return self.audit.state_after(self.round.parent)
+        return self.history.state_for(self.round.number, self.audit.state_after(self.round.parent))
 
     def epsilon(self, included: Collection[int]) -> int:
         """Returns the epsilon spent, in millionths, once these nodes' updates are used."""

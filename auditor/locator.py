@@ -91,6 +91,11 @@ class FederationLocator:
         """The folder in which the caller would keep the keys to homomorphic sums."""
         return self.home or (self.folder.private if self.folder else None)
 
+    @property
+    def trusted_home(self) -> Path | None:
+        """The home whose kept versions of the project may be run: none in a kit that this user has not started."""
+        return self.home if self.kit is None or own_kit_config(self.kit) else None
+
     def ledger(self, chain: "EmbeddedChain | None" = None) -> Ledger:
         """Reads the chain. The result cannot send to a folder's chain, unless `chain` is open for writing."""
         assert self.address

@@ -10,7 +10,7 @@ from eth_account.signers.local import LocalAccount
 
 from fedledger.auditor.audit import Audit, MissingInput, Replay, Skipped, UnattributableFault, require
 from fedledger.auditor.checks import run_checks
-from fedledger.auditor.checks.round_checks import EACH_ROUND, ChainInconsistent, opened_evidence
+from fedledger.auditor.checks.round_checks import ChainInconsistent, checks_of, opened_evidence
 from fedledger.auditor.locator import FederationLocator
 from fedledger.auditor.verdict import Fault, Verdict, VerificationFailed
 from fedledger.config.schema import Config
@@ -76,6 +76,7 @@ class Verifier:
         self._skipped: dict[str, str] = {}
         self._unreplayed: set[int] = set()
         self._lacking: str | None = None
+        self._first_lacking: RoundState | None = None
         self._openings_checked: set[tuple[int, int]] = set()
         self._fault: Fault | None = None
 
@@ -164,14 +165,20 @@ class Verifier:
         for round in line[len(self._replayed) :]:
             self._current = round
             assert round.outcome
+            self.audit.state_is_lost = self._lacked_before_amendment(round)
             replay = Replay(self.audit, round, round.outcome)
-            for check in EACH_ROUND:
+            for check in checks_of(replay):
                 with self._check(check, round.number, of_a_round=True):
                     check(replay)
             self._replayed.append(round)
             self.audit.state = replay.next_state()
             progress("Auditing", len(self._replayed), len(line))
         self._check_openings()
+
+    def _lacked_before_amendment(self, round: RoundState) -> bool:
+        """Whether an earlier version's rounds were replayed only in part. New methods may need the missing state."""
+        first, ledger = self._first_lacking, self.audit.ledger
+        return first is not None and len(ledger.revisions(first.amendment)) < len(ledger.revisions(round.amendment))
 
     def _check_openings(self) -> None:
         """Sealed evidence is opened after its round, so it may appear after that round was replayed."""
@@ -257,8 +264,10 @@ class Verifier:
             self._skipped.setdefault(name, str(reason))
             if of_a_round:
                 self._unreplayed.add(round)
-            if isinstance(reason, MissingInput) and self._lacking is None:
-                self._lacking = f"the check {name} {reason}"
+            if isinstance(reason, MissingInput):
+                self._lacking = self._lacking or f"the check {name} {reason}"
+                if of_a_round and self._first_lacking is None:
+                    self._first_lacking = self._current
         except (Unreachable, Denied, TaskFault, OtherRelease):
             # These say nothing about the run: the audit itself could not go on.
             raise

@@ -4,6 +4,7 @@ import logging
 import time
 from bisect import bisect_left
 from dataclasses import dataclass
+from itertools import groupby
 from pathlib import Path
 
 from eth_account.signers.local import LocalAccount
@@ -18,10 +19,11 @@ from fedledger.auditor.settlement import settle
 from fedledger.auditor.verdict import Fault, Verdict, VerificationFailed
 from fedledger.auditor.verifier import Verifier
 from fedledger.config.schema import Config
-from fedledger.contracts import access
+from fedledger.contracts import access, amendments
 from fedledger.contracts.federation import Reverted
 from fedledger.contracts.indexer import RoundState
 from fedledger.contracts.ledger import Ledger
+from fedledger.contracts.projects import HeldProjects
 from fedledger.contracts.verified_store import VerifiedStore
 from fedledger.errors import BadInput, Corrupted, Denied, NotServed, TaskFault, Unreachable
 from fedledger.protocol.abstention import out_of_memory
@@ -90,6 +92,10 @@ class Watcher:
         require_current(self.ledger.federation.protocol, "watching it")
         self.ledger.require_auditor(key.address)
         self._verifier = Verifier(target, config, self.ledger)
+        self._projects = HeldProjects(self.ledger, target.trusted_home, config)
+        self._projects.keep_own()
+        self._started = False
+        self._heard_of: str | None = None
         self._url = self.ledger.url
         self._patience: dict[int, _Patience] = {}
         self._last_cause: str | None = None
@@ -106,12 +112,49 @@ class Watcher:
             replaced = self._key.address not in self.ledger.auditors
             if replaced and not access.is_official(self.ledger, self._key.address):
                 return True
+            if not replaced:
+                self._hear_of_amendments()
             verdict = self._replay()
             return verdict is not None and self._act_on(verdict)
         except (Unreachable, Reverted, TooLate, *_UNAVAILABLE) as error:
             # A refusal by the contract means that another auditor acted first.
             self._say_waiting(str(error))
             return False
+
+    def _hear_of_amendments(self) -> None:
+        """Accepts more rounds once, as the service starts, and logs any other proposal once."""
+        if not self._started:
+            self._projects.accept_more_rounds(self._key)
+            self._started = True
+        proposal = self.ledger.proposal
+        unanswered = proposal and self._key.address not in {*proposal.accepted, *proposal.declined}
+        if proposal and unanswered and not proposal.is_extension and proposal.id != self._heard_of:
+            self._heard_of = proposal.id
+            log.warning("the owner proposes an amendment; %s", self._projects.how_to_accept(proposal))
+
+    def _last_replayable(self) -> int:
+        """The last round of this auditor's time, short of any under a version of the project that it does not hold.
+
+        Lacking one is this auditor's own trouble, so it waits there, and neither approves nor objects.
+        """
+        ledger, address, last = self.ledger, self._key.address, 0
+        for amendments_before, same_terms in groupby(ledger.line, lambda round: round.amendment):
+            rounds = [round for round in same_terms if not access.is_after_their_time(ledger, address, round)]
+            unreplayed = rounds and rounds[-1].number > self._verifier.last_round
+            judged = any(access.judges(ledger, address, round) for round in rounds)
+            if (
+                ledger.revisions()
+                and unreplayed
+                and judged
+                and not self._projects.find(ledger.version(amendments_before))
+            ):
+                self._say_waiting(
+                    f"round {rounds[0].number} ran under a version of the project that this auditor does not hold; "
+                    "read it, and keep it with `fedledger accept` or `fedledger keep`"
+                )
+                break
+            last = rounds[-1].number if rounds else last
+        return last
 
     def _replay(self) -> Verdict | None:
         """The verdict on the rounds of this auditor's time, or None if one of them cannot be replayed now."""
@@ -121,11 +164,8 @@ class Watcher:
         if ledger.url != self._url:
             self._url = ledger.url
             self._verifier.follow_the_aggregator()
-        own = (
-            round for round in reversed(ledger.line) if not access.is_after_their_time(ledger, self._key.address, round)
-        )
         try:
-            verdict = self._verifier.follow(self._progress, through=next((round.number for round in own), 0))
+            verdict = self._verifier.follow(self._progress, through=self._last_replayable())
         except _UNAVAILABLE as error:
             self._cannot_replay(str(error))
             return None
@@ -166,7 +206,7 @@ class Watcher:
             later = ledger.rounds[verdict.last_round :]
             return not any(access.judges(ledger, key.address, round) and not round.void for round in later)
         self._page.update(verdict, ledger)
-        if not ledger.finished or verdict.last_round != ledger.tip:
+        if not ledger.finished or verdict.last_round != ledger.tip or amendments.may_reopen(ledger, key.address):
             return False
         if key.address not in ledger.signed_off:
             ledger.federation.send(key, "setWatching", False)
@@ -215,7 +255,9 @@ class Watcher:
         first = bisect_left(
             waiting, True, key=lambda round: bool(ledger.federation.read("challengeable", round.number))
         )
-        return [round for round in waiting[first:] if address not in (*round.impeached_by, *round.unavailable_to)]
+        waiting = [round for round in waiting[first:] if address not in (*round.impeached_by, *round.unavailable_to)]
+        last = self._last_replayable()
+        return [round for round in waiting if round.number <= last]
 
     def _say_waiting(self, cause: str) -> None:
         if cause != self._last_cause:
@@ -226,9 +268,10 @@ class Watcher:
 def watch(target: FederationLocator, key: LocalAccount, config: Config, report: Path, progress: Progress) -> Verifier:
     """Returns the replay once the federation has finished, or this auditor is replaced, and its rounds are judged."""
     watcher = Watcher(target, key, config, report, progress)
-    poller = Poller(longest=min(15.0, max(0.1, config.terms.deadline_seconds / 60)))
+    poller = Poller()
     while not watcher.step():
-        poller.wait(watcher.ledger.changes)
+        # A step of secure aggregation must not pass while its decryptor sleeps, and an amendment may shorten them.
+        time.sleep(min(poller.pause(watcher.ledger.changes), max(0.1, watcher.ledger.terms.round_seconds / 60)))
     return watcher.verifier
 
 

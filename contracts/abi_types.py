@@ -119,9 +119,14 @@ class ChainTerms(NamedTuple):
             **cls.stated_in(agreement.terms),
         )
 
+    def agrees_with(self, agreement: Agreement) -> bool:
+        """Whether these are an agreement's terms. Another machine may round epsilon's last millionth the other way."""
+        expected = self.of(agreement)
+        return abs(self.epsilon - expected.epsilon) <= 1 and self._replace(epsilon=0) == expected._replace(epsilon=0)
+
     @staticmethod
     def stated_in(terms: Terms) -> dict[str, Any]:
-        """The fields that a config gives by itself, and that never change."""
+        """The fields that a config gives by itself, but for the rounds, which an extension changes without it."""
         money = terms.money
         return {
             "wait_seconds": money.wait_seconds,
@@ -134,6 +139,18 @@ class ChainTerms(NamedTuple):
             "bond": wei(money.bond),
             "deposit": wei(money.deposit),
         }
+
+
+class ChainAmendment(Document):
+    """What an amendment changes on chain: the contract's `Amendment` struct. An extension has no hashes."""
+
+    config: Hash
+    code: Hash
+    validation: Hash
+    round_seconds: int
+    nodes: int
+    rounds: int
+    kernel: Kernel
 
 
 class Member(NamedTuple):
@@ -160,7 +177,7 @@ class Outcome(Document):
     evidence_root: Hash
 
 
-def as_struct(document: Hashes | Policy | Outcome | Entry) -> tuple[Any, ...]:
+def as_struct(document: Hashes | ChainAmendment | Policy | Outcome | Entry) -> tuple[Any, ...]:
     """Returns a document's fields as the ABI takes them."""
     return tuple(from_hex(value) if isinstance(value, str) else int(value) for _, value in document)
 

@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
+from itertools import groupby
 
 from fedledger.contracts.abi_types import Status
 from fedledger.contracts.indexer import NodeState, RoundState
@@ -16,7 +17,8 @@ _TURNOUTS = {
 }
 _WORDS = {
     Turnout.NOT_JOINED: (
-        "It had not joined yet, or had left. If it should take part, start its node and read that node's log."
+        "It had not joined yet, had left, or had not accepted the amendment in force. If it should take part, start "
+        "its node and read that node's log."
     ),
     Turnout.UNUSED: (
         "Its update arrived but was not used: the round was skipped, or its hidden sum was opened without this node."
@@ -49,10 +51,19 @@ def turnouts(round: RoundState) -> dict[int, Turnout]:
 
 
 def inactive_in(node: NodeState, rounds: Sequence[RoundState]) -> Iterator[tuple[slice, Turnout]]:
-    """The stretches of `rounds` whose nodes were drawn while this one was not active."""
+    """The stretches of `rounds` whose nodes were drawn while this one was not active, or had not accepted the terms."""
     statuses = [(0, Status.UNKNOWN), *node.statuses]
     starts = [bisect_left(rounds, block, key=lambda round: round.basis) for block, _ in statuses]
     for (_, status), start, stop in zip(statuses, starts, [*starts[1:], len(rounds)], strict=True):
         if status is not Status.ACTIVE and start < stop:
             penalised = status in (Status.SUSPENDED, Status.BANNED)
             yield slice(start, stop), Turnout.SUSPENDED if penalised else Turnout.NOT_JOINED
+        elif start < stop and rounds[stop - 1].in_force:
+            for accepted, places in groupby(range(start, stop), lambda place: _accepted(node, rounds[place])):
+                stretch = list(places)
+                if not accepted:
+                    yield slice(stretch[0], stretch[-1] + 1), Turnout.NOT_JOINED
+
+
+def _accepted(node: NodeState, round: RoundState) -> bool:
+    return round.in_force is None or round.in_force.accepted_by(node.address, round.basis)

@@ -25,14 +25,14 @@ from fedledger.protocol.document import from_hex
 from fedledger.protocol.round_record import Entry, Evidence
 
 # The contracts that a federation calls, in the order of its `Modules` struct.
-MODULES = ("Referee", "Membership", "Payouts", "Penalties", "Disputes")
+MODULES = ("Referee", "Membership", "Payouts", "Penalties", "Disputes", "Amendments")
 # geth refuses a transaction over 128 KiB. This leaves room for its other fields.
 MAX_CALLDATA_BYTES = 127 * 1024
 # A round with more entries is finalised in several transactions, each within that size and EIP-7825's limit on gas.
 ENTRIES_PER_TRANSACTION = 300
 _PAGE = 100
 # What Solidity reverts with on an overflow or an index out of range. No ABI lists it.
-_PANIC = {"type": "error", "name": "Panic", "inputs": [{"name": "code", "type": "uint256"}]}
+_PANIC: Any = {"type": "error", "name": "Panic", "inputs": [{"name": "code", "type": "uint256"}]}
 
 
 class Reverted(Failure):
@@ -111,7 +111,7 @@ class Federation:
 
     @cached_property
     def terms(self) -> ChainTerms:
-        """The terms that the contract enforces."""
+        """The terms that the contract enforces, read once. `Ledger.terms` follows what amendments change."""
         return ChainTerms(*self.read("terms"))
 
     @cached_property

@@ -11,6 +11,8 @@ from eth_utils.address import to_checksum_address
 from fedledger.contracts.abi_types import (
     Ballot,
     CaseStatus,
+    ChainAmendment,
+    ChainTerms,
     Hashes,
     Outcome,
     StakeState,
@@ -23,6 +25,10 @@ from fedledger.contracts.events import Event, entry_dtype
 from fedledger.protocol.document import NO_HASH, to_hex
 from fedledger.protocol.layout import Array
 from fedledger.protocol.round_record import Entry, Evidence, Kernel, Offence, UpdateStatus
+from fedledger.user_code.versions import ProjectVersion
+
+# The address of a node whose seat nobody has taken yet.
+VACANT = "0x" + "00" * 20
 
 
 class Strike(NamedTuple):
@@ -90,7 +96,9 @@ class NodeState:
 class RoundState:
     """One round's history. It is void once it or an earlier one is overturned, or if its aggregator left it open.
 
-    `appointment` and `auditors` are those of its opening. `opening_hash` is that of the block `opened_at`.
+    `appointment` and `auditors` are those of its opening, and `amendment` counts those adopted by then, of
+    which `in_force` is the last.
+    `opening_hash` is that of the block `opened_at`.
     `committed` holds the roots that reached the chain before it was finalised.
     `transactions` gives each one's block. `impeached_by` lists the auditors who found a fault in it, and
     `unavailable_to` those who object without blaming the aggregator. The entries are decoded when they are asked for.
@@ -107,6 +115,8 @@ class RoundState:
     basis: int
     seeds: tuple[str, ...]
     selected: list[int]
+    amendment: int = 0
+    in_force: "AmendmentState | None" = None
     committed: dict[int, bytes] = field(default_factory=dict)
     outcome: Outcome | None = None
     finalised_at: int = 0
@@ -173,6 +183,38 @@ class Appointment(NamedTuple):
         return address == self.aggregator or address in self.auditors
 
 
+@dataclass
+class AmendmentState:
+    """One amendment's history. `id` is the hash by which parties accept it, and `funding` is in wei.
+
+    `accepted` gives the block of each acceptance that stands. The aggregator waits for nodes that have not answered
+    until the chain's time reaches `answer_by`.
+    """
+
+    id: str
+    changes: ChainAmendment
+    funding: int
+    answer_by: int
+    validation_grid: str | None
+    accepted: dict[str, int] = field(default_factory=dict)
+    declined: set[str] = field(default_factory=set)
+    adopted_at: int = 0
+
+    def accepted_by(self, address: str, block: int) -> bool:
+        """Whether a party had accepted it by that block."""
+        return address in self.accepted and self.accepted[address] <= block
+
+    @property
+    def is_extension(self) -> bool:
+        """Whether it only adds rounds, and keeps the config and the code as they are."""
+        return self.changes.config == NO_HASH
+
+    @property
+    def version(self) -> ProjectVersion:
+        """The version of the project that it brings, unless it is an extension."""
+        return ProjectVersion(self.changes.config, self.changes.code, self.changes.rounds)
+
+
 class SavedScores(NamedTuple):
     """What `restoreScores` needs to take back one round's points."""
 
@@ -189,7 +231,8 @@ class FederationState:
     that the aggregator gave for stopping. `appointments` is indexed by the contract's numbers, which start at 1.
     `bonds_lost` gives the aggregator of each transaction that took a bond.
     `aggregator_accepted` is the latest appointment that the aggregator has accepted. `signed_off` holds the auditors
-    who have stopped watching.
+    who have stopped watching. `proposals` holds every amendment that was ever proposed, by id, `amendments` those that
+    were adopted, in order, and `proposal` the one that waits for answers. `stopped` says that the owner ended the run.
     """
 
     hashes: Hashes
@@ -216,6 +259,11 @@ class FederationState:
         self.finished: int | None = None
         self.halted: str | None = None
         self.extended_to: int | None = None
+        self.stopped = False
+        self.proposals: dict[str, AmendmentState] = {}
+        self.proposal: AmendmentState | None = None
+        self.amendments: list[AmendmentState] = []
+        self._founding_terms: ChainTerms | None = None
         self._last_strike_in = ""
         self._admission_hashes: dict[int, str] = {}
 
@@ -227,6 +275,15 @@ class FederationState:
     def appointment_at(self, block: int) -> int:
         """The number of the latest appointment by that block."""
         return bisect_right(self.appointments, block, key=lambda named: named.block) - 1
+
+    def amendment_at(self, block: int) -> int:
+        """How many amendments had been adopted by that block."""
+        return bisect_right(self.amendments, block, key=lambda amendment: amendment.adopted_at)
+
+    def accepts_terms(self, address: str, block: int) -> bool:
+        """Whether, by that block, a party had accepted the amendment then in force, if there was one."""
+        number = self.amendment_at(block)
+        return number == 0 or self.amendments[number - 1].accepted_by(address, block)
 
     def beacon(self, round: int, basis: int) -> str:
         """A block hash that was fixed before a round was opened, and that the aggregator could not choose.
@@ -253,6 +310,12 @@ class FederationState:
         match event.name:
             case "Agreed":
                 self.hashes, self.deployment = from_struct(Hashes, fields["hashes"]), event.transaction
+            case "Founded":
+                self._founding_terms = ChainTerms(*fields["terms"].values())
+            case "Stopped":
+                self.stopped = True
+            case "AmendmentProposed" | "AmendmentAnswered" | "AmendmentCancelled" | "AmendmentAdopted":
+                self._apply_to_amendment(event, fields)
             case "Changed":
                 self.changes = fields["count"]
             case "AggregatorNamed":
@@ -319,8 +382,32 @@ class FederationState:
         self.appointments.append(Appointment(block, self.aggregator, tuple(self.auditors)))
 
     def _admit(self, index: int, address: str, block: int) -> None:
-        self.node_at[address] = NodeState(index, address, [(block, Status.ADMITTED)])
-        self.nodes.append(self.node_at[address])
+        for vacant in range(len(self.nodes), index + 1):
+            self.nodes.append(NodeState(vacant, VACANT, [(block, Status.UNKNOWN)]))
+        self.nodes[index] = self.node_at[address] = NodeState(index, address, [(block, Status.ADMITTED)])
+
+    def _apply_to_amendment(self, event: Event, fields: dict[str, Any]) -> None:
+        id = to_hex(fields["id"])
+        match event.name:
+            case "AmendmentProposed":
+                changes = from_struct(ChainAmendment, fields["amendment"])
+                grid = to_hex(fields["validationGrid"]) if fields["validationGrid"] else None
+                self.proposal = AmendmentState(id, changes, fields["funding"], fields["answerBy"], grid)
+                self.proposals[id] = self.proposal
+            case "AmendmentAnswered":
+                amendment, account = self.proposals[id], to_checksum_address(fields["account"])
+                if fields["accepts"]:
+                    amendment.accepted.setdefault(account, event.block)
+                    amendment.declined.discard(account)
+                else:
+                    amendment.accepted.pop(account, None)
+                    amendment.declined.add(account)
+            case "AmendmentCancelled":
+                self.proposal = None
+            case "AmendmentAdopted":
+                self.proposals[id].adopted_at = event.block
+                self.amendments.append(self.proposals[id])
+                self.proposal, self.finished, self.stopped, self.halted = None, None, False, None
 
     def _overturn(self, number: int, challenger: str) -> None:
         self.rounds[number - 1].overturned_by = to_checksum_address(challenger) if int(challenger, 16) else "auditors"
@@ -343,6 +430,8 @@ class FederationState:
             basis=fields["basis"],
             seeds=tuple(map(to_hex, fields["seeds"])),
             selected=list(fields["selected"]),
+            amendment=len(self.amendments),
+            in_force=self.amendments[-1] if self.amendments else None,
         )
         self.rounds.append(round)
         self.halted = None

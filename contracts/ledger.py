@@ -7,17 +7,18 @@ from collections.abc import Collection
 
 from eth_account.signers.local import LocalAccount
 
-from fedledger.config.schema import Config
+from fedledger.config.schema import Config, Terms
 from fedledger.contracts.abi_types import ChainTerms, RoundData, StakeState, Status, wei
 from fedledger.contracts.events import Event, read_events
 from fedledger.contracts.federation import Federation, Reverted
-from fedledger.contracts.indexer import FederationState, NodeState, RoundState
+from fedledger.contracts.indexer import AmendmentState, FederationState, NodeState, RoundState
 from fedledger.errors import BadInput, Malformed, Unreachable
 from fedledger.protocol.agreement import Agreement, Policy
+from fedledger.protocol.amendment import forbidden_changes
 from fedledger.protocol.document import from_hex, to_hex
 from fedledger.protocol.versions import require_readable
 from fedledger.storage.store import AGREEMENT, Source, read_hashed
-from fedledger.user_code.loading import code_hash
+from fedledger.user_code.versions import ProjectVersion
 
 log = logging.getLogger(__name__)
 
@@ -96,6 +97,47 @@ class Ledger(FederationState):
         raise Unreachable(f"some events of blocks {self.block + 1} to {head} are missing; {_INCOMPLETE}")
 
     @property
+    def founding_terms(self) -> ChainTerms:
+        """The terms that the contract enforced before any amendment. Version 1 shows only today's."""
+        return self._founding_terms or self.federation.terms
+
+    @property
+    def terms(self) -> ChainTerms:
+        """The terms that the contract enforces as of `block`."""
+        if not self.amendments:
+            return self.founding_terms._replace(rounds=self.extended_to or self.founding_terms.rounds)
+        amended = self.amendments[-1].changes
+        return self.founding_terms._replace(
+            round_seconds=amended.round_seconds, nodes=amended.nodes, rounds=amended.rounds, kernel=amended.kernel
+        )
+
+    def amendments_before(self, round: int) -> int:
+        """How many amendments were adopted before a round, be it round 0, an opened one or the next."""
+        if round > len(self.rounds):
+            return len(self.amendments)
+        return self.rounds[round - 1].amendment if round else 0
+
+    def revisions(self, amendments: int | None = None) -> list[AmendmentState]:
+        """Of the first so many amendments, or of all, those that brought a new version of the project."""
+        return [amendment for amendment in self.amendments[:amendments] if not amendment.is_extension]
+
+    def version(self, amendments: int | None = None) -> ProjectVersion:
+        """The version of the project after so many amendments, or the one in force."""
+        revisions = self.revisions(amendments)
+        if revisions:
+            return revisions[-1].version
+        return ProjectVersion(self.hashes.config, self.hashes.code, self.founding_terms.rounds)
+
+    def validation(self, amendments: int | None = None) -> str:
+        """The hash of the validation set after so many amendments, or of the one in force."""
+        revisions = self.revisions(amendments)
+        return revisions[-1].changes.validation if revisions else self.hashes.validation
+
+    def ever_named(self, version: ProjectVersion) -> bool:
+        """Whether this is the founding version of the project, or one that was ever proposed."""
+        return version == self.version(0) or any(version == amendment.version for amendment in self.proposals.values())
+
+    @property
     def trained_rounds(self) -> int:
         """The standing rounds that count towards the agreed number: those that were not skipped."""
         return sum(round.trained for round in self.line)
@@ -148,34 +190,47 @@ class Ledger(FederationState):
         return outcome.model_hash if outcome else self.hashes.first_model
 
     def agreement(self, source: Source) -> Agreement:
-        """Reads the agreement from a store, and checks that it is the one that the contract enforces."""
+        """Reads the founding agreement from a store, and checks that it is the one that the contract enforced."""
         agreement = Agreement.decode(read_hashed(source, AGREEMENT, self.hashes.agreement))
-        enforced = self.federation.terms
-        if self.extended_to is not None:
+        enforced = self.founding_terms
+        if self.federation.protocol == 1 and self.extended_to is not None:
             enforced = enforced._replace(rounds=agreement.terms.rounds)
-        expected = ChainTerms.of(agreement)
-        # Another machine's logarithms may round the last millionth of epsilon the other way.
         if (
             agreement.protocol != self.federation.protocol
-            or abs(enforced.epsilon - expected.epsilon) > 1
-            or enforced._replace(epsilon=0) != expected._replace(epsilon=0)
+            or not enforced.agrees_with(agreement)
             or self.federation.policy() != agreement.policy
             or (self.hashes.code, self.hashes.validation) != (agreement.code, agreement.validation)
         ):
             raise Malformed("the contract enforces other terms than the agreement states")
         return agreement
 
+    def amended(self, agreement: Agreement, amendment: AmendmentState, terms: Terms) -> Agreement:
+        """What an amendment makes of an agreement. Raises `Malformed` unless it is allowed, and states these terms."""
+        changes = amendment.changes
+        forbidden = list(forbidden_changes(agreement.terms, terms, private=bool(self.founding_terms.epsilon)))
+        if forbidden:
+            raise Malformed(f"amendment {amendment.id} is not allowed: {'; '.join(forbidden)}")
+        enforced = changes.config, changes.round_seconds, changes.nodes, changes.rounds, amendment.funding
+        funding = wei(terms.money.rewards) - wei(agreement.terms.money.rewards)
+        if enforced != (terms.hash, terms.deadline_seconds, terms.nodes, terms.rounds, funding):
+            raise Malformed(f"amendment {amendment.id} makes the contract enforce other terms than it states")
+        update = {"terms": terms, "code": changes.code, "kernel": changes.kernel}
+        if changes.validation != agreement.validation:
+            update |= {"validation": changes.validation, "validation_grid": amendment.validation_grid}
+        return agreement.model_copy(update=update)
+
     def require(self, config: Config) -> None:
         """Refuses a contract that enforces other terms than a party's own config. A node asks before it stakes."""
-        if (config.terms.hash, code_hash(config.code_files)) != (self.hashes.config, self.hashes.code):
+        if ProjectVersion.of(config)[:2] != self.version()[:2]:
             raise BadInput(f"{config.path} or its task is not what this federation agreed on; ask the owner for both")
-        enforced = self.federation.terms._asdict()
+        enforced = self.terms._asdict()
         stated = ChainTerms.stated_in(config.terms) | {"auditors_close_windows": False}
         differing = [name for name, value in stated.items() if enforced[name] != value]
         if self.federation.policy() != Policy():
             differing.append("the limits for strikes")
         creation = self.federation.connection.transaction(self.deployment, self.deployed_at)
-        if int(creation["value"], 16) != wei(config.terms.money.rewards):
+        funding = int(creation["value"], 16) + sum(amendment.funding for amendment in self.revisions())
+        if funding != wei(config.terms.money.rewards):
             differing.append("rewards")
         if differing:
             raise BadInput(

@@ -3,9 +3,9 @@
 from eth_account.signers.local import LocalAccount
 from eth_typing import ChecksumAddress
 
-from fedledger.config.schema import MAX_ROUNDS
 from fedledger.contracts.abi_types import CaseStatus, StakeState, Status
 from fedledger.contracts.federation import Federation, Reverted
+from fedledger.contracts.indexer import VACANT
 from fedledger.contracts.ledger import Ledger
 from fedledger.errors import BadInput, Failure, Unreachable
 from fedledger.protocol.versions import require_current
@@ -19,13 +19,15 @@ def admit_node(ledger: Ledger, owner: LocalAccount, address: ChecksumAddress, in
     `index` asks for that seat, which is the site's position in `[[sites]]`.
     """
     federation, node = ledger.federation, ledger.node_at.get(address)
-    _require_owner(ledger, owner)
+    require_owner(ledger, owner)
     if node is None:
-        if len(ledger.nodes) == federation.terms.nodes:
-            raise BadInput(f"all {len(ledger.nodes)} agreed nodes are admitted, so there is no place for {address}")
-        if index not in (None, len(ledger.nodes)):
-            raise Unreachable(f"node {len(ledger.nodes)} must be admitted before node {index}")
-        federation.admit(owner, [address])
+        _require_vacancy(ledger, address, index)
+        if index is None:
+            federation.admit(owner, [address])
+        else:
+            federation.send(owner, "admitAt", index, address)
+    elif index not in (None, node.index):
+        raise BadInput(f"{address} is node {node.index} already, so it cannot be node {index}")
     elif (node.status, node.place) == (Status.LEFT, StakeState.OUTSIDE) or (
         node.status is Status.SUSPENDED and node.penalties[-1].stage is CaseStatus.UPHELD
     ):
@@ -43,7 +45,7 @@ def admit_node(ledger: Ledger, owner: LocalAccount, address: ChecksumAddress, in
 
 def seat_auditor(ledger: Ledger, owner: LocalAccount, address: ChecksumAddress, replacing: str | None) -> None:
     """Seats an auditor, in a new seat or in that of `replacing`."""
-    _require_owner(ledger, owner)
+    require_owner(ledger, owner)
     if address not in ledger.auditors:
         if replacing and replacing not in ledger.auditors:
             raise BadInput(f"{replacing} is no auditor; the auditors are {', '.join(ledger.auditors)}")
@@ -55,26 +57,11 @@ def seat_auditor(ledger: Ledger, owner: LocalAccount, address: ChecksumAddress, 
 
 def replace_aggregator(ledger: Ledger, owner: LocalAccount, address: ChecksumAddress) -> None:
     """Makes an account the aggregator."""
-    _require_owner(ledger, owner)
+    require_owner(ledger, owner)
     if address != ledger.aggregator:
         ledger.federation.send(owner, "replaceAggregator", address)
         ledger.refresh()
     fund_official(ledger.federation, owner, address)
-
-
-def extend(ledger: Ledger, owner: LocalAccount, more: int, rewards: int) -> None:
-    """Opens a finished run for `more` rounds, with `rewards` in wei as their pool."""
-    _require_owner(ledger, owner)
-    if ledger.federation.terms.epsilon:
-        raise BadInput("this run's noise was set for its agreed rounds, so more would break its epsilon")
-    if not ledger.finished:
-        raise Failure("the run has not finished, or is extended already; extend it once it has")
-    if len(ledger.rounds) + more > MAX_ROUNDS:
-        raise BadInput(f"a run has at most {MAX_ROUNDS} rounds; start a new one with start_from")
-    if not any(node.status is Status.ACTIVE for node in ledger.nodes):
-        raise Failure("no node is active, so nobody could train or earn; readmit the nodes, and extend once they join")
-    ledger.federation.send(owner, "extend", more, value=rewards)
-    ledger.refresh()
 
 
 def fund_official(federation: Federation, owner: LocalAccount, address: ChecksumAddress) -> None:
@@ -123,7 +110,23 @@ def appeal(ledger: Ledger, key: LocalAccount, grounds: str) -> None:
         raise Failure("the time to appeal has run out; `fedledger withdraw` ends the case") from None
 
 
-def _require_owner(ledger: Ledger, key: LocalAccount) -> None:
+def require_owner(ledger: Ledger, key: LocalAccount) -> None:
+    """Refuses a key that is not the owner's, and a federation that this release cannot change."""
     require_current(ledger.federation.protocol, "changing its members or its rounds")
     if key.address != ledger.federation.owner:
         raise BadInput(f"{key.address} is not this federation's owner; use the key of {ledger.federation.owner}")
+
+
+def _require_vacancy(ledger: Ledger, address: str, index: int | None) -> None:
+    """Refuses a seat that is taken or not agreed. One that a proposed amendment would add is worth waiting for."""
+    wanted = len(ledger.node_at) if index is None else index
+    if wanted >= ledger.terms.nodes:
+        if ledger.proposal and wanted < ledger.proposal.changes.nodes:
+            raise Unreachable(
+                f"the seat for {address} comes with amendment {ledger.proposal.id}, which is not adopted yet"
+            )
+        raise BadInput(
+            f"the {ledger.terms.nodes} agreed nodes leave no place for {address}; add a site with `fedledger amend`"
+        )
+    if index is not None and index < len(ledger.nodes) and ledger.nodes[index].address != VACANT:
+        raise BadInput(f"node {index} is {ledger.nodes[index].address}, so there is no place for {address}")

@@ -16,9 +16,15 @@ def is_public(ledger: Ledger) -> bool:
     return ledger.federation.protocol > 1 and not ledger.federation.terms.auditors_close_windows
 
 
+def taking_part(ledger: Ledger, block: int) -> list[NodeState]:
+    """The nodes that were active at a block, and had accepted the terms of that time."""
+    active = (node for node in ledger.nodes if node.status_at(block) is Status.ACTIVE)
+    return [node for node in active if ledger.accepts_terms(node.address, block)]
+
+
 def consenting(ledger: Ledger, block: int) -> list[NodeState]:
-    """The nodes that were active at a block, and had accepted the officials of that time."""
-    active = [node for node in ledger.nodes if node.status_at(block) is Status.ACTIVE]
+    """The nodes that were taking part at a block, and had accepted the officials of that time."""
+    active = taking_part(ledger, block)
     if ledger.federation.protocol == 1:
         return active
     appointment = ledger.appointment_at(block)
@@ -36,22 +42,21 @@ def has_budget(ledger: Ledger, terms: Terms, node: NodeState, round: int) -> boo
 
 
 def quorum(ledger: Ledger, terms: Terms, block: int) -> int:
-    """The fewest nodes that a round may select, given the nodes that were active at a block."""
-    active = sum(node.status_at(block) is Status.ACTIVE for node in ledger.nodes)
-    return terms.quorum_of(min(terms.round_size, active))
+    """The fewest nodes that a round may select, given the nodes that were taking part at a block."""
+    return terms.quorum_of(min(terms.round_size, len(taking_part(ledger, block))))
 
 
 def budget_is_spent(ledger: Ledger, terms: Terms, round: int, block: int) -> bool:
     """Whether enough nodes were active at a block for a round, but too few of them had privacy budget left."""
-    active = [node for node in ledger.nodes if node.status_at(block) is Status.ACTIVE]
+    active = taking_part(ledger, block)
     with_budget = sum(has_budget(ledger, terms, node, round) for node in active)
     return with_budget < quorum(ledger, terms, block) <= len(active)
 
 
 def awaited(ledger: Ledger) -> str | None:
     """Whose consent the contract needs before another round can open, in words, or None."""
-    active = sum(node.status is Status.ACTIVE for node in ledger.nodes)
-    accepted = len(consenting(ledger, ledger.block))
+    appointments = [node.accepted_at(ledger.block) for node in ledger.nodes if node.status is Status.ACTIVE]
+    active, accepted = len(appointments), appointments.count(ledger.appointment)
     if ledger.aggregator_accepted < ledger.appointment:
         return f"the officials are now {ledger.officials}; to go on under them, start again with --accept-auditors"
     if 2 * accepted <= active:
@@ -81,7 +86,8 @@ def require_drawn(ledger: Ledger, terms: Terms, round: RoundState, seeds: RoundS
     earliest = ledger.rounds[round.parent - 1].finalised_at if round.parent else 0
     current = ledger.federation.protocol > 1
     new_officials = current and ledger.appointment_at(round.basis) != round.appointment
-    if new_officials or not earliest <= round.basis < round.opened_at:
+    new_terms = ledger.amendment_at(round.basis) != round.amendment
+    if new_officials or new_terms or not earliest <= round.basis < round.opened_at:
         raise Malformed("nodes were drawn from an outdated list")
     if current and len(round.selected) < quorum(ledger, terms, round.basis):
         raise Malformed("fewer nodes were selected than make a quorum")

@@ -61,7 +61,7 @@ class PublicStatus:
             except Unreachable as error:
                 log.debug("the status lacks some times: %s", error)
             round = ledger.open_round
-            terms = ledger.federation.terms
+            terms = ledger.terms
             outcome = self._seen[-1].outcome if self._seen else None
             spent = outcome.epsilon / MICRO if outcome else 0.0
             phase, waiting_for = self._phase()
@@ -76,7 +76,7 @@ class PublicStatus:
                 round=round.number if round else ledger.tip,
                 deadline=self._real_time(round.deadline) if round else None,
                 trained=ledger.trained_rounds,
-                rounds=ledger.extended_to or terms.rounds,
+                rounds=terms.rounds,
                 approved=approved_through(ledger),
                 epsilon=spent if terms.epsilon else None,
                 sites=sites,
@@ -121,8 +121,8 @@ class PublicStatus:
         if not ledger.bonded:
             return RunPhase.WAITING, "the aggregator must start, and post its bond"
         active = sum(node.status is Status.ACTIVE for node in ledger.nodes)
-        if not ledger.rounds and active < ledger.federation.terms.nodes:
-            return RunPhase.WAITING, f"{active} of {ledger.federation.terms.nodes} sites have joined"
+        if not ledger.rounds and active < ledger.terms.nodes:
+            return RunPhase.WAITING, f"{active} of {ledger.terms.nodes} sites have joined"
         awaited = selection.awaited(ledger)
         return (RunPhase.WAITING, awaited) if awaited else (RunPhase.TRAINING, None)
 

@@ -3,11 +3,13 @@
 from dataclasses import replace
 from functools import cached_property, partial
 
+from fedledger.config.schema import Terms
 from fedledger.contracts.ledger import Ledger
 from fedledger.contracts.recent_models import RecentModels
 from fedledger.errors import Corrupted, Malformed
 from fedledger.kernels.aggregate import Aggregate
 from fedledger.protocol.agreement import Agreement
+from fedledger.protocol.amendment import carried_over, terms_file
 from fedledger.protocol.layout import Weights
 from fedledger.protocol.model_file import decode_weights, encode_weights, model_hash
 from fedledger.protocol.node_metadata import Moments
@@ -26,6 +28,8 @@ class VerifiedStore:
         self.ledger = ledger
         self.source = source
         self._first_agreement = ledger.agreement(source)
+        # By the id of the amendment that made each.
+        self._amended: dict[str, Agreement] = {}
         self.layout = self._first_agreement.layout
         self.capabilities = self._first_agreement.terms.capabilities
         # Screens look a few rounds back, but very large models are read again. A node needs only the round's own.
@@ -34,7 +38,13 @@ class VerifiedStore:
 
     def agreement_at(self, round: int) -> Agreement:
         """Returns the agreement under which a round ran, or will run. Round 0 gives the first one."""
-        return self._first_agreement
+        ledger, agreement = self.ledger, self._first_agreement
+        for amendment in ledger.revisions(ledger.amendments_before(round)):
+            if amendment.id not in self._amended:
+                stored = read_hashed(self.source, terms_file(amendment.changes.config), amendment.changes.config)
+                self._amended[amendment.id] = ledger.amended(agreement, amendment, Terms.decode(stored))
+            agreement = self._amended[amendment.id]
+        return agreement
 
     @property
     def agreement(self) -> Agreement:
@@ -46,6 +56,10 @@ class VerifiedStore:
         """The open round, or else the one that would be opened next."""
         open_round = self.ledger.open_round
         return open_round.number if open_round else len(self.ledger.rounds) + 1
+
+    def state_for(self, round: int, parents_state: Weights) -> Weights:
+        """Returns the state that a round starts from, given what its parent left."""
+        return carried_over(parents_state, self.agreement_at(self.parent(round)).terms, self.agreement_at(round).terms)
 
     def context(self, round: int) -> RoundContext:
         """Returns the public facts of a round that has been opened."""

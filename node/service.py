@@ -7,12 +7,13 @@ from eth_account.signers.local import LocalAccount
 
 from fedledger.algorithms.factory import algorithm_for, load_project
 from fedledger.config.schema import Config
-from fedledger.contracts import selection
+from fedledger.contracts import amendments, selection
 from fedledger.contracts.abi_types import StakeState, Status
 from fedledger.contracts.bytecode import require_genuine
 from fedledger.contracts.federation import Reverted
 from fedledger.contracts.indexer import NodeState, RoundState
 from fedledger.contracts.ledger import Ledger
+from fedledger.contracts.projects import HeldProjects
 from fedledger.contracts.verified_store import VerifiedStore
 from fedledger.errors import (
     BadInput,
@@ -38,7 +39,8 @@ from fedledger.storage.run_directory import exclusive
 from fedledger.storage.store import NotStored
 from fedledger.transport.http_client import AggregatorClient
 from fedledger.transport.responding import serve_request
-from fedledger.transport.retry import Poller
+from fedledger.transport.retry import Poller, retry_until_reachable
+from fedledger.user_code.versions import ProjectVersion
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +52,12 @@ class NodeService:
         self, config: Config, ledger: Ledger, key: LocalAccount, folder: Path, data: Path | None, relay: bool
     ) -> None:
         require_current(ledger.federation.protocol, "training")
+        self._config = config
         self._project = load_project(config)
+        self._projects = HeldProjects(ledger, folder, config)
+        self._version: ProjectVersion | None = None
+        self._started = False
+        self._heard_of: str | None = None
         self._ledger = ledger
         self._key = key
         self._folder = folder
@@ -63,15 +70,17 @@ class NodeService:
         self._waiting_for: str | None = None
         self._was_suspended = False
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self._projects.keep_own()
         self._first_round = self._first_remembered_round()
-        # A round or a stage of hiding must not pass while the node sleeps.
-        self._poller = Poller(longest=min(15.0, max(0.1, config.terms.deadline_seconds / 60)))
+        self._poller = _poller_for(config.terms.deadline_seconds)
 
     def run(self) -> None:
         """Takes part until the federation has finished."""
         with exclusive(self._folder), logged_to(self._folder / NODE_LOG):
-            while not self._ledger.finished:
+            while True:
                 self.step()
+                if retry_until_reachable(self._is_done):
+                    break
                 self._poller.wait(self._ledger.changes)
             log.info("the federation has finished")
             node = self._ledger.node_at.get(self._key.address)
@@ -87,6 +96,9 @@ class NodeService:
             if str(error) != self._waiting_for:
                 self._waiting_for = str(error)
                 log.info("waiting: %s", self._waiting_for)
+
+    def _is_done(self) -> bool:
+        return bool(self._ledger.finished) and not amendments.may_reopen(self._ledger, self._key.address)
 
     def _first_remembered_round(self) -> int:
         """The first round of which this folder would hold any answer.
@@ -104,12 +116,14 @@ class NodeService:
         ledger.refresh()
         if self._key.address in ledger.node_at:
             self._feedback.catch_up(ledger.node_at[self._key.address], self._client if self._url else None)
+            self._hear_of_amendments()
         if ledger.finished:
             return
         node = self._standing()
         if node is None or node.status is Status.ADMITTED:
             self._join(node)
             return
+        self._require_accepted_terms()
         if ledger.halted:
             raise Unreachable(f"the aggregator has stopped: {ledger.halted}")
         round = ledger.open_round
@@ -121,10 +135,45 @@ class NodeService:
             )
         if ledger.url is None:
             raise Unreachable("the aggregator has not announced its address yet")
-        if ledger.url != self._url:
+        if ledger.url != self._url or ledger.version() != self._version:
             self._connect(ledger.url)
         if round is not None and node.index in round.selected and self._may_join(round):
             self._serve(node.index, round)
+
+    def _hear_of_amendments(self) -> None:
+        """Accepts more rounds once, as the service starts, and logs any other proposal once."""
+        ledger, address = self._ledger, self._key.address
+        if not self._started and ledger.node_at[address].status in (Status.ACTIVE, Status.SUSPENDED):
+            self._projects.accept_more_rounds(self._key)
+        self._started = True
+        proposal = ledger.proposal
+        if proposal and proposal.id != self._heard_of and address not in {*proposal.accepted, *proposal.declined}:
+            self._heard_of = proposal.id
+            log.warning(
+                "the owner proposes an amendment, which silence declines; %s", self._projects.how_to_accept(proposal)
+            )
+
+    def _require_accepted_terms(self) -> None:
+        ledger = self._ledger
+        if not ledger.accepts_terms(self._key.address, ledger.block):
+            raise Unreachable(
+                "this node has not accepted the amendment in force, so it does not train. Leave with `fedledger "
+                f"withdraw`, or {self._projects.how_to_accept(ledger.amendments[-1])}"
+            )
+
+    def _load_project(self) -> None:
+        """Loads the version of the project that is in force, if there has been more than one."""
+        ledger = self._ledger
+        if not ledger.proposals:
+            return
+        config = self._projects.find(ledger.version())
+        if config is None and ledger.amendments and self._projects.own_is_named:
+            remedy = self._projects.how_to_accept(ledger.amendments[-1])
+            raise Unreachable(f"this node does not hold the version of the project that is in force; {remedy}")
+        if config is None and self._projects.own_is_named:
+            raise Unreachable(f"{self._config.path} is not in force until its amendment is adopted")
+        self._project = load_project(config or self._config)
+        self._poller = _poller_for(ledger.terms.round_seconds)
 
     def _standing(self) -> NodeState | None:
         """This node, or None if it may register. Raises if it cannot train."""
@@ -178,9 +227,12 @@ class NodeService:
             self._poller.reset()
 
     def _data_of(self, index: int) -> Path | None:
-        return self._data or self._project.config.data_of(index)
+        # An amendment moves no site's data, unless this node was started before it had a seat.
+        config = self._config if index < self._config.terms.nodes else self._project.config
+        return self._data or config.data_of(index)
 
     def _connect(self, url: str) -> None:
+        self._load_project()
         domain = self._ledger.federation.domain
         self._client = AggregatorClient(url, domain, self._key)
         verified_store = self._verified_store = VerifiedStore(self._ledger, self._client, looks_back=False)
@@ -189,18 +241,26 @@ class NodeService:
         terms, index = self._project.config.terms, self._ledger.node_at[self._key.address].index
         if terms.on_tables:
             algorithm_for(terms).check_site_against(self._project, index, self._data_of(index), verified_store.model(0))
-        self._url = url
+        self._url, self._version = url, self._ledger.version()
 
     def _join(self, node: NodeState | None) -> None:
         """Stakes, once the contract, the site's data and one training step have been checked."""
+        self._load_project()
         ledger, config = self._ledger, self._project.config
         require_genuine(ledger)
         ledger.require(config)
         index = node.index if node else min(len(ledger.nodes), config.terms.nodes - 1)
         algorithm_for(config.terms).check_site(self._project, index, self._data_of(index))
         stake = 0 if node and node.place is StakeState.STAKED else ledger.federation.terms.stake
+        # Joining is this node's consent to the terms that it has just checked. It signs for them first where it can,
+        # so that it cannot be killed with its stake in and its consent missing.
+        in_force = ledger.amendments[-1] if ledger.amendments else None
+        if in_force and node:
+            amendments.answer(ledger, self._key, in_force, accepts=True)
         ledger.federation.send(self._key, "join", value=stake)
         ledger.refresh()
+        if in_force and not node:
+            amendments.answer(ledger, self._key, in_force, accepts=True)
         log.info("joined, with a stake of %s ether, under %s", config.terms.money.stake, ledger.officials)
 
     def _take_turn(self, index: int, round: RoundState) -> None:
@@ -232,3 +292,8 @@ class NodeService:
         log.info(
             "round %d: %s", number, "answered" if turn.submission.update or turn.submission.hidden else "abstained"
         )
+
+
+def _poller_for(deadline_seconds: int) -> Poller:
+    """A round, or a step of secure aggregation, must not pass while the node sleeps."""
+    return Poller(longest=min(15.0, max(0.1, deadline_seconds / 60)))

@@ -8,7 +8,16 @@ import typer
 from fedledger.errors import BadInput
 from fedledger.reporting.rows import ether
 from fedledger.scripts.console import commands, complain, say
-from fedledger.scripts.options import AddressIfUrl, FolderIfUrl, KeyIfUrl, NodeIfFolder, Run, require_new, target
+from fedledger.scripts.options import (
+    AddressIfUrl,
+    FolderIfUrl,
+    KeyIfUrl,
+    NodeIfFolder,
+    OwnConfig,
+    Run,
+    require_new,
+    target,
+)
 from fedledger.scripts.sites import NodeFolder, write_personal_model
 
 app = commands()
@@ -19,6 +28,8 @@ def fetch(
     run: Run,
     out: Annotated[Path, typer.Option(help="The file to write: .safetensors, or for tables .json.")],
     round: Annotated[int | None, typer.Option(min=0, help="The latest if left out; 0 is the starting model.")] = None,
+    best: Annotated[bool, typer.Option("--best", help="The round that is best on the validation set.")] = False,
+    config: OwnConfig = None,
     personal: Annotated[bool, typer.Option("--personal", help="Your site's own model, under FedBN or Ditto.")] = False,
     address: AddressIfUrl = None,
     key: KeyIfUrl = None,
@@ -27,11 +38,21 @@ def fetch(
     node_folder: NodeFolder = None,
 ) -> None:
     """Get a model, checked against its hash on chain."""
+    from fedledger.auditor.best_model import best_model
+    from fedledger.contracts.projects import HeldProjects
     from fedledger.storage.atomic import write_durably
 
     require_new(out)
     named = target(run, address, key, folder)
     ledger = named.ledger()
+    if best and round is not None:
+        raise BadInput("--best and --round exclude each other; give one")
+    if best:
+        chosen = best_model(
+            named.required_archive(ledger), HeldProjects(ledger, named.trusted_home, named.config(config))
+        )
+        say(f"Round {chosen.round} has the best validation {chosen.metric}, {chosen.value:.4g}")
+        round = chosen.round
     round = ledger.tip if round is None else round
     if round and ledger.finalised(round).void:
         raise BadInput(f"round {round} was overturned; the latest model is that of round {ledger.tip}")

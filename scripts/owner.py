@@ -1,4 +1,4 @@
-"""`deploy`, `admit` and `extend`: the owner's commands."""
+"""`deploy` and `admit`: the owner's commands."""
 
 from enum import StrEnum
 from pathlib import Path
@@ -10,14 +10,12 @@ from fedledger.errors import BadInput
 from fedledger.scripts.console import commands, say
 from fedledger.scripts.options import (
     DEFAULT_RPC,
-    AddressIfUrl,
     ConfigFile,
     Key,
-    KeyIfUrl,
     Rpc,
-    Run,
     StoreUrl,
     confirmations,
+    node_folder,
     target,
     unlock,
 )
@@ -48,12 +46,15 @@ def deploy(
     from fedledger.algorithms.factory import load_project
     from fedledger.config.schema import Config
     from fedledger.contracts.connection import Connection
+    from fedledger.contracts.ledger import Ledger
     from fedledger.contracts.membership import fund_official
+    from fedledger.contracts.projects import HeldProjects
     from fedledger.crypto.keystore import address_of
     from fedledger.storage.run_directory import RunDirectory
 
     parties = [address_of(party) for party in (aggregator, *auditor)]
-    deployer = FederationDeployer(load_project(Config.load(config)))
+    own = Config.load(config)
+    deployer = FederationDeployer(load_project(own))
     owner = unlock(key)
     connection = Connection.to(rpc, confirmations())
     folder = RunDirectory(out)
@@ -63,6 +64,8 @@ def deploy(
         federation = deployer.deploy(connection, folder, owner, parties[0], parties[1:])
     for party in parties:
         fund_official(federation, owner, party)
+    # So that `amend` can show what has changed since.
+    HeldProjects(Ledger(federation), node_folder(key, None), own).keep_own()
     say(federation.address)
 
 
@@ -103,24 +106,6 @@ def admit(
         else:
             replace_aggregator(ledger, owner, party)
             say(f"{party} is the aggregator")
-
-
-@app.command()
-def extend(
-    run: Run,
-    rounds: Annotated[int, typer.Argument(min=1, help="How many more.")],
-    rewards: Annotated[float, typer.Option(min=0, max=1e6, help="Ether to add to the nodes' pool.")] = 0,
-    address: AddressIfUrl = None,
-    key: KeyIfUrl = None,
-) -> None:
-    """Open a finished run for more rounds."""
-    from fedledger.contracts import abi_types, membership
-    from fedledger.simulation.keyring import role_key
-
-    named = target(run, address, key)
-    with named.writable() as ledger:
-        membership.extend(ledger, named.key or role_key(named.folder, "owner"), rounds, abi_types.wei(rewards))
-    say(f"The run now has {ledger.extended_to} rounds; start the nodes, or `fedledger run`, again")
 
 
 if __name__ == "__main__":

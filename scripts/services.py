@@ -118,7 +118,7 @@ def run_aggregator(
     scalars = Scalars(tensorboard) if tensorboard else None
     ledger = retry_until_reachable(named.ledger)
     with own.claim(), logged_to(own.private / AGGREGATOR_LOG):
-        running = retry_until_reachable(lambda: Aggregator(task, ledger, own, signer))
+        running = retry_until_reachable(lambda: Aggregator(task, ledger, own, signer, named.home))
         running.scalars = scalars
         with serving(running, signer, listener, url) as announced:
             say(f"aggregator at {without_pin(announced)}")

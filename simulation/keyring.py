@@ -45,6 +45,15 @@ class Keyring(Document):
         folder.write(folder.private / _FILE, keys.encode())
         return keys
 
+    def with_nodes(self, folder: RunDirectory, nodes: int) -> Self:
+        """Adds a key for each seat that an amendment has added."""
+        if nodes <= len(self.nodes):
+            return self
+        added = [to_hex(secrets.token_bytes(32)) for _ in range(nodes - len(self.nodes))]
+        keys = self.model_copy(update={"nodes": [*self.nodes, *added]})
+        folder.write(folder.private / _FILE, keys.encode())
+        return keys
+
     @classmethod
     def create(cls, folder: RunDirectory, nodes: int) -> None:
         """Writes new keys, unless the folder has some."""

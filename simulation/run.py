@@ -36,6 +36,7 @@ from fedledger.reporting.absence import Reason, grouped
 from fedledger.reporting.log_file import AGGREGATOR_LOG, logged_to
 from fedledger.reporting.progress import Progress, silent
 from fedledger.reporting.rows import Row
+from fedledger.simulation.amending import Amended, announcing_chain, consent_for_all, project_in_force
 from fedledger.simulation.backends.fork_server import ForkServer
 from fedledger.simulation.backends.process_pool import ProcessPoolBackend
 from fedledger.simulation.backends.ray_cluster import Cluster
@@ -48,6 +49,7 @@ from fedledger.simulation.status import keeping_status
 from fedledger.storage.run_directory import Deployment, RunDirectory
 from fedledger.transport.http_server import Listener, serve
 from fedledger.user_code.own_projects import remember_project
+from fedledger.user_code.versions import is_restored
 
 if TYPE_CHECKING:
     from fedledger.aggregator.round_loop import Aggregator
@@ -117,21 +119,39 @@ def run_federation(
     Defence.of(loaded.terms, loaded.path.parent)
     folder.check_store(store)
     outputs = OutputOptions(store, Scalars(Path(tensorboard)) if tensorboard else None, report=True)
-    if loaded.terms.on_tables:
-        if ray:
-            raise BadInput("--ray: a federation on tables runs in one process; leave the option out")
-        with ForkServer(with_torch=False) as fork_server:
-            return run_on(SingleProcessBackend(), loaded, folder, progress, outputs=outputs, fork_server=fork_server)
-    if ray:
-        from fedledger.simulation.backends.ray_backend import RayBackend
+    if ray and loaded.terms.on_tables:
+        raise BadInput("--ray: a federation on tables runs in one process; leave the option out")
+    restarted = False
+    while True:
+        # The second value keeps an earlier version's files in place while it runs.
+        in_force, _held = project_in_force(folder, loaded, restarted)
+        try:
+            if ray:
+                return _run_on_ray(in_force, folder, Cluster(ray, gpu_share), progress, outputs)
+            return _run_on_this_machine(in_force, folder, workers, progress, outputs)
+        except Amended:
+            log.info("starting the nodes again under the amended terms")
+            restarted = True
 
-        cluster = Cluster(ray, gpu_share)
-        with cluster.joined() as module:
-            return run_on(RayBackend(loaded, cluster, module), loaded, folder, progress, outputs=outputs)
-    with ForkServer() as fork_server:
-        count = min(workers or cores(), loaded.terms.round_size)
-        pool = ProcessPoolBackend(fork_server, loaded, count, fit_cards=workers is None)
-        return run_on(pool, loaded, folder, progress, outputs=outputs, fork_server=fork_server)
+
+def _run_on_ray(
+    config: Config, folder: RunDirectory, cluster: Cluster, progress: Progress, outputs: OutputOptions
+) -> Run:
+    from fedledger.simulation.backends.ray_backend import RayBackend
+
+    with cluster.joined() as module:
+        return run_on(RayBackend(config, cluster, module), config, folder, progress, outputs=outputs)
+
+
+def _run_on_this_machine(
+    config: Config, folder: RunDirectory, workers: int | None, progress: Progress, outputs: OutputOptions
+) -> Run:
+    with ForkServer(with_torch=not config.terms.on_tables) as fork_server:
+        if config.terms.on_tables:
+            return run_on(SingleProcessBackend(), config, folder, progress, outputs=outputs, fork_server=fork_server)
+        count = min(workers or cores(), config.terms.round_size)
+        pool = ProcessPoolBackend(fork_server, config, count, fit_cards=workers is None)
+        return run_on(pool, config, folder, progress, outputs=outputs, fork_server=fork_server)
 
 
 def run_on(
@@ -147,7 +167,8 @@ def run_on(
 
     `corrupt` is for experiments: it gets the aggregator before the first round, to make a cheat of it.
 
-    With a `fork_server` the audit runs beside the rounds, and not after them.
+    With a `fork_server` the audit runs beside the rounds, and not after them. Raises `Amended` once
+    an amendment is adopted, since the backend holds the project as it was.
     """
     with ExitStack() as held:
         held.callback(backend.stop)
@@ -169,20 +190,29 @@ def run_on(
             if background_auditor and round.parent:
                 background_auditor.advance()
 
-        stalled = None
+        cut_short: Stalled | KeyboardInterrupt | None = None
         try:
             with aggregator.announcing_failure():
                 aggregator.run(gather, progress, InProcessChannel(aggregator.task, folder, aggregator.verified_store))
         except Stalled as error:
-            stalled = error
+            cut_short = error
+        except KeyboardInterrupt as interrupt:
+            if not (outputs.report and aggregator.ledger.tip):
+                raise
+            log.warning("writing the report of the rounds so far; interrupt again to leave it out")
+            cut_short, background_auditor = interrupt, None
         backend.stop()
+        if cut_short is None and not aggregator.ledger.finished:
+            raise Amended
         verdict = (background_auditor and background_auditor.verdict()) or examine(
             FederationLocator.named(folder.path), config.path, None, progress
         )
         progress("Auditing", verdict.rounds, len(aggregator.ledger.line))
-        if stalled and not verdict.fault:
-            page.write(verdict, Queries(FederationLocator.named(folder.path), aggregator.ledger))
-            raise stalled
+        if cut_short and (isinstance(cut_short, KeyboardInterrupt) or not verdict.fault):
+            # An interrupt may have come in the middle of the aggregator's own reading of the chain.
+            target = FederationLocator.named(folder.path)
+            page.write(verdict, Queries(target, target.ledger()))
+            raise cut_short
         return _conclude(aggregator, verdict, page)
 
 
@@ -207,6 +237,7 @@ def _prepare(config: Config, folder: RunDirectory, outputs: OutputOptions, held:
     rpc = Rpc(held.enter_context(EmbeddedChain.open(folder.chain)))
     connection = Connection(rpc)
     url = held.enter_context(serve(rpc.app(), Listener()))
+    held.enter_context(announcing_chain(folder, url))
     if deployer:
         secrets = Secrets.generate(repeatable=None if terms.capabilities.adds_noise else terms.seed)
         deployer.deploy(connection, folder, owner, aggregator_key.address, [auditor.address], secrets)
@@ -216,8 +247,16 @@ def _prepare(config: Config, folder: RunDirectory, outputs: OutputOptions, held:
     ledger = Ledger(federation)
     aggregator = Aggregator(project, ledger, folder, aggregator_key)
     aggregator.scalars, aggregator.in_experiment = outputs.scalars, not outputs.report
-    remember_project(folder, config.path)
+    if not is_restored(config):
+        remember_project(folder, config.path)
+    if outputs.report:
+        aggregator.projects.keep_own()
+    keys = keys.with_nodes(folder, ledger.terms.nodes)
     federation.admit(owner, [address_for(from_hex(key)) for key in keys.nodes[len(ledger.nodes) :]], staked=True)
+    ledger.refresh()
+    for amendment in (*ledger.amendments[-1:], ledger.proposal):
+        if amendment:
+            consent_for_all(ledger, folder, amendment)
     for node in ledger.nodes:
         # One user is every party here, so the nodes consent to any new officials at once.
         if node.status is Status.ACTIVE and node.accepted_at(ledger.block) < ledger.appointment:

@@ -23,6 +23,7 @@ from fedledger.contracts.abi_types import Status
 from fedledger.contracts.indexer import RoundState
 from fedledger.errors import Malformed, NotWanted, Unreachable
 from fedledger.privacy.accounting import MICRO
+from fedledger.protocol.amendment import terms_file
 from fedledger.protocol.channel import DECRYPTOR_ID
 from fedledger.protocol.document import to_hex
 from fedledger.reporting.absence import OwnReasons
@@ -108,6 +109,8 @@ class Server:
 
     def _require_readable(self, caller: str, name: str) -> None:
         if name in (store.AGREEMENT, store.FROZEN, store.round_file(0, store.MODEL)):
+            return
+        if name in (terms_file(amendment.changes.config) for amendment in self._ledger.revisions()):
             return
         if name == store.PRUNED:
             self._require_replaying(caller)

@@ -3,10 +3,11 @@
 Each function's name is the check's name.
 """
 
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from fedledger.aggregator.evidence import find_streak
-from fedledger.auditor.audit import Audit, Replay, UnattributableFault, require
+from fedledger.auditor.audit import Audit, Replay, Skipped, UnattributableFault, require
 from fedledger.auditor.checks.hidden_sums import hidden_sum
 from fedledger.contracts import polls
 from fedledger.contracts.abi_types import SealedEvidence
@@ -127,6 +128,43 @@ def reports(replay: Replay) -> None:
 def epsilon(replay: Replay) -> None:
     """The epsilon on chain is what the most-used node has spent."""
     require(abs(replay.outcome.epsilon - replay.result.epsilon) <= 1, "the epsilon on chain is not the one spent")
+
+
+def task(replay: Replay) -> None:
+    """The auditor holds the version of the project under which the round ran."""
+    audit, number = replay.audit, replay.round.number
+    if number > audit.closed_through and not audit.holds_project(number):
+        audit.config_at(number)
+
+
+def stopping(replay: Replay) -> None:
+    """The run's patience was not spent before this round, and its model gives the recorded validation metrics."""
+    audit, round = replay.audit, replay.round
+    require(not audit.early_stopping.is_due(round.parent, round.amendment), "the run should have stopped before it")
+    if round.number <= audit.closed_through:
+        audit.require_open(round.number)
+    own, recorded = audit.validation_metrics(round.number), replay.history.record(round.number).validation_metrics
+    if own.keys() != recorded.keys() or not all(_near(value, recorded[name]) for name, value in own.items()):
+        # The task's own evaluation may differ with the hardware, which is not the aggregator's doing.
+        raise UnattributableFault("the model does not give the recorded validation metrics")
+
+
+def checks_of(replay: Replay) -> Iterator[Callable[[Replay], None]]:
+    """The checks that a round must pass, in order."""
+    if replay.audit.ledger.revisions():
+        yield task
+    yield from EACH_ROUND
+    try:
+        stops_early = replay.audit.agreement_at(replay.round.number).terms.stopping is not None
+    except Skipped:
+        # The checks before this one have reported it.
+        return
+    if stops_early:
+        yield stopping
+
+
+def _near(own: float | None, recorded: float | None) -> bool:
+    return own == recorded if own is None or recorded is None else bool(within_tolerance(own, recorded))
 
 
 def _read_what_pruning_left(replay: Replay) -> None:

@@ -8,6 +8,7 @@ from fedledger.auditor.audit import Audit, Skipped, require
 from fedledger.contracts.bytecode import require_genuine
 from fedledger.contracts.selection import budget_is_spent
 from fedledger.errors import Failure
+from fedledger.protocol.amendment import terms_file
 from fedledger.protocol.model_file import decode_weights, same_bits
 from fedledger.protocol.round_record import UpdateStatus
 from fedledger.storage import store
@@ -28,12 +29,14 @@ def contract(audit: Audit) -> None:
 
 
 def agreement(audit: Audit) -> None:
-    """The agreement is the one on chain, and its noise keeps within the epsilon that it states."""
+    """The agreement is the one on chain, its noise keeps within its epsilon, and each amendment is allowed."""
     agreed = audit.agreement_at(0)
     # With no folder: the user's own methods are not loaded before `task` has shown them to be the agreed code.
     unsoundness = scheme_for(agreed, Defence.of(agreed.terms, None)).unsoundness()
     if unsoundness:
         raise Failure(unsoundness)
+    # Reading the agreement in force holds every amendment to what one may change.
+    audit.agreement_at(len(audit.ledger.rounds) + 1)
 
 
 def first_model(audit: Audit) -> None:
@@ -44,7 +47,11 @@ def first_model(audit: Audit) -> None:
 def task(audit: Audit) -> None:
     """The auditor's own config, code and validation set are the agreed ones."""
     round = audit.verified_store.current_round
-    audit.agreement_at(round).require(audit.config)
+    if audit.ledger.revisions() and (audit.projects.own is None or audit.projects.own_is_named):
+        # Each round checks its own version.
+        return
+    if not (audit.ledger.proposals and audit.projects.own_is_named and audit.holds_project(round)):
+        audit.agreement_at(round).require(audit.own_config)
     audit.validation_at(round)
 
 
@@ -58,6 +65,11 @@ def inventory(audit: Audit) -> None:
     verified_store, ledger = audit.private_store, audit.ledger
     known = {store.AGREEMENT, store.PRUNED, store.round_file(0, store.MODEL)}
     known |= {store.FROZEN} if verified_store.agreement_at(0).frozen_file else set()
+    for amendment in ledger.proposals.values():
+        name = terms_file(amendment.changes.config)
+        if name in (audit.names or ()):
+            store.read_hashed(verified_store.source, name, amendment.changes.config)
+            known.add(name)
     for round in ledger.line:
         findings = (
             [store.FINDINGS] if audit.require_open(round.number).private_record(round.number).findings_file else []
@@ -81,20 +93,26 @@ def inventory(audit: Audit) -> None:
 
 
 def completion(audit: Audit) -> None:
-    """A finished run has trained its model, for the agreed rounds or until a privacy budget was spent."""
+    """A finished run has trained its model, for the agreed rounds, or until it was stopped as agreed."""
     ledger = audit.ledger
-    if not ledger.finished:
+    if not ledger.finished or ledger.stopped:
         return
     require(ledger.trained_rounds, "the run has finished on its starting model, since every round was skipped")
-    agreed = ledger.extended_to or ledger.federation.terms.rounds
+    agreed = ledger.terms.rounds
     # Version 1 counted skipped rounds too.
     done = ledger.trained_rounds if ledger.federation.protocol > 1 else len(ledger.line)
-    if done < agreed:
+    if done < agreed and not audit.early_stopping.is_due(ledger.tip, len(ledger.amendments)):
         terms, next_round = audit.verified_store.agreement.terms, len(ledger.rounds) + 1
         # The aggregator decided at some block after its last round, and nodes may have come or gone since.
         last = ledger.line[-1].finalised_at
         blocks = {last} | {
             block for node in ledger.nodes for block, _ in node.statuses if last < block < ledger.finished
+        }
+        blocks |= {
+            block
+            for amendment in ledger.amendments[-1:]
+            for block in amendment.accepted.values()
+            if last < block < ledger.finished
         }
         spent = any(budget_is_spent(ledger, terms, next_round, block) for block in blocks)
         require(spent, f"the run was ended after {done} of the {agreed} agreed rounds")

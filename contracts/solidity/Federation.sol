@@ -3,6 +3,7 @@ pragma solidity ^0.8.28;
 
 import {Address} from "@openzeppelin/contracts/utils/Address.sol";
 import {LargeRounds} from "./LargeRounds.sol";
+import {Amendments} from "./modules/Amendments.sol";
 import {Disputes} from "./modules/Disputes.sol";
 import {Membership} from "./modules/Membership.sol";
 import {Payouts} from "./modules/Payouts.sol";
@@ -20,8 +21,10 @@ contract Federation is LargeRounds {
     address private immutable _payouts;
     address private immutable _penalties;
     address private immutable _disputes;
+    address private immutable _amendments;
 
     event Agreed(Hashes hashes);
+    event Founded(Terms terms);
 
     error NoAuditor();
     error NoCode(address module);
@@ -29,7 +32,7 @@ contract Federation is LargeRounds {
 
     /// @notice Founds a federation, with the caller as its owner and the value sent as its reward pool.
     /// @dev Requires at least one auditor, one role for each account, and code at every module's address. Emits
-    /// `AggregatorNamed`, `AuditorNamed` and `Agreed`.
+    /// `AggregatorNamed`, `AuditorNamed`, `Agreed` and `Founded`.
     constructor(
         Hashes memory hashes,
         Terms memory agreed,
@@ -44,6 +47,7 @@ contract Federation is LargeRounds {
         _payouts = _deployed(code.payouts);
         _penalties = _deployed(code.penalties);
         _disputes = _deployed(code.disputes);
+        _amendments = _deployed(code.amendments);
         (deployedAt, _owner, _terms, _policy) = (block.number, msg.sender, agreed, limits);
         _nameAggregator(aggregator_);
         for (uint256 seat; seat < auditors.length; ++seat) {
@@ -53,6 +57,7 @@ contract Federation is LargeRounds {
         _progress.lastActive = uint48(block.timestamp);
         _startPeriod(msg.value);
         emit Agreed(hashes);
+        emit Founded(agreed);
     }
 
     /// @notice Runs a module's function on this contract's storage.
@@ -77,7 +82,7 @@ contract Federation is LargeRounds {
 
     /// @notice The addresses of the referee and the modules, so that anyone can check their code.
     function modules() external view returns (Modules memory) {
-        return Modules(_referee, _membership, _payouts, _penalties, _disputes);
+        return Modules(_referee, _membership, _payouts, _penalties, _disputes, _amendments);
     }
 
     /// @notice The terms that the contract enforces.
@@ -129,7 +134,7 @@ contract Federation is LargeRounds {
                 || called == Membership.acceptAuditors.selector || called == Membership.resign.selector
                 || called == Membership.readmit.selector || called == Membership.seatAuditor.selector
                 || called == Membership.replaceAggregator.selector || called == Membership.announce.selector
-                || called == Membership.postBond.selector || called == Membership.extend.selector
+                || called == Membership.postBond.selector || called == Membership.admitAt.selector
         ) return _membership;
         if (
             called == Payouts.withdraw.selector || called == Payouts.reclaimBond.selector
@@ -149,6 +154,11 @@ contract Federation is LargeRounds {
                 || called == Disputes.impeach.selector || called == Disputes.reportUnavailable.selector
                 || called == Disputes.recordRepair.selector || called == Disputes.setWatching.selector
         ) return _disputes;
+        if (
+            called == Amendments.propose.selector || called == Amendments.extend.selector
+                || called == Amendments.answer.selector || called == Amendments.adopt.selector
+                || called == Amendments.cancelAmendment.selector || called == Amendments.stop.selector
+        ) return _amendments;
         revert NoSuchFunction();
     }
 

@@ -88,7 +88,7 @@ abstract contract Rounds is State {
             _evidenceRoots[round] = outcome.evidenceRoot;
         }
         _weighAll(round, evidence);
-        if (_rounds[round].trained >= _terms.rounds) _finish();
+        if (_progress.stopped || _rounds[round].trained >= _terms.rounds) _finish();
     }
 
     /// @notice Ends the run early, as when no quorum of nodes has privacy budget left.

@@ -85,6 +85,18 @@ struct Terms {
     uint96 deposit;
 }
 
+/// @notice All that an amendment can change. Amounts, waiting times and the privacy budget are not among it.
+/// @dev The hashes are those of `Hashes`. They are zero in an extension, which keeps the project as it is.
+struct Amendment {
+    bytes32 config;
+    bytes32 code;
+    bytes32 validation;
+    uint32 roundSeconds;
+    uint24 nodes;
+    uint16 rounds;
+    Kernel kernel;
+}
+
 /// @notice When a measurement is a strike, and how many strikes make a penalty.
 /// @dev Limits count thousandths.
 struct Policy {
@@ -127,6 +139,7 @@ struct Modules {
     address payouts;
     address penalties;
     address disputes;
+    address amendments;
 }
 
 /// @notice An ECDSA signature.

@@ -145,6 +145,10 @@ class Algorithm(ABC, Generic[Loaded]):
         """Returns the validation set as screens use it, if the project has one. `weights` are the starting model's."""
         return None
 
+    def validation_evaluator(self, project: Loaded, frozen: Weights) -> ModelEvaluator | None:
+        """Returns what measures models on the validation set, for early stopping, if the project has one."""
+        return None
+
     def holds_agreed_validation(self, project: Loaded, agreement: Agreement) -> bool:
         """Whether the project's validation set is the one whose hash was agreed."""
         return agreement.validation == NO_HASH

@@ -79,6 +79,12 @@ class FedAvg(Algorithm["Task"]):
         usable = project.shares_whole_model and project.has("validation_dataset")
         return Validation(project, weights) if usable else None
 
+    def validation_evaluator(self, project: "Task", frozen: Weights) -> ModelEvaluator | None:
+        """Measures models on the task's `validation_dataset()`."""
+        from fedledger.training.validation_metrics import ValidationEvaluator
+
+        return ValidationEvaluator(project, frozen) if project.has("validation_dataset") else None
+
     def holds_agreed_validation(self, project: "Task", agreement: Agreement) -> bool:
         """Compares the fingerprint of the task's validation set with the agreed one."""
         from fedledger.training.fingerprint import is_agreed_validation

@@ -10,6 +10,7 @@ from fedledger.config.compatibility import Capabilities, capabilities_of, first_
 from fedledger.config.deployment import DeploymentSettings
 from fedledger.config.loading import read_settings
 from fedledger.config.methods import Method, NamedMethod, Section
+from fedledger.config.stopping import Stopping
 from fedledger.config.tables import (
     TABLE_ALGORITHMS,
     LinearSettings,
@@ -140,6 +141,7 @@ class Terms(Section):
     aggregation: Aggregation = Field(default=Aggregation(), description="make it an [aggregation] table")
     privacy: Privacy | None = Field(default=None, description="make it a [privacy] table")
     money: Money = Field(default=Money(), description="make it a [money] table")
+    stopping: Stopping | None = Field(default=None, description="make it a [stopping] table")
     params: dict[str, Any] = Field(default={}, description="make it a [params] table")
     algorithm: Literal["fedavg", "boosted-trees", "linear", "statistics"] = Field(
         default="fedavg", description='use "boosted-trees", "linear" or "statistics", or leave it out to train a task'

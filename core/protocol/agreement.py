@@ -74,12 +74,12 @@ class Agreement(Document):
         if differing:
             raise BadInput(
                 f"{config.path} differs from this federation's agreement in: {', '.join(differing)}; "
-                "restore the agreed config, or start a new federation"
+                "restore the agreed config, or change the agreement with `fedledger amend`"
             )
         if code_hash(config.code_files, self.protocol) != self.code:
             raise BadInput(
                 f"{config.task}, or a file that it imports, is not the code this federation agreed on; "
-                "restore it, or start a new federation"
+                "restore it, or change the agreement with `fedledger amend`"
             )
 
 
@@ -93,7 +93,11 @@ class PerAgreement(Generic[Built]):
 
     def at(self, round: int) -> Built:
         """Returns what is built from a round's agreement. Only the last one is kept, since it may hold a data set."""
-        agreement, last = self._agreement_at(round), self._last
+        return self.under(self._agreement_at(round))
+
+    def under(self, agreement: Agreement) -> Built:
+        """Returns what is built from this agreement."""
+        last = self._last
         if last is None or not (last[0] is agreement or last[0] == agreement):
             last = self._last = agreement, self._build(agreement)
         return last[1]

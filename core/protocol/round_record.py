@@ -229,6 +229,8 @@ class RoundRecord(Document):
     workings_file: Hash
     metrics: dict[str, float | None]
     starting_metrics: dict[str, float | None] = {}
+    # Only with a [stopping] table.
+    validation_metrics: dict[str, float | None] = {}
     reports: RoundMetadata = RoundMetadata()
     # The transaction that put the votes on chain.
     poll: Hash | None = None

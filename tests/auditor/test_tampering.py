@@ -11,6 +11,7 @@ import sys
 import pytest
 
 from fedledger.auditor import VerificationFailed, verify
+from fedledger.contracts.federation import MODULES
 from fedledger.lab import run_federation
 
 from support.projects import DIGITS, ENVIRONMENT, VALIDATION, command, project
@@ -82,15 +83,16 @@ def test_a_swapped_or_lost_final_model_is_named(run):
 def test_any_edit_of_the_journal_is_named(run):
     journal = run / "chain/journal.jsonl"
     lines = journal.read_text().splitlines(keepends=True)
-    # The first block, five modules, the federation, the admission, the bond, two blocks a round, the approval.
-    for number, round in enumerate([0, *[0] * 5, 0, 1, 1, 1, 1, 2, 2, 2]):
+    # The first block, the modules, the federation, the admission, the bond, two blocks a round, the approval.
+    for number, round in enumerate([0, *[0] * len(MODULES), 0, 1, 1, 1, 1, 2, 2, 2]):
         edited = json.loads(lines[number])
         edited["time"] += 1
         journal.write_text(
             "".join([*lines[:number], json.dumps(edited, separators=(",", ":")) + "\n", *lines[number + 1 :]])
         )
         assert fault(run) == (round, "journal")
-    journal.write_text("".join(lines[:9] + lines[10:]))
+    opening = len(MODULES) + 4
+    journal.write_text("".join(lines[:opening] + lines[opening + 1 :]))
     assert fault(run) == (1, "journal")
     journal.write_text("".join(lines) + "0")
     assert fault(run) == (2, "journal")

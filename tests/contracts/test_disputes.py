@@ -175,7 +175,7 @@ def test_a_run_that_is_opened_again_waits_for_the_auditors_who_stopped_watching(
     consortium.round()
     for auditor in AUDITORS[:2]:
         consortium.send(auditor, "setWatching", False)
-    consortium.send(OWNER, "extend", 1)
+    consortium.extend(1)
     with refused("AuditorsSignedOff"):
         consortium.open()
     consortium.send(AUDITORS[0], "setWatching", True)

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fedledger.contracts import events
-from fedledger.contracts.abi_types import ChainTerms, Hashes, Member, Outcome, RoundData
+from fedledger.contracts.abi_types import ChainAmendment, ChainTerms, Hashes, Member, Outcome, RoundData
 from fedledger.contracts.federation import abi
 from fedledger.protocol.agreement import Policy
 from fedledger.protocol.document import NO_HASH, to_hex
@@ -57,6 +57,7 @@ def test_every_event_has_its_indexed_fields_first():
         (Policy.model_fields, abi("function")["policy"]["outputs"][0]),
         (("account", *Member._fields[1:]), abi("function")["members"]["outputs"][0]),
         (Hashes.model_fields, abi("event")["Agreed"]["inputs"][0]),
+        (ChainAmendment.model_fields, abi("event")["AmendmentProposed"]["inputs"][1]),
         (Outcome.model_fields, abi("event")["RoundFinalised"]["inputs"][1]),
         (Entry.model_fields, abi("event")["RoundFinalised"]["inputs"][2]),
     ],

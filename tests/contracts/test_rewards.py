@@ -79,7 +79,7 @@ def test_the_accused_aggregator_wins_no_prize(consortium):
 def test_an_extension_under_new_officials_takes_nothing_that_was_earned_before(network):
     consortium = Consortium(network, rounds=1)
     consortium.round()
-    consortium.send(OWNER, "extend", 8, value=7)
+    consortium.extend(8, funding=7)
     consortium.seat(PUPPETS)
     consortium.replace_aggregator(SUCCESSOR)
     for _ in range(8):
@@ -124,7 +124,7 @@ def test_an_extension_does_not_put_off_the_rewards_of_earlier_rounds(network):
     consortium = Consortium(network, rounds=1)
     consortium.round()
     approve(consortium)
-    consortium.send(OWNER, "extend", 8)
+    consortium.extend(8)
     consortium.wait(WINDOW)
     consortium.round()
     consortium.send(NODES[0], "withdraw")

@@ -2,6 +2,7 @@
 
 The owner is dishonest throughout. It has its own node, its own auditors, and an aggregator that cheats and then
 challenges itself through an accomplice. Honest parties accept officials only while most of the auditors are honest.
+The owner also proposes amendments of every kind, and honest nodes accept all but those with an endless deadline.
 """
 
 import os
@@ -21,11 +22,12 @@ from hypothesis.stateful import (
 )
 
 from fedledger.contracts import payouts
-from fedledger.contracts.abi_types import FULL_REPUTATION
+from fedledger.contracts.abi_types import FULL_REPUTATION, ChainTerms
 from fedledger.contracts.federation import Reverted
 from fedledger.contracts.membership import conclude, undo_void_rounds
 from fedledger.errors import Failure
-from fedledger.protocol.round_record import Evidence, UpdateStatus
+from fedledger.protocol.document import from_hex
+from fedledger.protocol.round_record import Evidence, Kernel, UpdateStatus
 from fedledger.protocol.round_record import EvidenceKind as Kind
 
 from support.chain import (
@@ -54,6 +56,14 @@ ANYONE = st.sampled_from([OWNER, STRANGER, *AGGREGATORS, AUDITORS[0], PUPPETS[0]
 HONEST_NODES, KEYED, ANY_NODE = (0, 1), st.integers(0, 2), st.integers(0, 4)
 SOME_JUDGES = st.sampled_from([JUDGES, AUDITORS, AUDITORS[:2], PUPPETS, (AUDITORS[2], *PUPPETS[:2]), AUDITORS[:1]])
 REJECT, CONFIRM, FORFEIT = range(3)
+AMENDMENTS = [
+    {"round_seconds": 2**31},
+    {"round_seconds": DEADLINE // 2, "kernel": Kernel.TRIMMED_SUM},
+    {"rounds": 60_000, "nodes": 6},
+    {"rounds": 2},
+    {"nodes": 2},
+    {"kernel": Kernel.NOISY_SUM},
+]
 SEEN = Counter()
 
 
@@ -73,10 +83,15 @@ class Parties(RuleBasedStateMachine):
         self.network, self.consortium = network, None
 
     @initialize(
-        rounds=st.sampled_from([6, 3, 20]), reverting=st.sampled_from([False, False, True]), cheat=st.booleans()
+        rounds=st.sampled_from([6, 3, 20]),
+        reverting=st.sampled_from([False, False, True]),
+        cheat=st.booleans(),
+        privacy=st.sampled_from([None, {"mode": "local", "epsilon": 8.0}, None]),
+        first_amendment=st.sampled_from([AMENDMENTS[1], None, AMENDMENTS[2], None]),
     )
-    def deploy(self, rounds, reverting, cheat):
-        self.consortium = consortium = Consortium(self.network, nodes=5, admitted=False, rounds=rounds)
+    def deploy(self, rounds, reverting, cheat, privacy, first_amendment):
+        self.consortium = consortium = Consortium(self.network, nodes=5, admitted=False, rounds=rounds, privacy=privacy)
+        self.founded, self.epsilon = consortium.ledger.terms, 0
         self.reverting = reverting
         self.hostile = [Hostile(consortium.federation, reverts) for reverts in (False, reverting)]
         consortium.federation.admit(OWNER, [party.address for party in (*NODES[:3], *self.hostile)], staked=True)
@@ -84,6 +99,9 @@ class Parties(RuleBasedStateMachine):
         if cheat:
             self.govern(OWNER, "replace", 0, PUPPETS[0])
             self.all_who_will_accept_the_officials()
+        if first_amendment:
+            self.rounds(1, 2, Kind.EFFORT, UpdateStatus.INCLUDED, only_its_own=False)
+            self.amend(first_amendment, STAKE // 3, declining=(1,), at_once=True)
 
     def attempt(self, action, *arguments, **options):
         with may_be_refused():
@@ -95,6 +113,13 @@ class Parties(RuleBasedStateMachine):
         if node < 3:
             return self.attempt(self.consortium.send, NODES[node], function, *arguments, value=value)
         return self.attempt(self.hostile[node - 3].send, function, *arguments, value=value)
+
+    def consents(self, node):
+        ledger = self.consortium.ledger
+        return node.accepted_at(ledger.block) == ledger.appointment and ledger.accepts_terms(node.address, ledger.block)
+
+    def next_epsilon(self):
+        return min(self.founded.epsilon, self.epsilon + 1000)
 
     def most_auditors_are_honest(self):
         auditors = self.consortium.ledger.auditors
@@ -117,13 +142,13 @@ class Parties(RuleBasedStateMachine):
             willing = [
                 node.index
                 for node in ledger.nodes[:3]
-                if node.status == "active" and (node.index == 2 or node.accepted_at(ledger.block) == ledger.appointment)
+                if node.status == "active" and (node.index == 2 or self.consents(node))
             ]
             selected = [node for node in willing if node == 2 or not (cheating and only_its_own)]
             evidence = [Evidence(test=test, node=accused, score=5000)] if accused in selected else []
             parts = dict.fromkeys(selected[:1], part) if cheating or part is not UpdateStatus.MISSING else {}
             with may_be_refused():
-                submissions = consortium.round(*evidence, selected=selected, parts=parts)
+                submissions = consortium.round(*evidence, selected=selected, parts=parts, epsilon=self.next_epsilon())
                 self.submissions += [(submission, consortium.aggregator) for submission in submissions]
 
     @rule(accused=KEYED, test=st.sampled_from([Kind.EFFORT, Kind.TRIGGER]), judges=SOME_JUDGES)
@@ -146,6 +171,38 @@ class Parties(RuleBasedStateMachine):
         if consortium.aggregator is CHEAT or self.most_auditors_are_honest():
             consortium.accept(consortium.aggregator)
 
+    @rule(
+        changes=st.sampled_from(AMENDMENTS),
+        funding=st.sampled_from([0, STAKE // 3]),
+        declining=st.sampled_from([(1,), (), (0, 1), (0, 1, 2)]),
+        at_once=st.sampled_from([True, True, False]),
+    )
+    def amend(self, changes, funding, declining, at_once):
+        if self.attempt(self.consortium.propose, funding, **changes) and at_once:
+            self.answer_and_adopt(declining)
+
+    @precondition(lambda self: self.consortium.ledger.proposal)
+    @rule(declining=st.sampled_from([(), (1,), (0, 1)]))
+    def answer_and_adopt(self, declining):
+        consortium, ledger = self.consortium, self.consortium.ledger
+        proposal = ledger.proposal
+        if proposal.changes.round_seconds > DEADLINE:
+            declining = (*declining, *HONEST_NODES)
+        for node in range(5):
+            self.as_node(node, "answer", from_hex(proposal.id), node not in declining)
+        if self.attempt(consortium.adopt, [judge for judge in JUDGES if judge.address in ledger.auditors]):
+            SEEN["amendments"] += 1
+            SEEN["endless deadlines"] += proposal.changes.round_seconds > DEADLINE
+
+    @precondition(lambda self: self.epsilon)
+    @rule()
+    def try_to_refund_the_budget(self):
+        consortium = self.consortium
+        if consortium.ledger.open_round or self.attempt(consortium.open, []):
+            assert not self.attempt(consortium.finalise, len(consortium.ledger.rounds), [], epsilon=self.epsilon - 1)
+            self.finalise_the_open_round()
+            SEEN["refunds refused"] += 1
+
     @rule(resigning=ANY_NODE)
     def leave_a_round_open(self, resigning):
         if self.attempt(self.consortium.open, []):
@@ -154,7 +211,9 @@ class Parties(RuleBasedStateMachine):
     @precondition(lambda self: self.consortium.ledger.open_round)
     @rule()
     def finalise_the_open_round(self):
-        self.attempt(self.consortium.finalise, self.consortium.ledger.open_round.number, [])
+        self.attempt(
+            self.consortium.finalise, self.consortium.ledger.open_round.number, [], epsilon=self.next_epsilon()
+        )
 
     @precondition(lambda self: self.submissions)
     @rule(data=st.data(), challenger=st.sampled_from([ACCOMPLICE, CHEAT]))
@@ -181,8 +240,8 @@ class Parties(RuleBasedStateMachine):
         with may_be_refused():
             number, _ = consortium.open([])
             with pytest.raises(Reverted, match="EntriesDiffer"):
-                consortium.finalise(number, [submission])
-            consortium.finalise(number, [])
+                consortium.finalise(number, [submission], epsilon=self.epsilon)
+            consortium.finalise(number, [], epsilon=self.epsilon)
 
     @rule(judges=SOME_JUDGES, ballot=st.sampled_from([FORFEIT, CONFIRM, REJECT]))
     def vote(self, judges, ballot):
@@ -236,7 +295,7 @@ class Parties(RuleBasedStateMachine):
 
     @rule(
         caller=st.just(OWNER) | ANYONE,
-        what=st.sampled_from(["extend", "seat", "replace", "readmit"]),
+        what=st.sampled_from(["extend", "seat", "replace", "readmit", "cancel", "stop"]),
         seat=st.integers(0, 2),
         auditor=st.sampled_from(JUDGES),
     )
@@ -246,6 +305,8 @@ class Parties(RuleBasedStateMachine):
         call = {
             "readmit": ("readmit", seat),
             "extend": ("extend", 3),
+            "cancel": ("cancelAmendment",),
+            "stop": ("stop",),
             "seat": ("seatAuditor", seat, auditor.address),
             "replace": ("replaceAggregator", successor.address),
         }
@@ -271,11 +332,25 @@ class Parties(RuleBasedStateMachine):
         SEEN["steps"] += 1
 
     @invariant()
+    def no_amendment_moves_an_amount_a_waiting_time_or_an_epsilon(self):
+        ledger, terms = self.consortium.ledger, ChainTerms(*self.consortium.read("terms"))
+        assert terms == ledger.terms
+        amendable = (
+            ["round_seconds", "kernel"] if self.founded.epsilon else ["round_seconds", "kernel", "rounds", "nodes"]
+        )
+        assert terms._replace(**{name: getattr(self.founded, name) for name in amendable}) == self.founded
+        assert terms.kernel != Kernel.NOISY_SUM
+        spent = [round.outcome.epsilon for round in ledger.rounds if round.outcome]
+        assert spent == sorted(spent)
+        self.epsilon = max(spent, default=0)
+
+    @invariant()
     def the_books_balance(self):
         consortium, ledger = self.consortium, self.consortium.ledger
         held = sum(STAKE for node in ledger.nodes if node.place in ("staked", "escrow"))
         held += sum(BOND for place in ledger.bonds.values() if place == "staked")
         held += sum(consortium.read("credit", party.address) for party in (*AGGREGATORS, STRANGER, OWNER))
+        held += ledger.proposal.funding if ledger.proposal else 0
         assert consortium.balance(consortium.federation.address) == held + consortium.read("pool")
         assert "0x" + consortium.read("modelHash").hex() == ledger.model_hash(ledger.tip)
         greedy = ledger.nodes[3]
@@ -328,6 +403,9 @@ class Parties(RuleBasedStateMachine):
         assert ledger.bonds[AGGREGATOR.address] == "outside"
 
         undo_void_rounds(ledger, STRANGER)
+        self.attempt(consortium.send, OWNER, "cancelAmendment")
+        # Those who accepted an endless deadline may have to wait for it.
+        consortium.wait(max([0, *(round.deadline - self.network.connection.now() for round in ledger.rounds)]))
         for _ in range(2):
             for node in range(2, 5):
                 self.withdraw(node)
@@ -350,3 +428,4 @@ def test_no_honest_party_loses_money_and_none_stays_in_the_contract(network):
     print(dict(SEEN))
     assert SEEN["steps"] > RUNS
     assert SEEN["emptied"]
+    assert SEEN["amendments"]

@@ -101,7 +101,7 @@ def test_a_node_does_not_stake_on_other_terms_than_its_config_states(tmp_path):
 
 
 def test_a_node_does_not_stake_with_a_contract_that_runs_other_code(tmp_path):
-    swapped = ("Referee", "Membership", "Penalties", "Penalties", "Disputes")
+    swapped = tuple("Penalties" if name == "Payouts" else name for name in client.MODULES)
     with (
         patch.object(client, "MODULES", swapped),
         pytest.raises(Failure, match="Payouts module is not fedledger's"),

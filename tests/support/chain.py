@@ -14,7 +14,7 @@ from eth_account import Account
 from eth_utils import keccak
 
 from fedledger.config.schema import Terms
-from fedledger.contracts.abi_types import Hashes, Outcome, compact, wei
+from fedledger.contracts.abi_types import ChainAmendment, Hashes, Outcome, as_struct, compact, wei
 from fedledger.contracts.connection import Connection
 from fedledger.contracts.embedded.chain import EmbeddedChain
 from fedledger.contracts.embedded.rpc import Rpc
@@ -159,6 +159,26 @@ class Consortium:
         """These parties accept today's officials."""
         for accepting in keys:
             self.send(accepting, "acceptAuditors", self.ledger.appointment)
+
+    def propose(self, funding=0, **changes):
+        """The owner proposes a new version of the project, with these changes on chain. Gives the amendment's id."""
+        terms = self.ledger.terms
+        same = {name: getattr(terms, name) for name in ("round_seconds", "nodes", "rounds", "kernel")}
+        amendment = ChainAmendment(config=sha256(b"terms"), code=NO_HASH, validation=NO_HASH, **same | changes)
+        self.send(OWNER, "propose", as_struct(amendment), DEADLINE, b"", value=funding)
+        return from_hex(self.ledger.proposal.id)
+
+    def adopt(self, accepting=(*NODES[:4], *AUDITORS)):
+        """These parties accept the proposal, and the aggregator adopts it."""
+        id = from_hex(self.ledger.proposal.id)
+        for party in accepting:
+            self.send(party, "answer", id, True)
+        self.send(self.aggregator, "adopt", id)
+        self.kernel = Kernel(self.ledger.terms.kernel)
+
+    def extend(self, more, funding=0):
+        self.send(OWNER, "extend", more, value=funding)
+        self.adopt(NODES[:4])
 
     def replace_aggregator(self, successor, accepting=NODES[:4]):
         self.send(OWNER, "replaceAggregator", successor.address)

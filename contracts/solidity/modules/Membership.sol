@@ -4,18 +4,16 @@ pragma solidity ^0.8.28;
 import {State} from "../state/State.sol";
 import {Place, Status} from "../Types.sol";
 
-/// @notice The module through which parties join, leave and are replaced, and through which the run is extended.
+/// @notice The module through which parties join, leave and are replaced.
 contract Membership is State {
     event AggregatorAnnounced(string url);
     event OfficialsAccepted(address indexed account, uint16 appointment);
-    event Extended(uint16 rounds);
 
     error WrongStatus(Status status);
     error RegistrationClosed();
     error StakeInEscrow();
     error AlreadyBonded();
     error OfficialsHaveChanged();
-    error NoActiveNode();
 
     /// @notice Admits accounts as nodes. With `staked`, it also stakes for them and makes them active.
     /// @dev Requires a free seat and no other role for each account and, with `staked`, a stake for each. Emits
@@ -26,6 +24,12 @@ contract Membership is State {
             uint32 node = _admit(accounts[i]);
             if (staked) _activate(node);
         }
+    }
+
+    /// @notice Admits an account as the node with this index, which is its site's position in the agreement.
+    /// @dev Requires that the seat is agreed and vacant, and that the account has no other role. Emits `NodeAdmitted`.
+    function admitAt(uint32 node, address account) external onlyOwner counted {
+        _admitAt(node, account);
     }
 
     /// @notice Stakes for the calling node and makes it active, as its consent to the agreement and the officials.
@@ -64,7 +68,8 @@ contract Membership is State {
         require(status != Status.Left && status != Status.Banned, WrongStatus(status));
         require(holding.place != Place.Escrow, StakeInEscrow());
         holding.leftAt = uint48(block.timestamp);
-        if (_progress.phase == Phase.Open) {
+        // A round under terms that the node has not accepted could have any deadline, and so hold the stake for ever.
+        if (_progress.phase == Phase.Open && _acceptsTerms(node)) {
             holding.leftInRound = _progress.round;
             if (_progress.deadline > holding.leftAt) holding.leftAt = _progress.deadline;
         }
@@ -116,18 +121,6 @@ contract Membership is State {
         _requireValue(_terms.bond);
         _bonds[msg.sender] = Bond(true, _appointments, _progress.round, 0);
         emit BondMoved(msg.sender, Place.Staked);
-    }
-
-    /// @notice Opens a finished run for more rounds. What is sent is their reward, apart from that of the earlier
-    /// rounds. A privacy budget cannot grow.
-    function extend(uint16 more) external payable onlyOwner counted {
-        _requirePhase(Phase.Finished, _progress.round);
-        require(_terms.epsilon == 0, BudgetSpent());
-        require(_activeNodes > 0, NoActiveNode());
-        (_progress.phase, _progress.lastActive) = (Phase.Between, uint48(block.timestamp));
-        _startPeriod(msg.value);
-        _terms.rounds = _rounds[_tip()].trained + more;
-        emit Extended(_terms.rounds);
     }
 
     function _activate(uint32 node) private {

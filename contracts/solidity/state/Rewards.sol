@@ -5,7 +5,7 @@ import {Math} from "@openzeppelin/contracts/utils/math/Math.sol";
 import {StoredMember} from "../Types.sol";
 import {Stakes} from "./Stakes.sol";
 
-/// @notice The reward pool. The run is cut into periods, a new one at each extension and each change of officials,
+/// @notice The reward pool. The run is cut into periods, a new one at each amendment and each change of officials,
 /// and each period's money is shared by the points earned in it. So nothing that the owner does later can dilute or
 /// hold up what earlier rounds have earned.
 /// @dev A period closes when it is first paid out, which fixes its points. Forfeits can reach it later, and are then

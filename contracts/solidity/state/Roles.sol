@@ -33,6 +33,8 @@ abstract contract Roles {
     mapping(address => uint64) private _auditorBit;
     mapping(uint16 appointment => uint64) internal _panels;
     uint8 private _auditorsEver;
+    /// @dev No node's seat before this one is vacant.
+    uint32 private _firstVacancy;
 
     event Changed(uint64 count);
     event AggregatorNamed(address indexed account);
@@ -63,11 +65,21 @@ abstract contract Roles {
         _;
     }
 
+    /// @notice Admits an account to the first vacant seat.
     function _admit(address account) internal returns (uint32 node) {
-        require(_members.length < _terms.nodes, NoSeatLeft());
+        node = _firstVacancy;
+        while (node < _members.length && _members[node].account != address(0)) ++node;
+        _firstVacancy = node + 1;
+        _admitAt(node, account);
+    }
+
+    /// @notice Admits an account as this node. Any seats before it stay vacant, with the status `Unknown`.
+    function _admitAt(uint32 node, address account) internal {
+        require(node < _terms.nodes, NoSeatLeft());
         _requireNoRole(account);
-        node = uint32(_members.length);
-        _members.push(StoredMember(account, Status.Admitted, FULL_REPUTATION / 2, 0, 0, 0, 0));
+        while (_members.length <= node) _members.push();
+        require(_members[node].account == address(0), NoSeatLeft());
+        _members[node] = StoredMember(account, Status.Admitted, FULL_REPUTATION / 2, 0, 0, 0, 0);
         _nodeNumber[account] = node + 1;
         emit NodeAdmitted(node, account);
     }

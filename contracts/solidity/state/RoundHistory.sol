@@ -14,8 +14,8 @@ abstract contract RoundHistory is Roles {
 
     /// @notice The state of the run, and of its open round.
     /// @dev `appointment` is the latest one when the round was opened. `lastActive` is the time of the last round
-    /// that was not skipped, overturn or extension, so that empty rounds put off no payment. No standing round after
-    /// `lastTrained` has earned points.
+    /// that was not skipped, overturn or amendment that began a reward period, so that empty rounds put off no payment.
+    /// No standing round after `lastTrained` has earned points. Once `stopped`, the run ends with its next round.
     struct Progress {
         Phase phase;
         uint16 round;
@@ -27,6 +27,7 @@ abstract contract RoundHistory is Roles {
         uint16 appointment;
         uint16 lastTrained;
         uint16 lastFinalised;
+        bool stopped;
     }
 
     /// @notice A finalised round.

@@ -2,11 +2,11 @@
 pragma solidity ^0.8.28;
 
 import {Place, Status} from "../Types.sol";
-import {RoundHistory} from "./RoundHistory.sol";
+import {Proposals} from "./Proposals.sol";
 
 /// @notice The nodes' stakes and the aggregators' bonds. Every stake is the agreed amount, and moves only through
 /// `_moveStake`.
-abstract contract Stakes is RoundHistory {
+abstract contract Stakes is Proposals {
     /// @notice One node's stake and consent.
     /// @dev `accepted` is the latest appointment that the node has accepted. `order` numbers the nodes from 1 as they
     /// first stake. `leftInRound` is the round that was open when it resigned, in which it may yet be found at fault.
@@ -43,13 +43,16 @@ abstract contract Stakes is RoundHistory {
     /// @notice Changes a node's status, and keeps the counts of active nodes.
     function _setStatus(uint32 node, Status status) internal {
         uint32 consenting = _holdings[node].accepted == _appointments ? 1 : 0;
+        uint32 accepting = _accepted[_proposal.id][node] ? 1 : 0;
         if (_members[node].status == Status.Active) {
             --_activeNodes;
             _consentingNodes -= consenting;
+            _proposal.acceptingNodes -= accepting;
         }
         if (status == Status.Active) {
             ++_activeNodes;
             _consentingNodes += consenting;
+            _proposal.acceptingNodes += accepting;
         }
         _members[node].status = status;
         emit StatusChanged(node, status);
