@@ -1,5 +1,6 @@
 """Answers about rounds, nodes and models, as plain rows. They read the trail, and verify nothing."""
 
+import json
 import logging
 from functools import cached_property, partial
 from pathlib import Path
@@ -160,6 +161,8 @@ class Queries:
         if not path.is_file():
             raise BadInput(f"there is no file {path}; name a .safetensors file")
         verified_store, ledger = self.target.required_archive(self.ledger), self.ledger
+        if verified_store.agreement.terms.on_tables and path.suffix.lower() == ".json":
+            return self._exported_model(verified_store, path)
         layout = verified_store.agreement.layout
         try:
             weights = read_weights(path)
@@ -181,6 +184,18 @@ class Queries:
                     "repaired_by": repair.auditor,
                     "without": repair.without,
                 }
+        raise Failure(f"no round of this federation made {path}")
+
+    def _exported_model(self, verified_store: VerifiedStore, path: Path) -> Row:
+        """The last standing round whose model, as JSON, has a file's contents, however that file is spaced."""
+        try:
+            contents = json.loads(path.read_bytes())
+        except ValueError as error:
+            raise Failure(f"{path} is no model of this federation: {error}") from None
+        for round in reversed(self.ledger.line):
+            exported = verified_store.exported_model(round.number) if round.trained else None
+            if exported and json.loads(exported) == contents:
+                return self._round(round)
         raise Failure(f"no round of this federation made {path}")
 
     @cached_property

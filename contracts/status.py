@@ -66,7 +66,11 @@ class PublicStatus:
             spent = outcome.epsilon / MICRO if outcome else 0.0
             phase, waiting_for = self._phase()
             selected = set(round.selected) if round else set()
-            sites = [self._site(node, round if node.index in selected else None) for node in ledger.nodes]
+            consenting = {node.index for node in selection.consenting(ledger, ledger.block)}
+            sites = [
+                self._site(node, round if node.index in selected else None, node.index in consenting)
+                for node in ledger.nodes
+            ]
             sites += [SiteStatus(index=index, state=SiteState.NOT_ENROLLED) for index in range(len(sites), terms.nodes)]
             return FederationStatus(
                 as_of=datetime.now(UTC),
@@ -79,6 +83,7 @@ class PublicStatus:
                 rounds=terms.rounds,
                 approved=approved_through(ledger),
                 epsilon=spent if terms.epsilon else None,
+                proposal=ledger.proposal.id if ledger.proposal else None,
                 sites=sites,
             )
 
@@ -126,12 +131,14 @@ class PublicStatus:
         awaited = selection.awaited(ledger)
         return (RunPhase.WAITING, awaited) if awaited else (RunPhase.TRAINING, None)
 
-    def _site(self, node: NodeState, selected_by: RoundState | None) -> SiteStatus:
+    def _site(self, node: NodeState, selected_by: RoundState | None, consents: bool) -> SiteStatus:
         state, answered = _STATES[node.status], self._last_answer.get(node.index)
         if selected_by and node.index in selected_by.committed:
             answered = selected_by
         if selected_by and state is SiteState.ACTIVE:
             state = SiteState.ANSWERED if answered is selected_by else SiteState.TRAINING
+        elif state is SiteState.ACTIVE and not consents:
+            state = SiteState.NOT_CONSENTING
         number, turnout = self._last_absence.get(node.index, (None, None))
         reason = public_reason(turnout) if turnout else None
         if state in (SiteState.SUSPENDED, SiteState.BANNED) and node.penalties:
@@ -145,7 +152,14 @@ class PublicStatus:
             last_heard=self._times.get(_last_block(answered)) if answered else None,
             last_reason_round=number,
             last_reason=reason,
+            accepts_proposal=self._answer_to_proposal(node),
         )
+
+    def _answer_to_proposal(self, node: NodeState) -> bool | None:
+        proposal = self._ledger.proposal
+        if proposal and (node.address in proposal.accepted or node.address in proposal.declined):
+            return node.address in proposal.accepted
+        return None
 
 
 def _last_block(round: RoundState) -> int:

@@ -76,6 +76,8 @@ def _tell(status: "FederationStatus") -> None:
         say(f"Metrics:  {one_line(in_words({}, status.metrics))}, after round {status.metrics_round}")
     if status.epsilon is not None:
         say(f"Privacy:  epsilon {status.epsilon:.4g} spent")
+    if status.proposal:
+        say(f"Proposed: amendment {status.proposal}; `fedledger amendment` shows it")
     if status.contract:
         say(f"Contract: {status.contract}")
     _tell_sites(status.sites)
@@ -88,7 +90,8 @@ def _tell_sites(sites: "list[SiteStatus]") -> None:
     by_reason = sorted(sites, key=lambda site: -(site.last_reason_round or 0))
     shown = sorted(by_reason[:_MOST_SITES], key=lambda site: site.index)
     if shown:
-        table([_row(site) for site in shown], ("node", "name", "state", "last answer", "last heard", "last reason"))
+        rows = [_row(site) for site in shown]
+        table(rows, list(rows[0]))
     if len(sites) > len(shown):
         say(f"and {len(sites) - len(shown)} more, which --json lists")
     for site in by_reason[:_MOST_REASONS]:
@@ -103,6 +106,7 @@ def _row(site: "SiteStatus") -> Row:
         "state": site.state,
         "last answer": f"round {site.last_round}" if site.last_round else None,
         "last heard": _ago(site.last_heard) if site.last_heard else None,
+        "amendment": {True: "accepted", False: "declined", None: None}[site.accepts_proposal],
         "last reason": f"{site.last_reason.label} in round {site.last_reason_round}" if site.last_reason else None,
     }
 

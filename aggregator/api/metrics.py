@@ -32,6 +32,7 @@ class StatusCollector(Collector):
         yield GaugeMetricFamily(
             "fedledger_approved_round", "The last round that most auditors approved", status.approved
         )
+        yield GaugeMetricFamily("fedledger_amendment_proposed", "1 while one awaits adoption", bool(status.proposal))
         yield from _site_gauges(status)
 
 

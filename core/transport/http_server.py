@@ -1,5 +1,6 @@
 """Serves an app in a background thread."""
 
+import logging
 import socket
 import ssl
 import threading
@@ -15,6 +16,9 @@ from starlette.requests import ClientDisconnect, Request
 
 from fedledger.errors import BadInput
 from fedledger.transport.addresses import is_loopback
+
+# A client that keeps an idle TLS connection open makes every shutdown wait out its time limit, and that is no error.
+logging.getLogger("uvicorn.error").addFilter(lambda record: not record.getMessage().startswith("Cancel 0 running"))
 
 
 @dataclass(frozen=True)
