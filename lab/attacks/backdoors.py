@@ -194,8 +194,9 @@ class ConstrainAndScale(Pixel):
                 parameter.register_hook(partial(pulled, parameter.data, parameter.data.clone()))
 
     def _train_within(self, scene: Scene, node: int, radius: float, model: nn.Module) -> Array:
-        """Projected gradient descent with momentum, in steps that are sized by the radius."""
-        task, layout, start = scene.attackers.task, scene.verified_store.agreement.layout, scene.weights
+        """Projected gradient descent with momentum, around the model that the honest updates alone would make."""
+        task, layout = scene.attackers.task, scene.verified_store.agreement.layout
+        start = apply_delta(layout, scene.weights, scene.others().sum(0) / task.terms.round_size)
         (inputs, labels), random = self.poison(scene, node), scene.attackers.random("batches", scene.round, node)
         change, velocity = np.zeros(layout.parameter_size, np.float32), np.zeros(layout.parameter_size, np.float32)
         for step in range(self.steps):

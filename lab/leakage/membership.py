@@ -93,21 +93,26 @@ class GanAided(Membership):
     steps: int = Field(default=300, ge=1, description="use the GAN's training steps, such as 300")
 
     def scores(self, simulator: LeakageSimulator) -> Array:
-        """Trains a shadow on half of the attacker's real and generated examples, and a classifier on its outputs."""
-        (inputs, labels), random = simulator.examples(ATTACKER), simulator.random("gan-aided")
-        seed_everything(random.randint(2**31))
-        gan = Gan(inputs, labels, simulator.classes)
-        gan.fit(self.steps, supervised=True)
-        wanted = labels[random.randint(len(labels), size=max(len(labels), len(simulator.victim[1]) - len(labels)))]
-        inputs, labels = torch.cat([inputs, gan.draw(wanted).detach()]), torch.cat([labels, wanted])
-        inside = random.permutation(len(labels)) % 2 == 0
-        shadow, dataset = simulator.start, TensorDataset(inputs[inside], labels[inside])
+        """Trains a shadow on one filled half of the attacker's examples, and a classifier to tell it from the other."""
+        inputs, labels = simulator.examples(ATTACKER)
+        seed_everything(simulator.random("gan-aided").randint(2**31))
+        # A GAN for each half, or the non-members would be near copies of the members.
+        members, others = (self._filled(simulator, inputs[half::2], labels[half::2]) for half in (0, 1))
+        shadow, dataset = simulator.start, TensorDataset(*members)
         for round in range(1, simulator.task.terms.rounds + 1):
             shadow = simulator.next_model({ATTACKER: simulator.update(ATTACKER, round, dataset, shadow)}, shadow, round)
-        classifier = forest().fit(_output_features(simulator, shadow, (inputs, labels)), inside)
+        known = np.concatenate([_output_features(simulator, shadow, side) for side in (members, others)])
         seen = _output_features(simulator, simulator.history().final, self.examples(simulator))
-        scores: Array = classifier.predict_proba(seen)[:, 1]
+        # Without the last column, the class, since few examples have their classes in other shares by chance.
+        classifier = forest().fit(known[:, :-1], np.arange(len(known)) < len(members[1]))
+        scores: Array = classifier.predict_proba(seen[:, :-1])[:, 1]
         return scores
+
+    def _filled(self, simulator: LeakageSimulator, inputs: Tensor, labels: Tensor) -> Examples:
+        gan = Gan(inputs, labels, simulator.classes)
+        gan.fit(self.steps, supervised=True)
+        wanted = labels[torch.randint(len(labels), (max(len(labels), len(simulator.victim[1]) // 2 - len(labels)),))]
+        return torch.cat([inputs, gan.draw(wanted).detach()]), torch.cat([labels, wanted])
 
 
 class ShadowModels(Membership):
