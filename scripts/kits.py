@@ -1,6 +1,5 @@
 """`provision` and `start`: a deployment in one command for the owner, and one for each party."""
 
-import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -24,16 +23,24 @@ def provision(
     again: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help="A party whose kit was lost before it enrolled.")
     ] = None,
+    project_only: Annotated[
+        bool, typer.Option("--project-only", help="Write no kits, but copies of the project to send with an amendment.")
+    ] = False,
 ) -> None:
     """Write a kit for each party: the project, the addresses, TLS and a one-time token."""
     from fedledger.aggregator.provisioning import kits
 
+    if project_only:
+        for_sites, for_officials = kits.write_projects(config, out)
+        say(f"For the sites: {for_sites}")
+        say(f"For the aggregator and the auditors: {for_officials}")
+        return
     done = kits.provision(config, out, again or ())
     if done.written:
         say(f"Wrote {counted(len(done.written), 'kit')} in {out}:")
         table([_row(kit) for kit in done.written], ("kit", "role", "name", "node", "needs"))
         say("Give each party its own folder, by a channel that keeps it secret. Each then runs, in any order:")
-        say(f"  fedledger start {shlex.quote(done.written[-1].path.name)}")
+        say("  fedledger start KIT")
     else:
         say(f"Every party already has its kit from {out}")
     if done.added_to_earlier:

@@ -65,15 +65,24 @@ def run_party(kit: Kit, accept_auditors: bool, tensorboard: Path | None) -> None
         ledger = retry_until_reachable(named.ledger)
         if settings.role is KitRole.AGGREGATOR:
             retry_until_reachable(lambda: enrolling.receive_store(kit, key, ledger))
-        with _keeping_status(kit, named, config):
-            retry_until_reachable(lambda: _require_funds(kit, key, config, ledger.federation.connection))
+
+        officials_at_start = ledger.appointment
+
+        def serve_once() -> None:
+            ledger.refresh()
+            accept = accept_auditors and ledger.appointment == officials_at_start
+            _require_funds(kit, key, config, ledger.federation.connection)
             if settings.role is KitRole.AGGREGATOR:
-                _run_aggregator(kit, named, accept_auditors, tensorboard)
+                _run_aggregator(kit, named, accept, tensorboard)
             elif settings.role is KitRole.AUDITOR:
                 _run_auditor(kit, named, key, config)
             else:
-                retry_until_reachable(lambda: enrolling.require_own_place(kit, key, ledger))
-                _run_site(kit, named, ledger, accept_auditors)
+                enrolling.require_own_place(kit, key, ledger)
+                _run_site(kit, named, ledger, accept)
+
+        with _keeping_status(kit, named, config):
+            # The services wait out an outage themselves, except for one that comes just as they start.
+            retry_until_reachable(serve_once)
 
 
 def _keeping_status(kit: Kit, named: FederationLocator, config: Config) -> AbstractContextManager[None]:
@@ -176,6 +185,15 @@ def _require_judged(ledger: Ledger) -> None:
 
 
 def _write_model(kit: Kit, named: FederationLocator, ledger: Ledger) -> None:
-    model = retry_until_reachable(lambda: named.required_archive(ledger).model_file(ledger.tip))
-    write_durably(kit.model, model)
-    say(f"Model: {kit.model}")
+    def fetch() -> tuple[Path, bytes | None]:
+        store = named.required_archive(ledger)
+        if store.agreement.terms.on_tables:
+            return kit.model.with_suffix(".json"), store.exported_model(ledger.tip)
+        return kit.model, store.model_file(ledger.tip)
+
+    path, model = retry_until_reachable(fetch)
+    if model is None:
+        say("Each site keeps its own part of the model in its kit, and no party has the whole")
+        return
+    write_durably(path, model)
+    say(f"Model: {path}")
