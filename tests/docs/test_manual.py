@@ -32,6 +32,7 @@ def follow(page, folder, **variables):
         ("tutorial.md", "FAILED at round 3, check updates"),
         ("how-to/own-model.md", "Audit:     verified"),
         ("how-to/from-flower.md", "Audit:     verified"),
+        ("systems.md", "central mean"),
         ("how-to/explain.md", "the parts explain 100%"),
         ("how-to/own-rule.md", "mine.py:damped"),
     ],
