@@ -1,5 +1,6 @@
 """The store, read through the chain: every file is checked against the hash or commitment that binds it."""
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import cached_property, partial
 
@@ -18,13 +19,16 @@ from fedledger.protocol.round_record import PrivateRoundRecord, RoundRecord, Upd
 from fedledger.protocol.submission import Slot, Submission
 from fedledger.protocol.update import Update, Updates, fits_memory
 from fedledger.storage import store
-from fedledger.storage.store import Source, read_hashed, round_file, update_file
+from fedledger.storage.store import Source, Store, read_hashed, round_file, update_file
+
+# Of updates with this many values, one is read while another is hashed.
+_THREADED_FROM, _READERS = 2**21, 2
 
 
 class VerifiedStore:
     """A federation's files, each checked as it is read. `layout` and `capabilities` are the same in every round."""
 
-    def __init__(self, ledger: Ledger, source: Source, looks_back: bool = True) -> None:
+    def __init__(self, ledger: Ledger, source: Source) -> None:
         self.ledger = ledger
         self.source = source
         self._first_agreement = ledger.agreement(source)
@@ -32,9 +36,7 @@ class VerifiedStore:
         self._amended: dict[str, Agreement] = {}
         self.layout = self._first_agreement.layout
         self.capabilities = self._first_agreement.terms.capabilities
-        # Screens look a few rounds back, but very large models are read again. A node needs only the round's own.
-        large_models = 2 if looks_back else 1
-        self._models = RecentModels(6 if fits_memory(self.layout, 4) else large_models)
+        self._models = RecentModels(self.layout.size)
 
     def agreement_at(self, round: int) -> Agreement:
         """Returns the agreement under which a round ran, or will run. Round 0 gives the first one."""
@@ -159,11 +161,15 @@ class VerifiedStore:
     def submissions(self, round: int) -> dict[int, Submission]:
         """Returns every submission that a finalised round received."""
         entries = self.ledger.rounds[round - 1].entries
-        return {
-            entry.node: self.light(self.submission(round, entry.node))
-            for entry in entries
-            if entry.part is not UpdateStatus.MISSING
-        }
+        nodes = [entry.node for entry in entries if entry.part is not UpdateStatus.MISSING]
+
+        def read(node: int) -> Submission:
+            return self.light(self.submission(round, node))
+
+        if self.layout.size < _THREADED_FROM or not isinstance(self.source, Store):
+            return {node: read(node) for node in nodes}
+        with ThreadPoolExecutor(_READERS) as pool:
+            return dict(zip(nodes, pool.map(read, nodes), strict=True))
 
     def light(self, submission: Submission) -> Submission:
         """Returns a submission without its update, if a round's updates are too many to hold."""

@@ -235,7 +235,7 @@ class NodeService:
         self._load_project()
         domain = self._ledger.federation.domain
         self._client = AggregatorClient(url, domain, self._key)
-        verified_store = self._verified_store = VerifiedStore(self._ledger, self._client, looks_back=False)
+        verified_store = self._verified_store = VerifiedStore(self._ledger, self._client)
         self._outbox = Outbox.of(self._folder, verified_store)
         self._participant = Participant(self._project, verified_store, self._outbox)
         terms, index = self._project.config.terms, self._ledger.node_at[self._key.address].index

@@ -27,7 +27,7 @@ def _work(pipe: Pipe, config: Config) -> None:
     worker_init = WorkerInit.decode(pipe.recv_bytes())
     folder = RunDirectory(worker_init.folder)
     ledger = Ledger(Federation(Connection.to(worker_init.url), folder.deployment().address))
-    verified_store, keys = VerifiedStore(ledger, folder.store, looks_back=False), Keyring.of(folder).nodes
+    verified_store, keys = VerifiedStore(ledger, folder.store), Keyring.of(folder).nodes
     participant = Participant(task, verified_store, Outbox.of(folder.private, verified_store))
     pipe.send_bytes(Reply().encode())
     while True:

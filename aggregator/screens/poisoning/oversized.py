@@ -41,8 +41,9 @@ def agreements(view: RoundView, lengths: dict[int, float]) -> dict[str, int]:
     A figure is the cosine, over all of a node's turns, between its updates and the sum of the other ordinary ones.
     """
     updates, size = view.updates, view.updates.layout.parameter_size
-    places = np.arange(size)
-    if size > _SAMPLED_COORDINATES:
+    if size <= _SAMPLED_COORDINATES:
+        places = np.arange(size)
+    else:
         places = np.sort(generator(view.seed, "coordinates").randint(size, size=_SAMPLED_COORDINATES))
     samples = updates.at(places)
     ordinary = np.array([node not in lengths for node in updates.nodes])

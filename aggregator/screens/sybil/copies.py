@@ -1,7 +1,6 @@
 """One update sent twice, perhaps rescaled or with noise added: the difference of the two holds no gradient."""
 
 import math
-from functools import cache
 
 import numpy as np
 
@@ -24,7 +23,7 @@ class Copies:
         self._view = view
         self._gradients = GradientStructure(view)
         self._limit = view.policy.effort_below / ONE
-        self._rest = cache(self._rest_of)
+        self._rests: dict[tuple[int, int | None], list[Array]] = {}
         self.measurable = self._gradients.measurable
 
     def nominate(self) -> list[tuple[int, int]]:
@@ -56,6 +55,12 @@ class Copies:
         # Noise may be on either side or on both; each of these cancels what the two share in one of those cases.
         forms = ([x - y for x, y in zip(a, b, strict=True)], _less(a, b), _less(b, a))
         return min(map(structure, forms))
+
+    def _rest(self, node: int, round: int | None = None) -> list[Array]:
+        # A cache around the bound method would be a cycle, which keeps the round's updates until a collection.
+        if (node, round) not in self._rests:
+            self._rests[node, round] = self._rest_of(node, round)
+        return self._rests[node, round]
 
     def _rest_of(self, node: int, round: int | None = None) -> list[Array]:
         update = self._view.update(round or self._view.round, node)

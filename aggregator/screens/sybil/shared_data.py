@@ -4,8 +4,6 @@ The strongest directions of an update come from its data's distribution, and the
 those, a sybil's update is as close to its double's earlier updates as to its own.
 """
 
-from functools import cache
-
 import numpy as np
 
 from fedledger.aggregator.screens.blocks import blocks, span_of, unit, without
@@ -30,7 +28,7 @@ class SharedData:
         large = [block for block in blocks(view.updates.layout, view.sketch_key, 3) if len(block.offsets) >= _MIN_ROWS]
         self._block = large[0] if large else None
         self._decay = span_of([self._block.of_model(view.model)]) if self._block else None
-        self._fine = cache(self._fine_of)
+        self._fines: dict[tuple[int, int], Array] = {}
 
     def nominate(self) -> list[tuple[int, int]]:
         """The pairs whose updates agree in their weak directions. Only the aggregator searches for them."""
@@ -58,6 +56,11 @@ class SharedData:
         distinctness = abs(1 - across / own) if own > 0 else 1
         both = sketches(view, a.sum(0), b.sum(0))
         return Pair(test=EvidenceKind.SHARED_DATA, nodes=nodes, sketches=both, difference=fixed(distinctness))
+
+    def _fine(self, round: int, node: int) -> Array:
+        if (round, node) not in self._fines:
+            self._fines[round, node] = self._fine_of(round, node)
+        return self._fines[round, node]
 
     def _fine_of(self, round: int, node: int) -> Array:
         """An update without its strongest quarter of directions, the rest brought to about one size."""
