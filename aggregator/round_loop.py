@@ -105,7 +105,8 @@ class Aggregator:
         agreement_at = self.verified_store.agreement_at
 
         def computation_for(agreement: Agreement) -> RoundComputation:
-            config = self.projects.for_agreement(agreement)
+            # An earlier round needs none of the user's own methods, and loading them would displace today's.
+            config = self.projects.for_agreement(agreement) if agreement == self.verified_store.agreement else None
             return build(agreement, Defence.of(agreement.terms, config.path.parent if config else None))
 
         self._computations = PerAgreement(agreement_at, computation_for)

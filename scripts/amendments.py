@@ -327,11 +327,11 @@ def _own_copy(projects: "HeldProjects", wanted: "AmendmentState", config: Path |
 
 def _tell_state(ledger: "Ledger", wanted: "AmendmentState") -> None:
     from fedledger.contracts import amendments
+    from fedledger.contracts.amendment_history import adopted_amendments
 
     say(f"Amendment {wanted.id}")
     if wanted.adopted_at:
-        earlier = sum(round.opened_at < wanted.adopted_at for round in ledger.rounds)
-        say(f"In force from round {earlier + 1}")
+        say(f"In force from round {adopted_amendments(ledger)[-1].from_round}")
     else:
         left = max(0, wanted.answer_by - ledger.federation.connection.now())
         say(f"Proposed; {amendments.lacking(ledger, wanted) or 'most have accepted'}; {left} s are left to answer")

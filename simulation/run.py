@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -19,6 +19,7 @@ from fedledger.auditor.verdict import Verdict, VerificationFailed
 from fedledger.auditor.verifier import examine
 from fedledger.config.schema import Config, Terms
 from fedledger.contracts.abi_types import Status
+from fedledger.contracts.amendment_history import AdoptedAmendment, adopted_amendments, why_ended_early
 from fedledger.contracts.connection import Connection
 from fedledger.contracts.embedded.chain import EmbeddedChain
 from fedledger.contracts.embedded.rpc import Rpc
@@ -76,7 +77,8 @@ class Run:
 
     `rounds` and `nodes` are the rows of `audit rounds` and `audit nodes`. `caveats` holds each screen that could not
     judge the last round in full, with the reason. `overview` says who shaped the model and who did not, and `stakes`
-    where each penalised node's stake is.
+    where each penalised node's stake is. `amendments` are those that were adopted, and `ended_early` says why the run
+    has fewer rounds than agreed.
     """
 
     folder: Path
@@ -87,6 +89,8 @@ class Run:
     verdict: Verdict
     overview: Overview
     stakes: dict[int, str]
+    amendments: Sequence[AdoptedAmendment] = ()
+    ended_early: str | None = None
 
 
 class OutputOptions(NamedTuple):
@@ -293,7 +297,18 @@ def _conclude(aggregator: "Aggregator", verdict: Verdict, page: ReportKeeper) ->
     verdict = verdict.model_copy(update={"head": head})
     overview = _with_local_causes(Overview.of(queries), aggregator)
     stakes = {site.index: queries.explainer.money(ledger.nodes[site.index]) for site in overview.penalised}
-    return Run(folder.path, verified_store.agreement.terms, rounds, queries.nodes(), caveats, verdict, overview, stakes)
+    return Run(
+        folder.path,
+        verified_store.agreement.terms,
+        rounds,
+        queries.nodes(),
+        caveats,
+        verdict,
+        overview,
+        stakes,
+        adopted_amendments(ledger),
+        why_ended_early(ledger),
+    )
 
 
 def _with_local_causes(overview: Overview, aggregator: "Aggregator") -> Overview:

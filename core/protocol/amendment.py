@@ -35,6 +35,11 @@ _AMENDABLE = (
     "money.rewards",
     "params",
     "stopping",
+    "trees.depth",
+    "trees.learning_rate",
+    "trees.l2",
+    "trees.min_child_weight",
+    "linear.l2",
 )
 # The noise, and each node's share of the budget, were set from these.
 _FIXED_UNDER_PRIVACY = ("nodes", "rounds", "nodes_per_round")

@@ -9,7 +9,7 @@ import pytest
 
 from fedledger.config.schema import Config
 from fedledger.contracts import amendments
-from fedledger.contracts.membership import admit_node
+from fedledger.contracts.membership import accept_officials, admit_node
 from fedledger.node.service import NodeService
 from fedledger.protocol.round_record import UpdateStatus
 
@@ -157,3 +157,24 @@ def test_a_node_refuses_an_amendment_whose_deadline_on_chain_is_not_the_stated_o
     assert "other terms than it states" in as_party("node-0", "accept", proposal.id, new, status=2).stderr
     small.site(0).step()
     assert not small.ledger.proposal.accepted
+
+
+def test_an_auditor_seated_after_an_amendment_replays_its_own_rounds_without_the_first_version(tmp_path):
+    momentum = '\naggregation = { optimizer = "momentum" }'
+    with deployment(tmp_path, f"nodes = 2\nrounds = 2{momentum}", LINEAR, VALIDATION) as running:
+        as_party = Operators(running)
+        running.aggregator.accept_more_rounds()
+        running.watcher()
+        running.train(1)
+        new = project(tmp_path / "new", f"nodes = 2\nrounds = 2{momentum}", MENDED, VALIDATION)
+        amendment = as_party.amend(new)
+        for party in ("node-0", "node-1", "auditor", "aggregator"):
+            as_party(party, "accept", amendment, new)
+        running.train()
+        running.federation.send(OWNER, "seatAuditor", 0, AUDITORS[1].address)
+        for key in (*NODES[:2], AGGREGATOR):
+            accept_officials(running.ledger, key)
+        running.train()
+        running.config = Config.load(new)
+        assert running.watcher(AUDITORS[1]).step()
+        assert running.ledger.approvals[AUDITORS[1].address] == 2

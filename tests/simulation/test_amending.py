@@ -1,14 +1,16 @@
 """`amend`, `stop`, `[stopping]` and `fetch --best` under `run`."""
 
+import json
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 from fedledger.auditor.verdict import VerificationFailed
 from fedledger.errors import BadInput
 from fedledger.lab import run_federation
 
-from support.projects import LINEAR, command, project, query, run_here
+from support.projects import ENVIRONMENT, LINEAR, command, project, query, run_here
 
 VALIDATION = """
 def validation_dataset():
@@ -51,7 +53,8 @@ def test_a_run_is_amended_and_stopped_while_it_trains_and_an_interrupted_one_has
     finished = run_federation(config, run, workers=1, progress=operate)
     assert [row["included"] for row in finished.rounds] == [[0, 1], [0, 1], [0, 1], [0, 1, 2]]
     assert finished.verdict.verified
-    assert query("verify", run)["verified"]
+    assert [str(amendment) for amendment in finished.amendments] == ["from round 4, new terms and new code"]
+    assert finished.ended_early == "The owner stopped the run after 4 of 50 rounds"
 
 
 @pytest.fixture(scope="module")
@@ -134,3 +137,37 @@ def test_a_private_run_keeps_its_epsilon_through_an_amendment(tmp_path):
     amended, unamended = run_here(config), run_here(config, "unamended")
     assert amended.verdict.verified
     assert [row["epsilon"] for row in amended.rounds] == [row["epsilon"] for row in unamended.rounds]
+
+
+def test_without_an_earlier_version_later_rounds_are_skipped_and_never_faulted(tmp_path, monkeypatch):
+    """The sybil screen's sums outlive the amendment, and a replay without them would give other scores."""
+    config = project(tmp_path, "nodes = 3\nrounds = 2", LINEAR, VALIDATION)
+    run = run_here(config).folder
+    command("keep", run, config)
+    project(tmp_path, 'nodes = 3\nrounds = 4\naggregation = { screens = ["sybil"] }', LINEAR, VALIDATION)
+    command("amend", run, config)
+    assert run_here(config).verdict.verified
+    monkeypatch.setitem(ENVIRONMENT, "XDG_STATE_HOME", str(tmp_path / "someone else"))
+    verdict = json.loads(command("audit", "verify", run, "--config", config, "--json", status=3).stdout)
+    assert verdict["fault"] is None
+    assert verdict["unreplayed"] == [1, 2, 3, 4]
+
+
+def test_a_federation_on_tables_gains_a_site_and_changes_its_depth(tmp_path):
+    generator = np.random.default_rng(0)
+    for name in "abcd":
+        rows = [f"{x:.3f},{y:.3f},{int(x + y > 0)}" for x, y in generator.normal(size=(60, 2))]
+        (tmp_path / f"{name}.csv").write_text("\n".join(["x,y,label", *rows]))
+
+    def write(names, rounds, trees):
+        sites = ", ".join(f'{{ name = "{name}", data = "{name}.csv" }}' for name in names)
+        settings = f'algorithm = "boosted-trees"\nrounds = {rounds}\nsites = [{sites}]\ntable = {{ label = "label" }}'
+        (tmp_path / "federation.toml").write_text(f"{settings}\ntrees = {{ {trees} }}")
+        return tmp_path / "federation.toml"
+
+    run = run_federation(write("abc", 2, "depth = 1"), tmp_path / "run").folder
+    assert "trees.bins: it is fixed" in command("amend", run, write("abc", 3, "bins = 8"), status=2).stderr
+    command("amend", run, write("abcd", 3, "depth = 2"))
+    amended = run_federation(tmp_path / "federation.toml", run)
+    assert amended.rounds[-1]["included"] == [0, 1, 2, 3]
+    assert amended.verdict.verified
