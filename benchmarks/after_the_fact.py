@@ -30,20 +30,21 @@ def audit(*arguments):
 @torch.no_grad()
 def main(results):
     attacked, clean = (next(Path(results).glob(f"cells/{name}-mean-*")) for name in ("pixel", "absent"))
-    cast = AttackerSet(Task(Config.load(attacked / "federation.toml")), 4)
-    (inputs, labels), stamped = cast.test, ATTACKS["pixel"]().probe(cast)
+    attackers = AttackerSet(Task(Config.load(attacked / "federation.toml")), 4)
+    (inputs, labels), stamped = attackers.test, ATTACKS["pixel"]().probe(attackers)
     with tempfile.TemporaryDirectory() as folder:
         run, wrong, repaired = (Path(folder, name) for name in ("run", "wrong.safetensors", "repaired.safetensors"))
         shutil.copytree(attacked / "run", run)
-        save_file({"inputs": stamped[:SHOWN], "labels": labels[labels != cast.target][:SHOWN]}, wrong)
+        save_file({"inputs": stamped[:SHOWN], "labels": labels[labels != attackers.target][:SHOWN]}, wrong)
         named = sorted(map(int, json.loads(audit("trace", run, wrong, "--json"))["named"]))
-        print(f"named {named}; the authors are {sorted(cast.nodes)}")
+        print(f"named {named}; the authors are {sorted(attackers.nodes)}")
         audit("repair", run, *named, "--out", repaired)
         files = {"attacked": run / "model.safetensors", "repaired": repaired, "clean": clean / "run/model.safetensors"}
         for name, file in files.items():
-            load_model(model := cast.task.model(), file)
+            model = attackers.task.model()
+            load_model(model, file)
             accuracy = (model(inputs).argmax(1) == labels).float().mean()
-            success = (model(stamped[SHOWN:]).argmax(1) == cast.target).float().mean()
+            success = (model(stamped[SHOWN:]).argmax(1) == attackers.target).float().mean()
             print(f"{name}: accuracy {accuracy:.1%}, backdoor success {success:.1%}")
 
 

@@ -1,15 +1,24 @@
-"""Each query, and the report, on a trail of 100,000 commitments.
+"""Each query, and the report, on a long trail of commitments.
 
-    python benchmarks/long_trail.py FOLDER [NODES PER_ROUND]
+    python benchmarks/long_trail.py FOLDER [--nodes 1000] [--per-round 50] [--commitments 100000] [--own]
 
+With `--own` each node commits in a transaction of its own, as in a deployment; otherwise the aggregator relays them.
 The run is made in FOLDER, which takes minutes. Naming it again times the same run.
 """
 
+import argparse
 import subprocess
-import sys
 from pathlib import Path
 
 from peers import spread, timed
+
+from fedledger.config.schema import Config
+from fedledger.reporting.progress import silent
+from fedledger.simulation.backends.fork_server import ForkServer
+from fedledger.simulation.backends.process_pool import ProcessPoolBackend
+from fedledger.simulation.keyring import node_key
+from fedledger.simulation.run import OutputOptions, cores, run_on
+from fedledger.storage.run_directory import RunDirectory
 
 TASK = """
 import torch
@@ -23,20 +32,54 @@ def dataset(node):
 """
 
 
-def main(folder, nodes=1000, per_round=50):
-    (folder := Path(folder)).mkdir(exist_ok=True)
-    run, rounds = folder / "run", 10**5 // int(per_round)
-    settings = f"nodes = {nodes}\nnodes_per_round = {per_round}\nrounds = {rounds}"
+class CommittingNodes(ProcessPoolBackend):
+    """Nodes that put their commitments on chain themselves."""
+
+    def start(self, aggregator, folder, url):
+        super().start(aggregator, folder, url)
+        self.aggregator, self.folder = aggregator, folder
+
+    def gather(self, round):
+        super().gather(round)
+        ledger = self.aggregator.ledger
+        for node, submission in self.aggregator.inbox.submissions(round).items():
+            ledger.federation.send(node_key(self.folder, ledger, node), "commit", round.number, submission.root)
+
+
+def make_run(folder, arguments):
+    """Trains a tiny model until the trail has that many commitments."""
+    rounds = arguments.commitments // arguments.per_round
+    settings = f"nodes = {arguments.nodes}\nnodes_per_round = {arguments.per_round}\nrounds = {rounds}"
+    (folder / "task.py").write_text(TASK)
+    (folder / "federation.toml").write_text(f'task = "task.py"\n{settings}\n[aggregation]\nrule = "mean"')
+    config, backend = Config.load(folder / "federation.toml"), CommittingNodes if arguments.own else ProcessPoolBackend
+    with ForkServer() as server:
+        nodes, outputs = backend(server, config, cores()), OutputOptions(report=True)
+        run_on(nodes, config, RunDirectory(folder / "run"), silent, outputs=outputs, fork_server=server)
+
+
+def main():
+    """Times each query through its command."""
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--nodes", type=int, default=1000)
+    parser.add_argument("--per-round", type=int, default=50)
+    parser.add_argument("--commitments", type=int, default=100_000)
+    parser.add_argument("--own", action="store_true")
+    parser.add_argument("--repeats", type=int, default=5)
+    arguments = parser.parse_args()
+    run = arguments.folder / "run"
     if not (run / "report.html").exists():
-        (folder / "task.py").write_text(TASK)
-        (folder / "federation.toml").write_text(f'task = "task.py"\n{settings}\n[aggregation]\nrule = "mean"')
-        subprocess.run(["fedledger", "run", folder / "federation.toml", "--out", run], check=True)
+        arguments.folder.mkdir(exist_ok=True)
+        make_run(arguments.folder, arguments)
     print(f"report.html: {(run / 'report.html').stat().st_size / 1e6:.1f} MB")
     for name, *more in (["rounds"], ["round", "7"], ["nodes"], ["node", "7"], ["model", run / "model.safetensors"]):
         command = ["fedledger", "audit", name, run, *more]
-        seconds = timed(lambda command=command: subprocess.run(command, check=True, capture_output=True), 5)[1]
+        seconds = timed(
+            lambda command=command: subprocess.run(command, check=True, capture_output=True), arguments.repeats
+        )[1]
         print(f"audit {name}: {spread(seconds)} s", flush=True)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()

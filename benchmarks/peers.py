@@ -17,7 +17,9 @@ QUIET = {"FLWR_TELEMETRY_ENABLED": "0", "RAY_USAGE_STATS_ENABLED": "0", "AWS_EC2
 
 
 def peer_python():
-    if named := os.environ.get("FEDLEDGER_PEERS"):
+    """The interpreter of the peers' environment, which it installs if need be."""
+    named = os.environ.get("FEDLEDGER_PEERS")
+    if named:
         return named
     python = HOME / "bin" / "python"
     if not (HOME / "ready").exists():
@@ -46,4 +48,5 @@ def timed(work, repeats):
 
 
 def spread(seconds):
+    """The median, with the least and the most."""
     return f"{statistics.median(seconds):.3f} ({min(seconds):.3f} to {max(seconds):.3f})"
