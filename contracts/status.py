@@ -61,12 +61,16 @@ class PublicStatus:
             except Unreachable as error:
                 log.debug("the status lacks some times: %s", error)
             round = ledger.open_round
-            terms = ledger.federation.terms
+            terms = ledger.terms
             outcome = self._seen[-1].outcome if self._seen else None
             spent = outcome.epsilon / MICRO if outcome else 0.0
             phase, waiting_for = self._phase()
             selected = set(round.selected) if round else set()
-            sites = [self._site(node, round if node.index in selected else None) for node in ledger.nodes]
+            consenting = {node.index for node in selection.consenting(ledger, ledger.block)}
+            sites = [
+                self._site(node, round if node.index in selected else None, node.index in consenting)
+                for node in ledger.nodes
+            ]
             sites += [SiteStatus(index=index, state=SiteState.NOT_ENROLLED) for index in range(len(sites), terms.nodes)]
             return FederationStatus(
                 as_of=datetime.now(UTC),
@@ -76,9 +80,10 @@ class PublicStatus:
                 round=round.number if round else ledger.tip,
                 deadline=self._real_time(round.deadline) if round else None,
                 trained=ledger.trained_rounds,
-                rounds=ledger.extended_to or terms.rounds,
+                rounds=terms.rounds,
                 approved=approved_through(ledger),
                 epsilon=spent if terms.epsilon else None,
+                proposal=ledger.proposal.id if ledger.proposal else None,
                 sites=sites,
             )
 
@@ -121,17 +126,19 @@ class PublicStatus:
         if not ledger.bonded:
             return RunPhase.WAITING, "the aggregator must start, and post its bond"
         active = sum(node.status is Status.ACTIVE for node in ledger.nodes)
-        if not ledger.rounds and active < ledger.federation.terms.nodes:
-            return RunPhase.WAITING, f"{active} of {ledger.federation.terms.nodes} sites have joined"
+        if not ledger.rounds and active < ledger.terms.nodes:
+            return RunPhase.WAITING, f"{active} of {ledger.terms.nodes} sites have joined"
         awaited = selection.awaited(ledger)
         return (RunPhase.WAITING, awaited) if awaited else (RunPhase.TRAINING, None)
 
-    def _site(self, node: NodeState, selected_by: RoundState | None) -> SiteStatus:
+    def _site(self, node: NodeState, selected_by: RoundState | None, consents: bool) -> SiteStatus:
         state, answered = _STATES[node.status], self._last_answer.get(node.index)
         if selected_by and node.index in selected_by.committed:
             answered = selected_by
         if selected_by and state is SiteState.ACTIVE:
             state = SiteState.ANSWERED if answered is selected_by else SiteState.TRAINING
+        elif state is SiteState.ACTIVE and not consents:
+            state = SiteState.NOT_CONSENTING
         number, turnout = self._last_absence.get(node.index, (None, None))
         reason = public_reason(turnout) if turnout else None
         if state in (SiteState.SUSPENDED, SiteState.BANNED) and node.penalties:
@@ -145,7 +152,14 @@ class PublicStatus:
             last_heard=self._times.get(_last_block(answered)) if answered else None,
             last_reason_round=number,
             last_reason=reason,
+            accepts_proposal=self._answer_to_proposal(node),
         )
+
+    def _answer_to_proposal(self, node: NodeState) -> bool | None:
+        proposal = self._ledger.proposal
+        if proposal and (node.address in proposal.accepted or node.address in proposal.declined):
+            return node.address in proposal.accepted
+        return None
 
 
 def _last_block(round: RoundState) -> int:
