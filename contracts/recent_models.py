@@ -1,5 +1,6 @@
 """The last few models that a party has checked, so that each is read and hashed once."""
 
+import gc
 import threading
 from collections import OrderedDict, deque
 from collections.abc import Callable
@@ -9,6 +10,8 @@ from fedledger.protocol.layout import Weights
 # As far back as the default screens look.
 _MOST_MODELS = 6
 _SMALL_MODEL_VALUES = 2**22
+# Beside reading a model of this size, a garbage collection takes little time.
+_HUGE_MODEL_VALUES = 2**24
 
 
 class RecentModels:
@@ -20,6 +23,7 @@ class RecentModels:
 
     def __init__(self, values: int) -> None:
         self._capacity = _MOST_MODELS if values <= _SMALL_MODEL_VALUES else 1
+        self._huge = values >= _HUGE_MODEL_VALUES
         self._held: OrderedDict[tuple[int, str], Weights] = OrderedDict()
         self._let_go: deque[tuple[int, str]] = deque(maxlen=_MOST_MODELS - 1)
         self._lock = threading.RLock()
@@ -34,6 +38,9 @@ class RecentModels:
                     self._capacity = min(self._capacity + 1, _MOST_MODELS)
                 while len(self._held) >= self._capacity:
                     self._let_go.append(self._held.popitem(last=False)[0])
+                if self._huge:
+                    # A library's caught exception can keep a whole stack, and an old model in it, in a cycle.
+                    gc.collect()
                 self._held[key] = read()
             self._held.move_to_end(key)
             return self._held[key]

@@ -46,6 +46,12 @@ class Baseline:
         suspects = [name for name in names if name not in marks or marks[name] != self._marks[name]]
         return not all(torch.equal(_bits(state[name].cpu()), _bits(self._loaded(name, state))) for name in suspects)
 
+    def has_moved(self) -> bool:
+        """Whether training has changed any of the layout's parameters yet."""
+        state = state_dict.tensors(self._model)
+        names = (tensor.name for tensor in self._layout.tensors if tensor.role == "parameter")
+        return not all(state[name].to(self._before[name].device).equal(self._before[name]) for name in names)
+
     def change(self) -> Array:
         """The model's change as one float32 vector on the host, for whatever must alter it before it is quantised."""
         state = state_dict.tensors(self._model)

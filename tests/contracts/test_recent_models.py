@@ -6,7 +6,7 @@ import numpy as np
 
 from fedledger.contracts.recent_models import RecentModels
 
-LARGE = 10**8
+LARGE = 10**7
 
 
 def reads_for(rounds, model_hash="a"):

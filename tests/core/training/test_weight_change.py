@@ -90,6 +90,15 @@ def test_a_frozen_tensor_has_changed_only_if_its_bits_have(path):
     assert baseline.has_changed(["5.weight", "5.bias"])
 
 
+def test_only_a_parameter_that_changes_shows_that_training_has_moved(path):
+    model = awkward_model()
+    _, _, baseline = started(model)
+    model[1].running_var += 1
+    assert not baseline.has_moved()
+    model[2].bias.data[0] += 1
+    assert baseline.has_moved()
+
+
 def test_resident_weights_cross_to_the_device_only_when_they_must(monkeypatch):
     model, sent, load = awkward_model(), [], state_dict.load
     monkeypatch.setattr(state_dict, "load", lambda model, weights: (sent.append({*weights}), load(model, weights)))
