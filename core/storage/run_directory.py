@@ -91,7 +91,7 @@ class RunDirectory:
     def deployment(self) -> Deployment:
         """Reads the contract's address and the last head seen."""
         if not self.deployed:
-            raise BadInput(f"{self.path} holds no federation; name the folder that was given to --out")
+            raise BadInput(f"{self.path} holds no federation; name the folder of a run, or one party's kit")
         return Deployment.decode(self._deployment.read_bytes())
 
     def remember(self, deployment: Deployment) -> None:

@@ -5,6 +5,7 @@ import shutil
 import socket
 import subprocess
 import sys
+import tarfile
 from datetime import UTC, datetime
 
 import pytest
@@ -16,7 +17,7 @@ from fedledger.storage.status_file import StatusFile
 
 from support.chain import AGGREGATOR, AUDITORS, NODES
 from support.deployment import TINY, deployment
-from support.projects import command, penalties, query
+from support.projects import ROOT, command, penalties, query
 
 SITES = 'rounds = 3\nsites = [{ name = "a" }, { name = "b" }, { name = "c" }]\n[aggregation]\nrule = "mean"'
 FAILS_AT_B = """
@@ -92,3 +93,12 @@ def test_an_aggregator_that_hangs_does_not_hold_up_the_status(tmp_path, monkeypa
     assert status.trained == 1
     assert status.sites[2].name == "c"
     assert "the aggregator has not answered" in status.warning
+
+
+def test_a_run_of_the_first_release_has_a_status_and_is_left_as_it_is(tmp_path):
+    with tarfile.open(ROOT / "tests/fixtures/protocol-1/runs.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    for deployed in tmp_path.glob("*/deployment.json"):
+        status = json.loads(command("status", deployed.parent, "--json").stdout)
+        assert status["trained"] == sum(not row["overturned"] for row in query("rounds", deployed.parent))
+        assert not RunDirectory(deployed.parent).status.exists()
