@@ -2,6 +2,7 @@
 
 import csv
 import io
+import math
 import re
 import unicodedata
 from collections import Counter
@@ -21,7 +22,8 @@ from fedledger.protocol.layout import Array
 
 MAX_COLUMNS = 2_000
 _DELIMITERS = ",;\t|"
-_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "cp1252"]
+# The first that fits is taken, since almost any bytes are valid cp1252.
+_ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 _MISSING = [
     "",
     "?",
@@ -89,8 +91,8 @@ def _text_of(path: Path, where: str) -> str:
         data = path.read_bytes()
     except OSError as error:
         raise BadInput(f"cannot read {where}: {error.strerror}") from None
-    match = charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS, threshold=1.0).best()
-    text = "\0" if match is None else str(match)
+    matches = charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS, threshold=math.inf)
+    text = str(min(matches, key=lambda match: _ENCODINGS.index(match.encoding), default="\0"))
     if "\0" in text:
         raise BadInput(f"{where} is not a text file; save the table as CSV, with the encoding UTF-8")
     return text.removeprefix("\ufeff").rstrip("\x1a")
