@@ -68,6 +68,8 @@ class OwnerService:
         absent = self._absent_officials(self.invitations.all())
         if absent and not self._kit.contract:
             return EnrolmentReply(waiting_for=f"{absent} to enrol")
+        if self._ledger and invitation.role is KitRole.SITE and invitation.index >= self._ledger.terms.nodes:
+            return EnrolmentReply(waiting_for="the adoption of an amendment that adds this site")
         step = "this party's admission" if self._kit.contract else "the deployment"
         return EnrolmentReply(waiting_for=f"{step}; the owner's log says why if that takes long")
 

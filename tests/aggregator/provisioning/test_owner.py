@@ -29,7 +29,12 @@ from support.chain import AGGREGATOR, AUDITORS, NODES, OWNER, STRANGER, anvil
 from support.projects import LINEAR, project
 
 CONFIG = 'rounds = 1\nsites = [{ name = "a" }, { name = "b" }, { name = "c" }]\n[deployment]\n'
-KEYS = {"aggregator": AGGREGATOR, "auditor": AUDITORS[0], **dict(zip("abc", NODES, strict=False))}
+KEYS = {
+    "aggregator": AGGREGATOR,
+    "auditor": AUDITORS[0],
+    "second": AUDITORS[1],
+    **dict(zip("abcd", NODES, strict=False)),
+}
 
 
 def owners_side(held, folder, connection, settings=""):
@@ -81,6 +86,19 @@ def test_a_site_gets_its_own_index_whoever_enrols_first(owner):
         enrolling.require_own_place(Kit(owner.folder / "kits/a"), KEYS["c"], ledger)
     with pytest.raises(Denied, match="only the aggregator"):
         owner.client("a").read(AGREEMENT)
+
+
+def test_parties_provisioned_later_enrol_with_the_running_owner(owner):
+    owner.ask("aggregator", "auditor")
+    owner.service.step()
+    config = owner.folder / "federation.toml"
+    config.write_text(config.read_text().replace('"c" }', '"c" }, { name = "d" }') + 'auditors = ["auditor", "second"]')
+    provision(config, owner.folder / "kits")
+    owner.ask("d", "second")
+    owner.service.step()
+    assert owner.ledger().auditors == [AUDITORS[0].address, AUDITORS[1].address]
+    with pytest.raises(Unreachable, match="an amendment that adds this site"):
+        owner.client("d").enrol()
 
 
 def test_a_token_serves_one_key_and_a_key_one_party(owner):
