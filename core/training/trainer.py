@@ -308,25 +308,23 @@ class Trainer:
         if prepare:
             prepare(model)
         start = {}
-        if self._protections or self._trial:
+        if self._protections:
             start = {name: parameter.detach().clone() for name, parameter in model.named_parameters()}
         context = TrainingContext(self._task, self._layout, model.train(), dataset, start)
         parameters = list(model.parameters())
         versions = [parameter._version for parameter in parameters]
         seed_everything(node.seed)
         with suppress(Interrupted):
-            self._learn(context, node)
+            self._learn(context, node, baseline)
         return self._update(context, baseline), versions != [parameter._version for parameter in parameters]
 
-    def _learn(self, context: TrainingContext, node: Node) -> None:
+    def _learn(self, context: TrainingContext, node: Node, baseline: Baseline) -> None:
         def protect(batch: Any) -> None:
             for protection in self._protections:
                 protection.gradients(context, batch)
 
         def end_a_trial(*_: object) -> None:
-            if self._trial and not all(
-                now.equal(context.start[name]) for name, now in context.model.named_parameters()
-            ):
+            if self._trial and baseline.has_moved():
                 raise Interrupted
 
         if self._budget:
