@@ -30,6 +30,7 @@ class RunDirectory:
         self.path = Path(path).resolve()
         self.chain = self.path / "chain"
         self.model = self.path / MODEL
+        self.exported_model = self.path / "model.json"
         self.report = self.path / "report.html"
         self.private = self.path / "private"
         self.staging = self.private / "staging"
@@ -90,7 +91,7 @@ class RunDirectory:
     def deployment(self) -> Deployment:
         """Reads the contract's address and the last head seen."""
         if not self.deployed:
-            raise BadInput(f"{self.path} holds no federation; name the folder that was given to --out")
+            raise BadInput(f"{self.path} holds no federation; name the folder of a run, or one party's kit")
         return Deployment.decode(self._deployment.read_bytes())
 
     def remember(self, deployment: Deployment) -> None:

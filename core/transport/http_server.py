@@ -1,5 +1,6 @@
 """Serves an app in a background thread."""
 
+import logging
 import socket
 import ssl
 import threading
@@ -11,10 +12,13 @@ from pathlib import Path
 import uvicorn
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 
 from fedledger.errors import BadInput
 from fedledger.transport.addresses import is_loopback
+
+# A client that keeps an idle TLS connection open makes every shutdown wait out its time limit, and that is no error.
+logging.getLogger("uvicorn.error").addFilter(lambda record: not record.getMessage().startswith("Cancel 0 running"))
 
 
 @dataclass(frozen=True)
@@ -71,7 +75,10 @@ def serve(app: Starlette, listener: Listener) -> Iterator[str]:
 async def read_body(request: Request, limit: int) -> bytes:
     """Reads a request's body, unless it is longer than `limit` bytes."""
     require_length(request, limit)
-    return await request.body()
+    try:
+        return await request.body()
+    except ClientDisconnect:
+        raise HTTPException(400, "the connection broke before the body had come") from None
 
 
 def require_length(request: Request, limit: int) -> None:
