@@ -93,8 +93,6 @@ def _site_folder(named: "FederationLocator", store: "VerifiedStore", site: int, 
 
 
 def _write(predictions: "Predictions", out: Path | None) -> None:
-    import sys
-
     from fedledger.reporting.rows import csv_text
     from fedledger.storage.atomic import write_durably
 
@@ -103,4 +101,4 @@ def _write(predictions: "Predictions", out: Path | None) -> None:
         write_durably(out, text.encode())
         say(f"Wrote {len(predictions['prediction'])} rows to {out}")
     else:
-        sys.stdout.write(text)
+        typer.echo(text.encode(), nl=False)

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import logging
 import math
 import re
 import unicodedata
@@ -19,6 +20,8 @@ import pyarrow.csv
 
 from fedledger.errors import BadInput
 from fedledger.protocol.layout import Array
+
+log = logging.getLogger(__name__)
 
 MAX_COLUMNS = 2_000
 _DELIMITERS = ",;\t|"
@@ -41,6 +44,7 @@ _MISSING = [
     "<na>",
     "\\n",
 ]
+_TOTAL = r"^((grand )?totals?|sum|summe|gesamt):?$"
 _SAMPLE_CHARACTERS = 2**20
 _SAMPLE_ROWS = 200
 
@@ -70,7 +74,7 @@ class CsvFile:
 
 
 def read_csv(path: Path, owner: str) -> CsvFile:
-    """Reads a file with any usual delimiter. Titles above the header, empty rows and unnamed columns are left out."""
+    """Reads a file with any usual delimiter. Titles above the header, empty rows and unnamed columns are dropped."""
     where = f"{owner} ({path})"
     text = _text_of(path, where)
     delimiter, header, header_number, start = _find_header(text[:_SAMPLE_CHARACTERS], where)
@@ -78,12 +82,22 @@ def read_csv(path: Path, owner: str) -> CsvFile:
     columns = _columns_of(text[start:].encode(), delimiter, len(header), header_number, where)
     cells = {folded(name): column for name, column in zip(header, columns, strict=True) if name}
     filled = reduce(pc.or_, (column.is_valid() for column in cells.values()))
+    total = _total_row(columns[0], filled)
+    if total is not None:
+        log.warning("%s: row %d is taken for a total, and is left out", where, header_number + total + 1)
+        filled = pc.and_(filled, np.arange(len(filled)) != total)
     row_numbers = np.flatnonzero(filled.to_numpy(zero_copy_only=False)) + header_number + 1
     if not len(row_numbers):
         raise BadInput(f"{where} has no rows below its header")
     if len(row_numbers) < len(filled):
         cells = {name: column.filter(filled) for name, column in cells.items()}
     return CsvFile(where, delimiter, names, cells, row_numbers)
+
+
+def _total_row(first_column: pa.Array, filled: pa.Array) -> int | None:
+    """Returns the last row with values, if it alone starts with a word such as Total."""
+    totals = pc.indices_nonzero(pc.match_substring_regex(first_column, _TOTAL, ignore_case=True)).to_pylist()
+    return int(totals[0]) if len(totals) == 1 and not filled[totals[0] + 1 :].true_count else None
 
 
 def _text_of(path: Path, where: str) -> str:

@@ -92,18 +92,24 @@ class Table:
 
 
 def infer_schema(files: Sequence[CsvFile], settings: TableSettings, label: str | None) -> TableSchema:
-    """Takes the columns from the first file, and each one's type from the first file that fills it."""
-    first = files[0]
+    """Takes the columns in the order in which the files name them, and each one's type from the first that fills it.
+
+    A column that just one of three or more files has is that file's own, and no part of the schema.
+    """
+    names: dict[str, str] = {}
+    for file in files:
+        names |= {column: name for column, name in file.names.items() if column not in names}
+    shared = [column for column in names if len(files) < 3 or sum(column in file.cells for file in files) > 1]
     declared = set(map(folded, settings.categories))
 
     def type_of(column: str) -> ColumnType:
         findings = (holds_numbers(file, column) for file in files if column in file.cells)
         numeric = next((finding for finding in findings if finding is not None), True)
-        return ColumnType(name=first.names[column], categorical=column in declared or not numeric)
+        return ColumnType(name=names[column], categorical=column in declared or not numeric)
 
-    label_column = None if label is None else find_column(first, label)
+    label_column = None if label is None else find_column(files[0], label)
     unused = {label_column, *_unused(settings)}
-    features = [type_of(column) for column in first.cells if column not in unused]
+    features = [type_of(column) for column in shared if column not in unused]
     return TableSchema(features=features, label=None if label_column is None else type_of(label_column))
 
 
@@ -128,17 +134,14 @@ def typed_table(file: CsvFile, schema: TableSchema) -> Table:
 
 
 def agreed_table(file: CsvFile, schema: TableSchema, settings: TableSettings) -> Table:
-    """Reads a file that must have exactly the schema's columns, with their types."""
+    """Reads a file that must have the schema's columns, with their types."""
     table = typed_table(file, schema)
     agreed = {folded(column.name): column for column in (*schema.features, schema.label) if column}
     declared = set(map(folded, settings.categories))
     for column in file.cells:
         name = file.names[column]
         if column not in agreed and column not in _unused(settings):
-            raise BadInput(
-                f"{file.where} has a column {name!r} that is missing at another site or in the test file; add it "
-                "there, or list it under ignore in [table]"
-            )
+            log.warning("%s: the column %r is not among the federation's, and is left out", file.where, name)
         if column in agreed and agreed[column].categorical and column not in declared and holds_numbers(file, column):
             raise BadInput(
                 f"{file.where} has numbers in the column {name!r}, which holds text elsewhere; write it the same way "

@@ -39,6 +39,8 @@ def values_of(tmp_path, text, encoding="utf-8", settings=SETTINGS):
         (CLEAN.replace("1234.5", '"1,234.50"').replace("-20", "\N{MINUS SIGN}20"), "utf-8"),
         (CLEAN.replace(",,Bern", ",N/A,BERN").replace(",,1", ",?,1"), "utf-8"),
         ("Loans of 2024,,,\n\n" + CLEAN.replace("\n2", "\n,,,\n\n2"), "utf-8"),
+        (CLEAN.replace("id,", "remarks,"), "utf-8"),
+        (CLEAN + "Total,1214.5,,2\n", "utf-8"),
         ("sep=,\n" + CLEAN, "utf-8"),
         (CLEAN.replace("\n", ",\n"), "utf-8"),
         (",LATE,City,Income\n0,0,Zürich,1234.5\n1,1,Bern,\n2,1,,-20\n", "utf-8"),
@@ -57,7 +59,6 @@ def test_a_file_reads_as_the_clean_one_does(tmp_path, text, encoding):
         (CLEAN.replace("-20", "inf"), "row 4, column 'income': 'inf' is not under"),
         (CLEAN.replace(",", ";").replace("1234.5", "1.234"), "'1.234' may have a decimal mark or a thousands"),
         (CLEAN.replace("Zürich", "8000").replace("Bern", "3000"), "has numbers in the column 'city'"),
-        (CLEAN.replace("id,", "name,"), "has a column 'name' that is missing at another site"),
         (CLEAN.replace("id,", "City,"), "has two columns named 'city'"),
         (CLEAN + "Total,1214.5\n", "row 5: it has 2 cells, and the header has 4"),
         (CLEAN.partition("\n")[0], "has no rows"),
@@ -73,6 +74,13 @@ def test_an_unusable_file_is_refused_with_its_site_and_the_cause(tmp_path, text,
 def test_a_mistyped_cell_does_not_turn_numbers_into_categories(tmp_path):
     schema = infer_schema([file_of(tmp_path, CLEAN + "4,7,Bern,0\n5,12x,Bern,0\n")], SETTINGS, "late")
     assert not schema.features[0].categorical
+
+
+@pytest.mark.parametrize(("holders", "features"), [(1, ["income", "city"]), (2, ["income", "city", "age"])])
+def test_a_column_is_one_files_own_or_else_every_files(tmp_path, holders, features):
+    texts = [CLEAN] * (3 - holders) + [CLEAN.replace("id,", "age,")] * holders
+    schema = infer_schema([file_of(tmp_path, text) for text in texts], SETTINGS, "late")
+    assert [feature.name for feature in schema.features] == features
 
 
 def test_codes_can_be_declared_as_categories(tmp_path):
