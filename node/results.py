@@ -74,12 +74,12 @@ def compare_with_alone(
     The models are called `alone` and `together`. Under Ditto there is `personal` too.
     """
     ledger, frozen = verified_store.ledger, verified_store.frozen
-    verified_store.agreement.require(config)
     if not ledger.trained_rounds:
         raise BadInput("the federation has not finished a round yet, so there is nothing to compare")
+    verified_store.agreement_at(ledger.tip).require(config)
     task = Task(without_federation(config))
     task.require_holdout()
-    solo = SoloTrainer(task, verified_store.agreement.layout, verified_store.model(0), frozen)
+    solo = SoloTrainer(task, verified_store.layout, verified_store.model(0), frozen)
     shared = verified_store.model(ledger.tip) | frozen
     trained = {round.number for round in ledger.line if round.trained}
     trained = {round for round in trained if not verified_store.agreement_at(round).terms.training.evaluate_only}

@@ -50,19 +50,22 @@ def gain(
     as_csv: Csv = False,
 ) -> None:
     """Train a site alone for as long, and compare that with the federated model on its own holdout."""
+    from fedledger.contracts.projects import HeldProjects
     from fedledger.node.results import compare_with_alone
 
     _require_one_format(as_json, as_csv)
     named = target(run, address, key)
-    own = named.config(config)
-    if own is None:
-        raise BadInput("training alone runs the task; give your own copy of the config with --config")
     ledger = named.ledger()
     node, home = _own_site(named, ledger, node, node_folder)
+    verified_store = named.required_archive(ledger)
+    projects = HeldProjects(ledger, named.trusted_home, named.config(config))
+    own = projects.for_agreement(verified_store.agreement_at(ledger.tip))
+    if own is None:
+        raise BadInput("training alone runs the task; give your own copy of the last round's config with --config")
     kit_data = named.kit.data if named.kit else None
     sites = _sites(own, node, data or kit_data, len(ledger.nodes))
     with on_device(device), progress_bar() as progress:
-        results = compare_with_alone(own, named.required_archive(ledger), home, sites, progress)
+        results = compare_with_alone(own, verified_store, home, sites, progress)
     _show(results, ("alone", "together", "personal"), as_json, as_csv)
 
 
