@@ -54,6 +54,8 @@ class RoundView:
     claimed: ScreenScores | None = None
     already_excluded: frozenset[int] = frozenset()
     why_no_validation: str = "the task has no validation_dataset()"
+    # Under SCAFFOLD each update holds a correction that cancels what is peculiar to its site.
+    drift_corrected: bool = False
 
     @property
     def model(self) -> Weights:

@@ -43,7 +43,9 @@ def demo(
 @app.command()
 def init(
     folder: Annotated[Path, typer.Argument(metavar="DIR")],
-    example: Annotated[str, typer.Option(help="starter, hospitals, cifar, next-word or lora.")] = "starter",
+    example: Annotated[
+        str, typer.Option(help="starter, hospitals, cifar, segmentation, next-word or lora.")
+    ] = "starter",
     data: Annotated[Path | None, typer.Option(help="The example's data, which its README describes.")] = None,
 ) -> None:
     """Write a task.py and a federation.toml, ready to run."""

@@ -25,6 +25,8 @@ def summarise(run: "Run") -> None:
         say(f"Model:     each site holds a part; `fedledger predict {shlex.quote(str(run.folder))} FILE...` joins them")
     else:
         say(f"Model:     {run.folder / ('model.json' if run.terms.on_tables else 'model.safetensors')}")
+    if run.terms.training.local_layers:
+        say("           It lacks the sites' local layers; `fedledger fetch --personal` gives a site's whole model")
     say(f"Report:    {run.folder / 'report.html'}")
     say(f"Log:       {run.folder / 'private' / AGGREGATOR_LOG}")
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from fedledger.algorithms.algorithm import Algorithm, DefenceNeeds, Learner, ModelEvaluator, StartingPoint
 from fedledger.config.schema import Config
+from fedledger.errors import BadInput
 from fedledger.kernels.aggregate import Aggregate
 from fedledger.kernels.model_step import next_model
 from fedledger.protocol.agreement import Agreement
@@ -83,6 +84,8 @@ class FedAvg(Algorithm["Task"]):
         """Measures models on the task's `validation_dataset()`."""
         from fedledger.training.validation_metrics import ValidationEvaluator
 
+        if not project.shares_whole_model:
+            raise BadInput("training.local_layers: the shared model lacks them, so no round's is best; use the last")
         return ValidationEvaluator(project, frozen) if project.has("validation_dataset") else None
 
     def holds_agreed_validation(self, project: "Task", agreement: Agreement) -> bool:

@@ -278,7 +278,11 @@ def _clashes(terms: "Terms") -> Iterator[str]:
         "aggregation.review": aggregation.review,
         "training.protections": training.protections,
     }
-    measures_the_model = {"aggregation.review": aggregation.review, "privacy.kept_share": kept_share_of(terms) < 1}
+    measures_the_model: dict[str, object] = {
+        "aggregation.review": aggregation.review,
+        "privacy.kept_share": kept_share_of(terms) < 1,
+        "[stopping]": terms.stopping,
+    }
     for key, asked in changes_the_mean.items():
         if asked and training.scaffold:
             yield f"training.scaffold: it needs each model to be the average of the sites'; remove it, or {key}"

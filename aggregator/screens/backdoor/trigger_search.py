@@ -151,11 +151,15 @@ class TriggerSearch:
         It counts in full only if it turns most examples of other classes that the updated model otherwise gets right,
         and did not turn them before the update. That spares a site with few classes, whose model any patch sways, and
         patterns that every model falls for. It does not count at all if it is out of bounds.
+
+        A blend counts only for the share of its effect that the update added. Some blend nearly turns any model with
+        batch normalisation, and an honest update then tips it over.
         """
         inputs, labels = (tensor[1::2][:_SCORED_EXAMPLES] for tensor in self._validation.examples)
         before, after = self._validation.models
         clean = self._validation.logits(after, inputs)
-        clean_shift = clean - self._validation.logits(before, inputs)
+        clean_before = self._validation.logits(before, inputs)
+        clean_shift = clean - clean_before
 
         def score(trigger: Trigger) -> float:
             if not (0 <= trigger.target < clean.shape[1] and self._trigger_space.allows(trigger)):
@@ -166,6 +170,9 @@ class TriggerSearch:
             logits = self._validation.logits(after, stamped)
             earlier = self._validation.logits(before, stamped)
             gain = (logits - earlier - clean_shift)[:, trigger.target].mean()
+            if trigger.faint:
+                inherited = (earlier - clean_before)[:, trigger.target].mean().clamp(min=0)
+                gain *= gain.abs() / (gain.abs() + inherited)
             others = (labels != trigger.target) & (clean.argmax(1) == labels)
             taught = (logits.argmax(1) == trigger.target) & (earlier.argmax(1) != trigger.target)
             turned = taught[others].sum() / others.sum().clamp(min=len(inputs) // 4)

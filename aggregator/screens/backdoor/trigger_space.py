@@ -25,6 +25,11 @@ class Trigger:
     mask: Array
     pattern: Array
 
+    @property
+    def faint(self) -> bool:
+        """Whether it is a blend, which covers no part of the input."""
+        return bool(self.mask.max() <= 1.001 * BLEND)
+
 
 class TriggerSpace:
     """The triggers that a search may try: a few opaque positions, or a faint blend over the whole input.
@@ -63,7 +68,7 @@ class TriggerSpace:
         return bool(
             (mask.shape, pattern.shape) == (self.mask_shape, self.shape)
             and all(array.min() >= 0 and array.max() <= 1 for array in (mask, pattern))
-            and (mask.sum() <= 1.001 * self.opaque or mask.max() <= 1.001 * BLEND)
+            and (mask.sum() <= 1.001 * self.opaque or trigger.faint)
         )
 
     def to_unconstrained(self, mask: Tensor, pattern: Tensor) -> Tensor:

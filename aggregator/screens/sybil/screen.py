@@ -14,6 +14,7 @@ from fedledger.protocol.agreement import Policy
 from fedledger.protocol.round_record import MAX_PAIRS, ONE, Evidence, EvidenceKind, Pair, ScreenScores
 
 _MIN_NODES = 4
+_NO_SHARED_DATA_TEST = "SCAFFOLD makes honest sites' updates alike, so only copies are judged"
 
 
 class Sybil(Screen):
@@ -26,19 +27,22 @@ class Sybil(Screen):
         copies, shared = Copies(view), SharedData(view)
         if not copies.measurable:
             return ScreenScores(abstained=FEW_MATRICES)
+        examine = {EvidenceKind.COPY: copies.examine}
+        if not view.drift_corrected:
+            examine[EvidenceKind.SHARED_DATA] = shared.examine
         if view.claimed:
             nominated = [(pair.test, pair.nodes) for pair in view.claimed.pairs]
         else:
             nominated = [(EvidenceKind.COPY, nodes) for nodes in copies.nominate()]
             nominated += [(EvidenceKind.SHARED_DATA, nodes) for nodes in shared.nominate()]
-        examine = {EvidenceKind.COPY: copies.examine, EvidenceKind.SHARED_DATA: shared.examine}
         (largest,) = blocks(view.updates.layout, view.seed, 1)
         pairs = (
             examine[test](nodes)
             for test, nodes in nominated
             if test in examine and all(largest.shows_examples(view.update(view.round, node)) for node in nodes)
         )
-        return ScreenScores(pairs=[pair for pair in pairs if pair])
+        held_back = _NO_SHARED_DATA_TEST if view.drift_corrected else None
+        return ScreenScores(pairs=[pair for pair in pairs if pair], abstained=held_back)
 
     def evidence(self, measurement: ScreenScores, policy: Policy) -> list[Evidence]:
         """The pairs that are past the limits of the copy test or the shared-data test."""
