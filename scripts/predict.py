@@ -7,7 +7,16 @@ import typer
 
 from fedledger.errors import BadInput
 from fedledger.scripts.console import commands, complain, say
-from fedledger.scripts.options import AddressIfUrl, FolderIfUrl, KeyIfUrl, NodeIfFolder, Run, require_new, target
+from fedledger.scripts.options import (
+    AddressIfUrl,
+    FolderIfUrl,
+    KeyIfUrl,
+    NodeIfFolder,
+    OwnConfig,
+    Run,
+    require_new,
+    target,
+)
 from fedledger.scripts.sites import NodeFolder
 
 if TYPE_CHECKING:
@@ -31,6 +40,7 @@ def predict(
     shares: Annotated[
         list[Path] | None, typer.Option("--with", help="By columns, at the label holder: a partner's share.")
     ] = None,
+    config: OwnConfig = None,
     address: AddressIfUrl = None,
     key: KeyIfUrl = None,
     folder: FolderIfUrl = None,
@@ -50,7 +60,7 @@ def predict(
         raise BadInput(f"round {round} was overturned; the latest model is that of round {ledger.tip}")
     store = named.required_archive(ledger)
     terms, model = store.agreement.terms, store.model(round or ledger.tip)
-    method = prediction.require_predictor(terms, model)
+    method = prediction.require_predictor(terms, model, _task_of(named, store, config))
     if isinstance(method, RowPredictor):
         if len(files) > 1 or share or shares:
             raise BadInput("this table is split by rows, so give one file, and neither --share nor --with")
@@ -81,6 +91,19 @@ def predict(
     if unscored:
         complain(f"{unscored} rows are not in every site's file, and have no prediction", "warning")
     _write(scored, out)
+
+
+def _task_of(named: "FederationLocator", store: "VerifiedStore", given: Path | None) -> Path | None:
+    """The caller's own copy of a split network's task, if the agreement has one."""
+    from fedledger.user_code.loading import code_hash
+
+    if not store.agreement.terms.on_tables or store.agreement.code == code_hash([]):
+        return None
+    config = named.config(given)
+    if config is None:
+        raise BadInput("this model's networks come from a task; name your own copy of federation.toml with --config")
+    store.agreement.require(config)
+    return config.task
 
 
 def _site_folder(named: "FederationLocator", store: "VerifiedStore", site: int, given: Path | None) -> Path:

@@ -12,8 +12,9 @@ if TYPE_CHECKING:
 BOOSTED_TREES = "boosted-trees"
 LINEAR = "linear"
 STATISTICS = "statistics"
-TABLE_ALGORITHMS = (BOOSTED_TREES, LINEAR, STATISTICS)
-_DEFAULT_ROUNDS = {BOOSTED_TREES: 100, LINEAR: 10, STATISTICS: 1}
+SPLIT_NETWORK = "split-network"
+TABLE_ALGORITHMS = (BOOSTED_TREES, LINEAR, STATISTICS, SPLIT_NETWORK)
+_DEFAULT_ROUNDS = {BOOSTED_TREES: 100, LINEAR: 10, STATISTICS: 1, SPLIT_NETWORK: 10}
 MAX_SITES = 100
 _MAX_BOUNDS = 500
 
@@ -68,6 +69,16 @@ class LinearSettings(Section):
     )
 
 
+class NetworkSettings(Section):
+    """The `[network]` table, for a split network."""
+
+    batch_size: int = Field(default=256, ge=2, le=65_536, description="use a whole number of rows, from 2 to 65536")
+    learning_rate: float = Field(default=0.003, gt=0, description="use Adam's learning rate, such as 0.003")
+    label_noise: float = Field(
+        default=0.5, ge=0, le=0.95, description="use the share of labels that a partner's gradients hide, up to 0.95"
+    )
+
+
 def default_rounds(settings: dict[str, object]) -> int | None:
     """Returns the rounds of a table federation whose config names none."""
     algorithm, table = settings.get("algorithm"), settings.get("table")
@@ -78,7 +89,8 @@ def default_rounds(settings: dict[str, object]) -> int | None:
 
 def table_conflict(terms: "Terms") -> str | None:
     """Returns the refusal for the first key that does not go with the terms' algorithm, or that it lacks."""
-    for key, algorithms in (("table", TABLE_ALGORITHMS), ("trees", (BOOSTED_TREES,)), ("linear", (LINEAR,))):
+    takers = {"table": TABLE_ALGORITHMS, "trees": (BOOSTED_TREES,), "linear": (LINEAR,), "network": (SPLIT_NETWORK,)}
+    for key, algorithms in takers.items():
         if terms.algorithm not in algorithms and _is_set(terms, key):
             names = " or ".join(f'"{name}"' for name in algorithms)
             return f"{key}: it needs algorithm = {names}; set that, or remove [{key}]"
@@ -94,8 +106,8 @@ def _is_set(terms: "Terms", key: str) -> bool:
 def _foreign_key(terms: "Terms") -> str | None:
     every_site = "every site takes part in every round"
     reasons = {
-        "training": "it configures the training of a task.py",
-        "params": "there is no task.py to read it",
+        "training": "[trees], [linear] or [network] configure the training",
+        "params": "nothing reads it",
         "aggregation": "the sites' sums are always masked, so there is nothing to screen or weigh",
         "stopping": "there is no validation set",
         "nodes_per_round": every_site,
@@ -125,6 +137,10 @@ def _purpose_conflict(terms: "Terms") -> str | None:
 
 def _split_conflict(terms: "Terms") -> str | None:
     table = terms.table
+    if terms.algorithm == SPLIT_NETWORK and table.split == "rows":
+        return 'table.split: a split network needs "columns"; by rows, train a task.py with the default algorithm'
+    if terms.algorithm == SPLIT_NETWORK and table.third_party:
+        return "table.third_party: a split network has no use for one; remove it"
     if table.split == "rows":
         return 'table.third_party: only split = "columns" has one; remove it' if table.third_party else None
     if terms.algorithm == STATISTICS:

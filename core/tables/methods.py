@@ -1,7 +1,9 @@
 """Picks the algorithm on tables that a federation's terms name."""
 
+from pathlib import Path
+
 from fedledger.config.schema import Terms
-from fedledger.config.tables import BOOSTED_TREES, LINEAR
+from fedledger.config.tables import BOOSTED_TREES, LINEAR, SPLIT_NETWORK
 from fedledger.tables.columns.method import ColumnMethod
 from fedledger.tables.columns.regression import RegressionByColumns
 from fedledger.tables.columns.secureboost import BoostingByColumns
@@ -12,8 +14,13 @@ from fedledger.tables.rows.private_statistics import PrivateStatisticsOverRows
 from fedledger.tables.rows.statistics import StatisticsOverRows
 
 
-def method_for(terms: Terms) -> RowMethod | ColumnMethod:
-    """Returns a new object, since a site's keeps that site's rows in memory."""
+def method_for(terms: Terms, task: Path | None = None) -> RowMethod | ColumnMethod:
+    """Returns a new object, since a site's keeps that site's rows in memory. Only a split network has a `task`."""
+    if terms.algorithm == SPLIT_NETWORK:
+        # Imported here, since no other algorithm on tables needs torch.
+        from fedledger.tables.columns.split_network import SplitNetwork
+
+        return SplitNetwork(terms, task)
     by_rows = terms.table.split == "rows"
     if terms.algorithm == BOOSTED_TREES:
         return BoostingOverRows(terms) if by_rows else BoostingByColumns(terms)

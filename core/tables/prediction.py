@@ -12,7 +12,7 @@ from fedledger.errors import BadInput, Malformed
 from fedledger.protocol.document import Document, Hash, to_hex
 from fedledger.protocol.layout import Array, Weights
 from fedledger.protocol.model_file import decode_weights, encode_weights
-from fedledger.tables.columns.holdings import OwnColumns, SiteFolder
+from fedledger.tables.columns.holdings import SiteFolder
 from fedledger.tables.columns.method import ColumnMethod
 from fedledger.tables.messages import digest_of, document_array, document_in
 from fedledger.tables.methods import method_for
@@ -57,11 +57,11 @@ class PredictionShare:
             raise BadInput(f"{path} is not a file that `fedledger predict --share` wrote: {error}") from None
 
 
-def require_predictor(terms: Terms, model: Weights) -> RowPredictor | ColumnMethod:
+def require_predictor(terms: Terms, model: Weights, task: Path | None = None) -> RowPredictor | ColumnMethod:
     """Returns the terms' algorithm, or raises `BadInput` if this model predicts nothing."""
     if not terms.on_tables:
         raise BadInput("this federation trains a task.py; get its model with `fedledger fetch`, and run it in PyTorch")
-    method = method_for(terms)
+    method = method_for(terms, task)
     if not isinstance(method, RowPredictor | ColumnMethod):
         raise BadInput("this federation computes statistics, which predict nothing; they are in its model.json")
     if DESCRIPTION not in model:
@@ -110,11 +110,10 @@ def predict_columns(
 
 
 def _share(method: ColumnMethod, model: Weights, site: int, folder: Path, file: CsvFile) -> PredictionShare:
-    own = document_in(SiteFolder(folder).kept("columns"), "columns", OwnColumns)
-    table = typed_table(file, TableSchema(features=own.table.features))
+    table = typed_table(file, TableSchema(features=SiteFolder(folder).columns().table.features))
     identifiers = identifiers_of(file, method.terms.table.id)
     header = ShareHeader(model=to_hex(digest_of(model)), site=site, identifiers=identifiers)
-    return PredictionShare(header, method.share(model, site, own, table))
+    return PredictionShare(header, method.share(model, site, SiteFolder(folder), table))
 
 
 def _identifier_column(file: CsvFile, terms: Terms) -> Predictions:

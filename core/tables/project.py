@@ -5,14 +5,14 @@ from pathlib import Path
 
 from fedledger.algorithms.algorithm import SiteContext
 from fedledger.config.schema import Config
-from fedledger.config.tables import STATISTICS
+from fedledger.config.tables import SPLIT_NETWORK, STATISTICS
 from fedledger.errors import BadInput
 from fedledger.storage.atomic import write_durably
 from fedledger.tables.column_answers import column_answers
 from fedledger.tables.columns.alignment import only_holder, require_enough_shared
 from fedledger.tables.columns.encrypted_product import heu
 from fedledger.tables.columns.holdings import TRAIN, IdentifiedRows, read_parts
-from fedledger.tables.columns.method import ColumnSite
+from fedledger.tables.columns.method import ColumnMethod, ColumnSite
 from fedledger.tables.methods import method_for
 from fedledger.tables.party import SiteSession, TableSite
 from fedledger.tables.pooling import local_sum
@@ -90,40 +90,50 @@ class TableProject:
         return self._table(self.config.test, _TEST_FILE, schema) if self.config.test else None
 
     def session(self, site: SiteContext) -> SiteSession:
-        """Returns a site's state in one federation. Raises `BadInput` if its rows are not those that it began with."""
+        """Returns a site's state in one federation."""
         if site.folder not in self._sessions:
-            path, method = self._path(site.index, site.data), method_for(self.config.terms)
-            table_site: TableSite
-            if isinstance(method, RowMethod):
-                table = self._table(path, self._owner(site.index), schema_of(site.round.model))
-                table_site, fingerprint = RowSite(table, method), table.fingerprint()
-            else:
-                parts = self._parts_of(site.index, path)
-                contents = (part.table.fingerprint() + repr(part.identifiers).encode() for part in parts.values())
-                table_site, fingerprint = (
-                    ColumnSite(parts, site.folder, method),
-                    hashlib.sha256(b"".join(contents)).digest(),
-                )
-            kept = site.folder / "fingerprint"
-            if not kept.is_file():
-                write_durably(kept, fingerprint)
-            if kept.read_bytes() != fingerprint:
-                raise BadInput(
-                    f"{self._owner(site.index)} ({path}) has other rows than in the earlier rounds, and the difference "
-                    "between its sums would show them; restore its files, or start a new federation"
-                )
-            self._sessions[site.folder] = SiteSession(table_site)
+            self._sessions[site.folder] = SiteSession(self.table_site(site))
         return self._sessions[site.folder]
+
+    def table_site(self, site: SiteContext) -> TableSite:
+        """Loads a site's rows. Raises `BadInput` if they are not those that it began with."""
+        path, method = self._path(site.index, site.data), method_for(self.config.terms, self.config.task_file)
+        if isinstance(method, RowMethod):
+            table = self._table(path, self._owner(site.index), schema_of(site.round.model))
+            self._require_unchanged(site, path, table.fingerprint())
+            return RowSite(table, method)
+        parts = self._parts_of(site.index, path)
+        contents = b"".join(part.table.fingerprint() + repr(part.identifiers).encode() for part in parts.values())
+        self._require_unchanged(site, path, hashlib.sha256(contents).digest())
+        return ColumnSite(parts, site.folder, method)
+
+    def label_holder(self) -> int:
+        """By columns, and with every site's file here, returns the one site that has the label."""
+        parts = [self._parts_of(site, self._path(site, path))[TRAIN] for site, path in enumerate(self.config.data)]
+        return only_holder([site for site, rows in enumerate(parts) if rows.table.schema.label], self.config.terms)
+
+    def _require_unchanged(self, site: SiteContext, path: Path, fingerprint: bytes) -> None:
+        kept = site.folder / "fingerprint"
+        if not kept.is_file():
+            write_durably(kept, fingerprint)
+        if kept.read_bytes() != fingerprint:
+            raise BadInput(
+                f"{self._owner(site.index)} ({path}) has other rows than in the earlier rounds, and the difference "
+                "between its sums would show them; restore its files, or start a new federation"
+            )
 
     def _check_columns(self, here: dict[int, Path]) -> None:
         terms = self.config.terms
+        method = method_for(terms, self.config.task_file)
+        assert isinstance(method, ColumnMethod)
+        method.require_sound()
         tested = [path is not None for path in self.config.site_tests]
         if len(here) == terms.nodes and any(tested) and not all(tested):
             raise BadInput(f"sites: {self._owner(tested.index(False))} has no test; give one to every site, or to none")
         parts = {site: self._parts_of(site, path)[TRAIN] for site, path in here.items()}
         if len(here) < terms.nodes:
             return
-        holder = parts[only_holder([site for site, rows in parts.items() if rows.table.schema.label], terms)].table
+        holder = parts[self.label_holder()].table
         require_enough_shared(len(set.intersection(*(set(rows.identifiers) for rows in parts.values()))), terms)
         find_target(local_sum([column_answers(holder)]), holder.schema, self._settings)
         known = {folded(column.name) for rows in parts.values() for column in rows.table.schema.features}
@@ -133,7 +143,7 @@ class TableProject:
 
     def _parts_of(self, site: int, path: Path) -> dict[str, IdentifiedRows]:
         if (site, path) not in self._parts:
-            if not self._settings.third_party:
+            if not self._settings.third_party and self.config.terms.algorithm != SPLIT_NETWORK:
                 heu()
             test_path = self.config.site_tests[site]
             test = read_csv(test_path, f"the test file of {self._owner(site)}") if test_path else None

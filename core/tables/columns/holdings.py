@@ -18,7 +18,7 @@ from fedledger.tables.columns.encrypted_product import EncryptedAnswers, Encrypt
 from fedledger.tables.columns.masked_product import MaskedAnswers, MaskedMatrices, MaskedVectors
 from fedledger.tables.columns.product import MatrixSide, VectorSide
 from fedledger.tables.linear.design import LinearFeature
-from fedledger.tables.messages import bytes_array, digest_of
+from fedledger.tables.messages import bytes_array, digest_of, document_in
 from fedledger.tables.reading.csv_file import CsvFile, folded
 from fedledger.tables.reading.table import (
     Table,
@@ -84,6 +84,10 @@ class SiteFolder:
         if not path.is_file():
             raise BadInput(f"{path} is missing, and holds this site's part of the model; restore it from a backup")
         return decode_weights(path.read_bytes())
+
+    def columns(self) -> OwnColumns:
+        """Reads the site's columns, as the first round binned or encoded them."""
+        return document_in(self.kept("columns"), "columns", OwnColumns)
 
     @cached_property
     def secret(self) -> bytes:

@@ -14,7 +14,7 @@ from fedledger.protocol.layout import Array, Weights
 from fedledger.protocol.round_context import RoundContext
 from fedledger.tables.columns.alignment import Aligner, Alignment, holder_in
 from fedledger.tables.columns.encrypted_product import require_sendable
-from fedledger.tables.columns.holdings import Holdings, IdentifiedRows, OwnColumns, SiteFolder
+from fedledger.tables.columns.holdings import Holdings, IdentifiedRows, SiteFolder
 from fedledger.tables.columns.masked_product import masked_piece, matrix_pieces
 from fedledger.tables.columns.product import Matrix
 from fedledger.tables.conversation import Conversation
@@ -50,6 +50,10 @@ class ColumnMethod(ABC):
     def __init__(self, terms: Terms) -> None:
         self.terms = terms
 
+    def require_sound(self) -> None:
+        """Checks any code of the user's, before it is agreed on."""
+        return None
+
     @abstractmethod
     def next_model(self, conversation: Conversation, model: Weights, round: int) -> Weights:
         """Runs one round. The result depends on nothing but the model and the recorded replies."""
@@ -63,7 +67,7 @@ class ColumnMethod(ABC):
         """Returns a trained model's description."""
 
     @abstractmethod
-    def share(self, model: Weights, site: int, own: OwnColumns, table: Table) -> Array:
+    def share(self, model: Weights, site: int, folder: SiteFolder, table: Table) -> Array:
         """Returns what one site's columns contribute to the prediction of each row, in the last axis."""
 
     @abstractmethod
@@ -115,16 +119,16 @@ class ColumnSite:
     """A site that holds some of the columns."""
 
     def __init__(self, parts: dict[str, IdentifiedRows], folder: Path, method: ColumnMethod) -> None:
-        self._holdings = Holdings(parts, SiteFolder(folder), method.terms.table.third_party)
+        self.holdings = Holdings(parts, SiteFolder(folder), method.terms.table.third_party)
         self._method = method
 
     def begin(self, site: SiteContext, secret: bytes) -> StepHandler:
         """Takes the round's model from the chain. Rows are matched only until a round has been finalised."""
         require_every_site(site.round)
         self._method.terms = site.round.agreement.terms
-        steps = dict(self._method.steps(self._holdings, site))
+        steps = dict(self._method.steps(self.holdings, site))
         if DESCRIPTION not in site.round.model:
-            steps |= Aligner(self._holdings, sorted(site.round.members.keys() - {site.index})).steps
+            steps |= Aligner(self.holdings, sorted(site.round.members.keys() - {site.index})).steps
 
         def handle(question: str, request: Weights, keys: PeerKeys, post: Post) -> Weights:
             if question not in steps:

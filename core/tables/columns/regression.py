@@ -109,10 +109,10 @@ class RegressionByColumns(ColumnMethod):
         """Reads it from the model."""
         return document_in(model, DESCRIPTION, JointWidths)
 
-    def share(self, model: Weights, site: int, own: OwnColumns, table: Table) -> Array:
+    def share(self, model: Weights, site: int, folder: SiteFolder, table: Table) -> Array:
         """The site's term of each margin."""
         weights = self.described(model).weights_of(site, array_in(model, "weights", np.float64, None, None))
-        return DesignMatrix.of(own.encoding, table.features, table.rows).margins(weights)
+        return DesignMatrix.of(folder.columns().encoding, table.features, table.rows).margins(weights)
 
     def margins(self, model: Weights, folder: SiteFolder, shares: Mapping[int, Array]) -> Array:
         """Adds the terms."""
@@ -214,7 +214,7 @@ class _RegressionRound:
         return {METRICS: document_array(ReportedMetrics(metrics=metrics))}
 
     def _test_share(self, trained: Weights) -> Array:
-        return self._method.share(trained, self._site, self._own, self._holdings.aligned(TEST))
+        return self._method.share(trained, self._site, self._holdings.folder, self._holdings.aligned(TEST))
 
 
 def _solved(sums: Array, products: Array, rows: int, target: LabelTarget, l2: float) -> Array:

@@ -79,8 +79,6 @@ class BoostingByColumns(ColumnMethod):
         introduction = {} if DESCRIPTION in model else {DESCRIPTION: document_array(self._introduce(conversation))}
         described = self.described(model | introduction)
         holder, partners = described.alignment.holder, described.alignment.partners
-        if sorted(described.counts) != conversation.sites:
-            raise BadInput("sites: a table that is split by columns cannot take another site; start a new federation")
         cells = int(cell_offsets(described.all_counts)[-1])
         conversation.ask_one("gradients", holder, introduction)
         conversation.ask("take-gradients", partners, introduction)
@@ -126,11 +124,12 @@ class BoostingByColumns(ColumnMethod):
         """Reads it from the model."""
         return document_in(model, DESCRIPTION, JointBins)
 
-    def share(self, model: Weights, site: int, own: OwnColumns, table: Table) -> Array:
+    def share(self, model: Weights, site: int, folder: SiteFolder, table: Table) -> Array:
         """For each split on one of the site's features, whether each row goes left."""
         described = self.described(model)
         forest, features = _forest(model, described), described.features_of(site)
-        bins, nodes = binned(own.bins, table.features, table.rows), np.flatnonzero(np.isin(forest.feature, features))
+        bins = binned(folder.columns().bins, table.features, table.rows)
+        nodes = np.flatnonzero(np.isin(forest.feature, features))
         decisions = np.empty((len(nodes), table.rows), bool)
         for place, node in enumerate(nodes.tolist()):
             decisions[place] = forest.left_bins(node)[bins[:, forest.feature[node] - features.start]]
@@ -200,7 +199,7 @@ class _SiteMemory:
 
     @cached_property
     def _own(self) -> OwnColumns:
-        return document_in(self.holdings.folder.kept("columns"), "columns", OwnColumns)
+        return self.holdings.folder.columns()
 
     def margins(self, model: Weights, target: LabelTarget) -> Array:
         rounds = list(model.get("rounds", []))
