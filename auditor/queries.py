@@ -51,6 +51,7 @@ class Queries:
             "provable": round.outcome.kernel in (Kernel.WEIGHTED_SUM, Kernel.TRIMMED_SUM, Kernel.SIGN_VOTE),
             "previous_model_hash": ledger.model_hash(round.parent),
             "aggregator": round.aggregator,
+            "amendment": round.in_force.id if round.in_force else None,
             "overturned_by": round.overturned_by,
             "aggregate_root": round.outcome.aggregate_root,
             "record_hash": round.outcome.record_hash,
@@ -67,6 +68,8 @@ class Queries:
         if self.verified_store and not round.void:
             record = self.verified_store.record(number)
             row["self_reported"] = record.reports.model_dump(include={"holdout", "features"})
+            if record.validation_metrics:
+                row["validation_metrics"] = record.validation_metrics
             if record.poll:
                 row["votes"] = {"poisoned": record.reports.votes, "transaction": record.poll}
         if self.verified_store and self.target.reads_round(ledger, round) and not round.void:

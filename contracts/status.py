@@ -117,19 +117,20 @@ class PublicStatus:
 
     def _phase(self) -> tuple[RunPhase, str | None]:
         ledger = self._ledger
+        proposed = f"amendment {ledger.proposal.id} is proposed; see `fedledger amendment`" if ledger.proposal else None
         if ledger.finished:
-            return RunPhase.FINISHED, None
+            return RunPhase.FINISHED, proposed
         if ledger.halted:
             return RunPhase.HALTED, ledger.halted
         if ledger.open_round:
-            return RunPhase.TRAINING, None
+            return RunPhase.TRAINING, proposed
         if not ledger.bonded:
             return RunPhase.WAITING, "the aggregator must start, and post its bond"
         active = sum(node.status is Status.ACTIVE for node in ledger.nodes)
         if not ledger.rounds and active < ledger.terms.nodes:
             return RunPhase.WAITING, f"{active} of {ledger.terms.nodes} sites have joined"
         awaited = selection.awaited(ledger)
-        return (RunPhase.WAITING, awaited) if awaited else (RunPhase.TRAINING, None)
+        return (RunPhase.WAITING, awaited) if awaited else (RunPhase.TRAINING, proposed)
 
     def _site(self, node: NodeState, selected_by: RoundState | None, consents: bool) -> SiteStatus:
         state, answered = _STATES[node.status], self._last_answer.get(node.index)

@@ -38,6 +38,10 @@ def _learning(run: "Run") -> None:
     skipped = sum(not row["included"] for row in standing)
     rounds = f"{len(standing) - skipped}" + (f" and {skipped} skipped" if skipped else "")
     say(f"Rounds:    {rounds}, {run.overview.metrics or _why_no_metrics(run)}")
+    for amendment in run.amendments:
+        say(f"Amended:   {amendment}")
+    if run.ended_early:
+        say(f"Ended:     {run.ended_early}; `fedledger fetch --best` gives the best round's model")
     if run.overview.improved is False:
         say(f"WARNING:   {NO_BETTER}")
 

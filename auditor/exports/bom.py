@@ -10,8 +10,9 @@ def bill_of_materials(
 ) -> dict[str, Any]:
     """Returns the ML-BOM of a model file with this name and SHA-256 digest."""
     chain = provenance.chain
-    facts = chain.model_dump(exclude={"agreement", "contributors", "contributions"}, exclude_none=True)
+    facts = chain.model_dump(exclude={"agreement", "amendments", "contributors", "contributions"}, exclude_none=True)
     facts |= {"agreement": chain.agreement.agreement, "head": provenance.head, "privacy": provenance.privacy}
+    facts |= {f"amendment-{number}": amendment.id for number, amendment in enumerate(chain.amendments, 1)}
     data = [
         {
             "type": "data",

@@ -3,6 +3,7 @@
 from typing import Self
 
 from fedledger.contracts.abi_types import Hashes
+from fedledger.contracts.amendment_history import AdoptedAmendment, adopted_amendments
 from fedledger.contracts.ledger import Ledger
 from fedledger.privacy.accounting import MICRO
 from fedledger.protocol.document import Document, Hash, to_hex
@@ -30,12 +31,14 @@ class Contribution(Document):
 class OnChain(Document):
     """The facts about a model that the chain shows.
 
-    `round` made the model. A site's own proof lists that site alone, with each of its `contributions`.
+    `agreement` is the founding one, and `round` made the model.
+    A site's own proof lists that site alone, with each of its `contributions`.
     """
 
     chain_id: int
     contract: str
     agreement: Hashes
+    amendments: list[AdoptedAmendment] = []
     round: int
     rounds: int
     model_root: Hash
@@ -62,6 +65,7 @@ class OnChain(Document):
             chain_id=ledger.federation.domain.chain_id,
             contract=ledger.federation.address,
             agreement=ledger.hashes,
+            amendments=adopted_amendments(ledger, number),
             round=number,
             rounds=len(line),
             model_root=outcome.model_hash,

@@ -15,6 +15,7 @@ from fedledger.auditor.report.disputes import disputes
 from fedledger.auditor.report.statistics import statistics_section
 from fedledger.auditor.verdict import Verdict
 from fedledger.contracts.abi_types import FULL_REPUTATION
+from fedledger.contracts.amendment_history import adopted_amendments, why_ended_early
 from fedledger.contracts.attendance import inactive_in, public_reason, turnouts
 from fedledger.contracts.indexer import NodeState, RoundState
 from fedledger.contracts.ledger import Ledger
@@ -96,6 +97,8 @@ def contents(queries: Queries, verdict: Verdict) -> dict[str, Any]:
         "ledger": ledger,
         "terms": verified_store.agreement.terms if verified_store else None,
         "budget": ledger.federation.terms.epsilon / 1e6,
+        "amendments": adopted_amendments(ledger),
+        "ended_early": why_ended_early(ledger),
         "overview": overview,
         "statistics": statistics_section(verified_store),
         "disputes": disputes(ledger),
