@@ -1,13 +1,13 @@
 """Federations on tables, on UCI's Default of Credit Card Clients, beside XGBoost and scikit-learn.
 
-    python benchmarks/tables.py CREDIT.csv [rows] [columns] [two-party] [linear] [scale] [peer]
+    python benchmarks/tables.py CREDIT.csv [rows] [columns] [two-party] [linear] [scale] [plugin] [flower]
 
 The file needs the columns ID and default. Every fifth row is for testing. Trees have depth 5 and 32 bins. A tree's
 time is the mean over the rounds after the first, with the chain, and without the audit, which has its own process.
 
-`peer` times XGBoost's own federated plugin, which releases up to 3.0 have: run
-`pip install --no-deps --target DIR xgboost==3.0.5`, and set FEDLEDGER_XGBOOST_PEER to DIR.
-Its server listens on every interface while it runs.
+`plugin` times XGBoost's own federated plugin, which releases up to 3.0 have, and `flower` Flower's. For both, run
+`pip install --no-deps --target DIR xgboost==3.0.5 psutil`, and set FEDLEDGER_XGBOOST_PEER to DIR.
+The plugin's server listens on every interface while it runs.
 """
 
 import json
@@ -21,6 +21,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import peers
 import psutil
 import tomli_w
 import xgboost
@@ -184,6 +185,19 @@ def peer(folder, train, test):
     print(f"XGBoost's federated plugin, 3 sites: {wall:.3f} s ({cpu:.3f} of CPU) a round")
 
 
+def flower(folder, train, test):
+    for rank, site in enumerate(row_sites(train, 3)):
+        np.save(Path(folder) / f"{rank}.npy", np.column_stack([features(site["data"]), site["data"][LABEL]]))
+    command = [peers.peer_python(), Path(__file__).with_name("tables_on_flower.py"), folder, json.dumps(XGBOOST)]
+    # Ray asks the clouds' metadata servers where it runs, even with usage reports off, unless it finds this file.
+    (Path(folder) / "ray_bootstrap_config.yaml").write_text("{}")
+    on_loopback = {"HOME": folder, "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+    environment = os.environ | peers.QUIET | on_loopback | {"PYTHONPATH": os.environ["FEDLEDGER_XGBOOST_PEER"]}
+    printed = subprocess.run(command, env=environment, check=True, stdout=subprocess.PIPE, text=True).stdout
+    wall, cpu = json.loads(printed.splitlines()[-1])
+    print(f"Flower's bagging, 3 sites: {wall:.3f} s ({cpu:.3f} of CPU) a round of three trees")
+
+
 def peer_server(port):
     from xgboost.federated import FederatedTracker
 
@@ -207,16 +221,17 @@ def peer_worker(port, rank, path, server):
     print(json.dumps(((np.array(clocks[-1]) - clocks[0]) / (TREES - 1)).tolist()))
 
 
-PARTS = {"rows": rows, "columns": columns, "two-party": two_party, "linear": linear, "scale": scale, "peer": peer}
+PARTS = {"rows": rows, "columns": columns, "two-party": two_party, "linear": linear, "scale": scale}
+PEERS = {"plugin": peer, "flower": flower}
 CHILDREN = {"--one-site": lambda path: one_site(Path(path)), "--peer-server": peer_server, "--peer-worker": peer_worker}
 
 
 def main(source, *parts):
     whole = pd.read_csv(source)
     tested = np.arange(len(whole)) % 5 == 4
-    for part in parts or [name for name in PARTS if name != "peer"]:
+    for part in parts or PARTS:
         with tempfile.TemporaryDirectory() as folder:
-            PARTS[part](folder, whole[~tested], whole[tested])
+            (PARTS | PEERS)[part](folder, whole[~tested], whole[tested])
 
 
 if __name__ == "__main__":

@@ -112,7 +112,8 @@ class TableParty:
             return session.respond(self._site, step, decode_weights(request))
         except Corrupted:
             raise
-        except (Malformed, LookupError, ValueError) as error:
+        except (Malformed, LookupError, ValueError, AttributeError) as error:
+            # The last three come of a request that names no column, holds no valid key, or comes out of turn.
             log.warning("round %d: refusing the step %r: %s", self._site.round.number, step, error)
             return REFUSAL
 

@@ -1,8 +1,10 @@
 """The bins of each feature: quantile ranges of a number, or the frequent categories of a text."""
 
 from collections.abc import Sequence
+from typing import Self
 
 import numpy as np
+from pydantic import model_validator
 
 from fedledger.config.schema import Terms
 from fedledger.protocol.document import Document
@@ -31,6 +33,13 @@ class FeatureBins(Document):
     name: str
     edges: list[float] = []
     categories: list[str] | None = None
+
+    @model_validator(mode="after")
+    def _fit_a_byte(self) -> Self:
+        # The kernels index by these bins unchecked, and in the first round they come from the aggregator.
+        if (self.edges and self.categories is not None) or self.count.size > MAX_BINS + 1:
+            raise ValueError("a feature has either edges or categories, and its bins must fit a byte")
+        return self
 
     @property
     def count(self) -> BinCount:
