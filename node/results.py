@@ -79,7 +79,7 @@ def compare_with_alone(
     verified_store.agreement_at(ledger.tip).require(config)
     task = Task(without_federation(config))
     task.require_holdout()
-    solo = SoloTrainer(task, verified_store.layout, verified_store.model(0), frozen)
+    solo = SoloTrainer(task, config.terms, verified_store.layout, verified_store.model(0), frozen)
     shared = verified_store.model(ledger.tip) | frozen
     trained = {round.number for round in ledger.line if round.trained}
     trained = {round for round in trained if not verified_store.agreement_at(round).terms.training.evaluate_only}

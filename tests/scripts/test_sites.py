@@ -8,6 +8,9 @@ from safetensors.torch import load_file, load_model
 
 from fedledger.config.schema import Config
 from fedledger.scripts.summary import summarise
+from fedledger.training import state_dict
+from fedledger.training.alone import SoloTrainer, without_federation
+from fedledger.training.evaluation import Evaluator
 from fedledger.training.task import Task
 
 from support.chain import NODES, OWNER
@@ -97,6 +100,21 @@ def test_a_federation_of_one_site_is_that_site_alone(tmp_path):
     settings = 'nodes = 1\nrounds = 3\n[training]\nmomentum = 0.9\nkeep_optimizer = true\nschedule = "linear"'
     (row,) = rows("gain", run_here(project(tmp_path, settings, DIGITS, HOLDOUT)).folder, metric="loss")
     assert row["alone"] == pytest.approx(row["together"], rel=1e-4)
+
+
+def test_under_local_privacy_a_site_trains_alone_for_as_many_epochs_as_dp_sgd_chose(tmp_path):
+    config = Config.load(
+        project(tmp_path, 'nodes = 8\nrounds = 2\nprivacy = { mode = "local", epsilon = 8.0 }', DIGITS)
+    )
+    task = Task(without_federation(config))
+    layout, start, frozen = state_dict.split(task.model())
+
+    def accuracy(terms):
+        model = SoloTrainer(task, terms, layout, start, frozen).model(0, None, [1, 2])
+        return Evaluator(task, {}).metrics(model)["accuracy"]
+
+    assert accuracy(task.terms) < 0.4
+    assert accuracy(config.terms) > 0.75
 
 
 def test_a_deployed_site_gets_its_own_results_and_no_other_sites(tmp_path):
