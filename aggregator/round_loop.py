@@ -67,6 +67,8 @@ class Aggregator:
     """Opens each round, combines its updates and records the result on chain."""
 
     scalars: Scalars | None = None
+    # What `run` does before each round and after the last, as every other party.
+    between_rounds: Callable[[], None] | None = None
     # An experiment expects absences and wrecked models, so it logs none and stops for none.
     in_experiment = False
 
@@ -179,6 +181,8 @@ class Aggregator:
             if ledger.aggregator != self._key.address:
                 raise Failure(f"the owner has made {ledger.aggregator} the aggregator; hand this folder over to it")
             self._wrap_up()
+            if self.between_rounds:
+                self.between_rounds()
             progress("Training", ledger.trained_rounds, ledger.terms.rounds)
             if self.adopt_amendment() or ledger.finished:
                 return

@@ -17,7 +17,7 @@ from fedledger.reporting.absence import rounds_in_words
 from fedledger.reporting.rows import ether
 
 # A penalty in one of these stages no longer stands against its node.
-LIFTED = (CaseStatus.REJECTED, CaseStatus.EXPIRED, CaseStatus.UNDONE)
+LIFTED = (CaseStatus.REJECTED, CaseStatus.EXPIRED, CaseStatus.UNDONE, CaseStatus.REINSTATED)
 
 _OFFENCES = {
     Offence.FREE_RIDING: (
@@ -36,6 +36,10 @@ _OFFENCES = {
         "A protocol fault means that the node's key signed two different updates for one round. That happens if two "
         "copies of the node run."
     ),
+    Offence.SITE_AUDIT: (
+        "A site audit replays a node's turns on its own records. Most auditors reported that the agreed training does "
+        "not give this node's updates, or that the site did not allow the audit."
+    ),
 }
 _STAGES = {
     CaseStatus.OPEN: "The case is open: the auditors have not decided it.",
@@ -48,6 +52,7 @@ _STAGES = {
     CaseStatus.REJECTED: "The penalty is lifted: the auditors rejected it.",
     CaseStatus.EXPIRED: "The penalty is lifted: the auditors did not uphold it in time.",
     CaseStatus.UNDONE: "The penalty is lifted: its round was overturned.",
+    CaseStatus.REINSTATED: "The penalty is lifted: the site passed an audit of its turns and its records.",
     CaseStatus.READMITTED: "The owner has readmitted the node.",
 }
 _CONFIRMED_IN_PROTOCOL_1 = "The case is confirmed: most auditors agreed with evidence that this run took as conclusive."
@@ -155,6 +160,12 @@ class Explainer:
                 f"The auditor {auditor} traced wrong answers to its updates, in the trace {digest}."
                 for auditor, digest in node.charges
             ]
+        found += [
+            f"The auditor {auditor} audited the site through round {order.through}, with the verdict: {report.verdict}."
+            for order in node.audits
+            if order.through == penalty.round
+            for auditor, report in order.reports.items()
+        ]
         return found
 
     def _remedies(self, node: NodeState, penalty: Penalty) -> list[Remedy]:

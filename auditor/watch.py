@@ -24,6 +24,7 @@ from fedledger.contracts.federation import Reverted
 from fedledger.contracts.indexer import RoundState
 from fedledger.contracts.ledger import Ledger
 from fedledger.contracts.projects import HeldProjects
+from fedledger.contracts.site_audits import order_recent_audits
 from fedledger.contracts.verified_store import VerifiedStore
 from fedledger.errors import BadInput, Corrupted, Denied, NotServed, TaskFault, Unreachable
 from fedledger.protocol.abstention import out_of_memory
@@ -230,6 +231,9 @@ class Watcher:
                 raise VerificationFailed(verdict)
 
     def _settle(self, verdict: Verdict) -> None:
+        if self._config.terms.audits_sites:
+            for node in order_recent_audits(self.ledger, self._key):
+                log.info("a site audit of node %d is due; `fedledger audit site` does it", node)
         for node, ballot in settle(self.ledger, self._key, verdict).items():
             log.info("voted to %s on node %d", ballot, node)
 

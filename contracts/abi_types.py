@@ -53,6 +53,7 @@ class CaseStatus(StrEnum):
     EXPIRED = "expired"
     UNDONE = "undone"
     READMITTED = "readmitted"
+    REINSTATED = "reinstated"
 
 
 class Ballot(StrEnum):

@@ -11,7 +11,14 @@ import solcx
 
 HERE = Path(__file__).resolve().parent
 # The contracts that run on a federation's storage, and whose functions and events all appear at its address.
-MODULES = ("modules/Membership", "modules/Payouts", "modules/Penalties", "modules/Disputes", "modules/Amendments")
+MODULES = (
+    "modules/Membership",
+    "modules/Payouts",
+    "modules/Penalties",
+    "modules/Disputes",
+    "modules/Amendments",
+    "modules/SiteAudits",
+)
 # Each folder of sources, the contracts built from it, and where their artifacts go.
 BUILDS = (
     (HERE / "solidity", ("Federation", *MODULES, "Poll", "Referee"), HERE / "artifacts"),

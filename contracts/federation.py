@@ -25,7 +25,7 @@ from fedledger.protocol.document import from_hex
 from fedledger.protocol.round_record import Entry, Evidence
 
 # The contracts that a federation calls, in the order of its `Modules` struct.
-MODULES = ("Referee", "Membership", "Payouts", "Penalties", "Disputes", "Amendments")
+MODULES = ("Referee", "Membership", "Payouts", "Penalties", "Disputes", "Amendments", "SiteAudits")
 # geth refuses a transaction over 128 KiB. This leaves room for its other fields.
 MAX_CALLDATA_BYTES = 127 * 1024
 # A round with more entries is finalised in several transactions, each within that size and EIP-7825's limit on gas.

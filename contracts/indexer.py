@@ -21,6 +21,7 @@ from fedledger.contracts.abi_types import (
     from_struct,
     named,
 )
+from fedledger.contracts.audit_orders import AuditOrder, apply_audit_event, cast_audit_ballots
 from fedledger.contracts.events import Event, entry_dtype
 from fedledger.protocol.document import NO_HASH, to_hex
 from fedledger.protocol.layout import Array
@@ -69,6 +70,7 @@ class NodeState:
     penalties: list[Penalty] = field(default_factory=list)
     strikes: list[Strike] = field(default_factory=list)
     charges: list[tuple[str, str]] = field(default_factory=list)
+    audits: list[AuditOrder] = field(default_factory=list)
     pay_withheld_at: int = 0
     withdrawn_stake: int = 0
     withdrawn_reward: int = 0
@@ -485,6 +487,10 @@ class FederationState:
                 node.penalties[-1].appeal, node.penalties[-1].ballots = fields["grounds"], {}
             case "CaseMoved":
                 node.penalties[-1].stage = named(CaseStatus, fields["stage"])
+            case "AuditOrdered" | "AuditReported" | "AuditDecided":
+                apply_audit_event(node.audits, event)
+            case "AuditBallotsCast":
+                cast_audit_ballots(node.audits[-1], node.penalties[-1].ballots, fields["ofEveryReport"])
             case "Withdrawn":
                 node.withdrawn_stake += fields["stake"]
                 node.withdrawn_reward += fields["reward"]

@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from eth_account.signers.local import LocalAccount
 
@@ -23,7 +24,11 @@ from fedledger.protocol.layout import Weights
 from fedledger.protocol.node_metadata import NodeMetadata, Vote
 from fedledger.protocol.submission import Submission
 from fedledger.protocol.update import Update
+from fedledger.site_audit.audit_folder import AuditFolder
 from fedledger.storage.store import NotStored
+
+if TYPE_CHECKING:
+    from fedledger.site_audit.witness import Witness
 
 
 @dataclass(frozen=True)
@@ -41,6 +46,7 @@ class _LocalTools:
     learner: Learner | None
     budget: LocalDpBudget | None
     voter: Voter | None
+    witness: "Witness | None"
 
 
 class Participant:
@@ -93,7 +99,13 @@ class Participant:
         )
         review = review_of(agreement.terms)
         voter = Voter(review, self._verified_store, learner) if review and learner else None
-        return _LocalTools(learner, agreement.node_budget, voter)
+        witness = None
+        if agreement.terms.audits_sites and learner:
+            # Imported here, since a federation on tables loads no torch.
+            from fedledger.site_audit.witness import Witness
+
+            witness = Witness(self._project)
+        return _LocalTools(learner, agreement.node_budget, voter, witness)
 
     def _train(
         self, tools: _LocalTools, key: LocalAccount, index: int, data: Path | None, round: int, weights: Weights
@@ -102,7 +114,12 @@ class Participant:
             return None, None
         spent = self._spent(tools.budget, index, round) if tools.budget else 0
         start = self._history.start(index, round)
-        turn = tools.learner.turn_from(start, index, data, round, weights, self._verified_store.features())
+        pooled = self._verified_store.features()
+        if tools.witness:
+            folder = AuditFolder(self._outbox.home, self._verified_store.ledger.federation.domain, index)
+            turn = tools.witness.turn(tools.learner, folder, key.key, start, data, round, weights, pooled)
+        else:
+            turn = tools.learner.turn_from(start, index, data, round, weights, pooled)
         self._history.keep(index, round, turn.state)
         update, notes = turn.update, turn.metadata
         if tools.budget:

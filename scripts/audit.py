@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from fedledger.scripts import backdoors, disputes, exports, influence
+from fedledger.scripts import backdoors, disputes, exports, influence, site_audit
 from fedledger.scripts.console import commands, complain, progress_bar, say
 from fedledger.scripts.options import (
     AddressIfUrl,
@@ -28,6 +28,7 @@ app = commands("Verify a run, ask about it, and act on it.")
 app.add_typer(disputes.app)
 app.add_typer(backdoors.app)
 app.add_typer(exports.app)
+app.add_typer(site_audit.app)
 app.add_typer(influence.app)
 
 

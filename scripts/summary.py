@@ -27,6 +27,8 @@ def summarise(run: "Run") -> None:
         say(f"Model:     {run.folder / ('model.json' if run.terms.on_tables else 'model.safetensors')}")
     if run.terms.training.local_layers:
         say("           It lacks the sites' local layers; `fedledger fetch --personal` gives a site's whole model")
+    if (run.folder / "repaired.safetensors").is_file():
+        say(f"Repaired:  {run.folder / 'repaired.safetensors'}, without the sites whose records carry a mark")
     say(f"Report:    {run.folder / 'report.html'}")
     say(f"Log:       {run.folder / 'private' / AGGREGATOR_LOG}")
 

@@ -45,7 +45,10 @@ from fedledger.simulation.backends.single_process import SingleProcessBackend
 from fedledger.simulation.background_auditor import BackgroundAuditor
 from fedledger.simulation.in_process_channel import InProcessChannel
 from fedledger.simulation.keyring import Keyring, account, node_key
+from fedledger.simulation.repair_offer import offer_repair
 from fedledger.simulation.report_keeper import ReportKeeper
+from fedledger.simulation.site_auditor import SiteAuditor, SiteVisits
+from fedledger.simulation.site_visits import ChildProcessVisits
 from fedledger.simulation.status import keeping_status
 from fedledger.storage.run_directory import Deployment, RunDirectory
 from fedledger.transport.http_server import Listener, serve
@@ -155,7 +158,8 @@ def _run_on_this_machine(
             return run_on(SingleProcessBackend(), config, folder, progress, outputs=outputs, fork_server=fork_server)
         count = min(workers or cores(), config.terms.round_size)
         pool = ProcessPoolBackend(fork_server, config, count, fit_cards=workers is None)
-        return run_on(pool, config, folder, progress, outputs=outputs, fork_server=fork_server)
+        visits = ChildProcessVisits(fork_server, config, count) if config.terms.audits_sites else None
+        return run_on(pool, config, folder, progress, outputs=outputs, fork_server=fork_server, site_visits=visits)
 
 
 def run_on(
@@ -166,6 +170,7 @@ def run_on(
     corrupt: "Callable[[Aggregator], None] | None" = None,
     outputs: OutputOptions = OutputOptions(),  # noqa: B008
     fork_server: ForkServer | None = None,
+    site_visits: SiteVisits | None = None,
 ) -> Run:
     """Runs or resumes a federation whose nodes a backend hosts.
 
@@ -185,6 +190,11 @@ def run_on(
             corrupt(aggregator)
         aggregator.post_bond()
         backend.start(aggregator, folder, url)
+        if site_visits:
+            held.callback(site_visits.stop)
+            site_visits.start(aggregator, folder, url)
+            auditor = account(Keyring.of(folder).auditor)
+            aggregator.between_rounds = SiteAuditor(aggregator, auditor, site_visits).between_rounds
         background_auditor = fork_server and BackgroundAuditor(fork_server, folder.path, config.path)
         if background_auditor:
             held.callback(background_auditor.stop)
@@ -284,6 +294,8 @@ def _conclude(aggregator: "Aggregator", verdict: Verdict, page: ReportKeeper) ->
         folder.write(folder.model, verified_store.model_file(ledger.tip))
         folder.exported_model.unlink(missing_ok=True)
     settle(ledger, auditor, verdict)
+    if not verdict.fault:
+        offer_repair(ledger, folder, aggregator.task.config, auditor)
     head = federation.connection.head()
     folder.remember(Deployment(address=federation.address, head=head))
     queries = Queries(target, ledger)

@@ -8,6 +8,7 @@ import {Disputes} from "./modules/Disputes.sol";
 import {Membership} from "./modules/Membership.sol";
 import {Payouts} from "./modules/Payouts.sol";
 import {Penalties} from "./modules/Penalties.sol";
+import {SiteAudits} from "./modules/SiteAudits.sol";
 import "./Types.sol";
 
 /// @notice One federation. This address holds all of its state and money, and emits all of its events. It runs the
@@ -22,6 +23,7 @@ contract Federation is LargeRounds {
     address private immutable _penalties;
     address private immutable _disputes;
     address private immutable _amendments;
+    address private immutable _siteAudits;
 
     event Agreed(Hashes hashes);
     event Founded(Terms terms);
@@ -48,6 +50,7 @@ contract Federation is LargeRounds {
         _penalties = _deployed(code.penalties);
         _disputes = _deployed(code.disputes);
         _amendments = _deployed(code.amendments);
+        _siteAudits = _deployed(code.siteAudits);
         (deployedAt, _owner, _terms, _policy) = (block.number, msg.sender, agreed, limits);
         _nameAggregator(aggregator_);
         for (uint256 seat; seat < auditors.length; ++seat) {
@@ -82,7 +85,7 @@ contract Federation is LargeRounds {
 
     /// @notice The addresses of the referee and the modules, so that anyone can check their code.
     function modules() external view returns (Modules memory) {
-        return Modules(_referee, _membership, _payouts, _penalties, _disputes, _amendments);
+        return Modules(_referee, _membership, _payouts, _penalties, _disputes, _amendments, _siteAudits);
     }
 
     /// @notice The terms that the contract enforces.
@@ -159,6 +162,10 @@ contract Federation is LargeRounds {
                 || called == Amendments.answer.selector || called == Amendments.adopt.selector
                 || called == Amendments.cancelAmendment.selector || called == Amendments.stop.selector
         ) return _amendments;
+        if (
+            called == SiteAudits.orderAudits.selector || called == SiteAudits.reportAudits.selector
+                || called == SiteAudits.auditsDue.selector || called == SiteAudits.auditIsOpen.selector
+        ) return _siteAudits;
         revert NoSuchFunction();
     }
 

@@ -24,7 +24,8 @@ enum Offence {
     FreeRiding,
     Sybil,
     Backdoor,
-    Protocol
+    Protocol,
+    SiteAudit
 }
 
 /// @notice What a measurement measures. Copies and shared data are both evidence of sybils.
@@ -140,6 +141,7 @@ struct Modules {
     address penalties;
     address disputes;
     address amendments;
+    address siteAudits;
 }
 
 /// @notice An ECDSA signature.

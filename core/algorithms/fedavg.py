@@ -97,6 +97,11 @@ class FedAvg(Algorithm["Task"]):
     def notices(self, project: "Task", agreement: Agreement) -> Iterable[str]:
         """Warns of settings that are allowed, but may disappoint."""
         from fedledger.privacy.notices import privacy_notices
+        from fedledger.site_audit.notices import site_audit_notices
         from fedledger.training.local_layers import local_layer_notices
 
-        return [*privacy_notices(project, agreement.budget), *local_layer_notices(project)]
+        return [
+            *privacy_notices(project, agreement.budget),
+            *local_layer_notices(project),
+            *site_audit_notices(project),
+        ]

@@ -123,6 +123,7 @@ class Feature(Enum):
     TINY_ROUNDS = auto()
     EXAMPLES_CAP = auto()
     REVIEW = auto()
+    SITE_AUDITS = auto()
     CLEANSING = auto()
     ROBUST_RULE = auto()
     SCREENS = auto()
@@ -166,6 +167,11 @@ CONFLICTS = (
     ),
     Conflict(
         Feature.REVIEW, _ANY_MODE, "aggregation.review: under privacy or hiding, a vote would give data away; remove it"
+    ),
+    Conflict(
+        Feature.SITE_AUDITS,
+        _ANY_MODE,
+        "site_audits.enabled: an audit can replay no secret noise and compare no hidden update; remove it",
     ),
     Conflict(
         Feature.CLEANSING, (Mode.LOCAL_DP,), "training.cleansing: it would void local privacy's guarantee; remove it"
@@ -262,6 +268,7 @@ def _features_of(terms: "Terms") -> Iterator[tuple[Feature, str]]:
         Feature.TINY_ROUNDS: terms.round_size < MIN_HIDING_NODES,
         Feature.EXAMPLES_CAP: terms.aggregation.examples_cap,
         Feature.REVIEW: terms.aggregation.review,
+        Feature.SITE_AUDITS: terms.site_audits.enabled,
         Feature.CLEANSING: terms.training.cleansing,
         Feature.SCAFFOLD: terms.training.scaffold,
         Feature.EVALUATION: terms.training.evaluate_only,

@@ -105,6 +105,16 @@ class Money(Section):
     wait_seconds: int = Field(default=7 * DAY, ge=1, lt=2**32, description="use whole seconds, 1 or more")
 
 
+class SiteAuditTerms(Section):
+    """The `[site_audits]` table: whether nodes commit to their records, so that auditors can replay their turns."""
+
+    enabled: bool | None = Field(default=None, description="use true or false; on unless there is privacy or hiding")
+    turns: int = Field(default=1, ge=1, description="use the turns that each of `run`'s audits draws, such as 1")
+    checkpoint_steps: int | None = Field(
+        default=None, ge=1, description="use the steps between checkpoints, such as 5, for audits on other hardware"
+    )
+
+
 class SiteConfig(Section):
     """One `[[sites]]` table."""
 
@@ -140,6 +150,7 @@ class Terms(Section):
     training: Training = Field(default=Training(), description="make it a [training] table")
     aggregation: Aggregation = Field(default=Aggregation(), description="make it an [aggregation] table")
     privacy: Privacy | None = Field(default=None, description="make it a [privacy] table")
+    site_audits: SiteAuditTerms = Field(default=SiteAuditTerms(), description="make it a [site_audits] table")
     money: Money = Field(default=Money(), description="make it a [money] table")
     stopping: Stopping | None = Field(default=None, description="make it a [stopping] table")
     params: dict[str, Any] = Field(default={}, description="make it a [params] table")
@@ -201,6 +212,11 @@ class Terms(Section):
     def kept_share(self) -> float:
         """The share of the parameters that a round moves."""
         return kept_share_of(self)
+
+    @property
+    def audits_sites(self) -> bool:
+        """Whether nodes commit to their records, and auditors may replay their turns."""
+        return self.site_audits.enabled is not False and not self.capabilities.forbids_side_information
 
     @property
     def round_size(self) -> int:

@@ -6,7 +6,7 @@ from typing import Annotated, Self
 
 from pydantic import ConfigDict, Field, model_validator
 
-from fedledger.protocol.document import Document, Hex
+from fedledger.protocol.document import Document, Hash, Hex
 
 MAX_FEATURES = 10_000
 MAX_METRICS = 32
@@ -51,6 +51,20 @@ class Vote(Document):
     signature: Hex
 
 
+class TrainingClaim(Document):
+    """What a turn was computed from, for a site audit to check. All that depends on records is salted.
+
+    `arithmetic` is a fingerprint of the machine's rounding. The states are what the site keeps between turns.
+    """
+
+    data_root: Hash | None = None
+    device: str = Field(max_length=20)
+    arithmetic: Hash
+    checkpoints: Hash | None = None
+    state_before: Hash | None = None
+    state_after: Hash | None = None
+
+
 class NodeMetadata(Document):
     """What a node says beside its update. `holdout` measures the model that the node was given, before it trained."""
 
@@ -60,3 +74,4 @@ class NodeMetadata(Document):
     holdout: Metrics | None = None
     features: Moments | None = None
     vote: Vote | None = None
+    training: TrainingClaim | None = None

@@ -42,6 +42,7 @@ class Offence(StrEnum):
     SYBIL = "sybil"
     BACKDOOR = "backdoor"
     PROTOCOL = "protocol"
+    SITE_AUDIT = "site-audit"
 
 
 class EvidenceKind(StrEnum):

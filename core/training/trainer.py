@@ -38,6 +38,7 @@ from fedledger.training.stateful_turn import ReadOnlyState, StatefulTurn
 from fedledger.training.suitability import require_trainable
 from fedledger.training.task import Task
 from fedledger.training.threads import one_thread
+from fedledger.training.turn_observer import TurnObserver
 from fedledger.training.weight_change import Baseline
 
 # Past this share of the machine's memory in use, a data set is built again for each turn.
@@ -117,6 +118,7 @@ class Trainer:
         self._checked = False
         self._kept: dict[int, tuple[Node, Any]] = {}
         self._turn = StatefulTurn(task, layout, TurnStart())
+        self._observer = TurnObserver()
 
     def turn_from(
         self, start: TurnStart, index: int, data: Path | None, round: int, weights: Weights, pooled: Moments | None
@@ -125,6 +127,15 @@ class Trainer:
         with self.carrying(start) as turn:
             update, metadata = self.turn(index, data, round, weights, pooled)
             return TurnResult(update, metadata, turn.after.encode())
+
+    @contextmanager
+    def observed_by(self, observer: TurnObserver) -> Iterator[None]:
+        """Shows the data sets and models of the training within to an observer, for a site audit."""
+        self._observer = observer
+        try:
+            yield
+        finally:
+            self._observer = TurnObserver()
 
     @contextmanager
     def carrying(self, start: TurnStart) -> Iterator[StatefulTurn]:
@@ -264,13 +275,13 @@ class Trainer:
         if index in self._kept:
             node, dataset = self._kept[index]
             node._round, node._state = round, self._turn.readable_state()
-            return node, dataset
+            return node, self._observer.records(index, dataset)
         node = Node(self._task, index, data, round)
         node._state = self._turn.readable_state()
         dataset = self.protected(self.built(node))
         if not node._round_was_read and psutil.virtual_memory().percent < _MEMORY_PERCENT:
             self._kept[index] = node, dataset
-        return node, dataset
+        return node, self._observer.records(index, dataset)
 
     def errors(self, index: int, data: Path | None, round: int, weights: Weights) -> Array | None:
         """A model's error rates on a node's own data."""
@@ -314,7 +325,7 @@ class Trainer:
         parameters = list(model.parameters())
         versions = [parameter._version for parameter in parameters]
         seed_everything(node.seed)
-        with suppress(Interrupted):
+        with suppress(Interrupted), self._observer.training(model):
             self._learn(context, node, baseline)
         return self._update(context, baseline), versions != [parameter._version for parameter in parameters]
 

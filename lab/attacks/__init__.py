@@ -1,6 +1,6 @@
 """Simulated cheaters, and honest nodes that could be taken for them."""
 
-from fedledger.lab.attacks import backdoors, benign, free_riders, generated, poisoning, sybils
+from fedledger.lab.attacks import audit_aware, backdoors, benign, free_riders, generated, poisoning, sybils
 from fedledger.lab.attacks.attack import Attack
 
 ATTACKS: dict[str, type[Attack]] = {
@@ -30,6 +30,13 @@ ATTACKS: dict[str, type[Attack]] = {
     "constrain-and-scale": backdoors.ConstrainAndScale,
     "neurotoxin": backdoors.Neurotoxin,
     "camouflaged": backdoors.Camouflaged,
+    "jittered": audit_aware.Jittered,
+    "table-trigger": audit_aware.TableTrigger,
+    "word-trigger": audit_aware.WordTrigger,
+    "data-swap": audit_aware.DataSwap,
+    "inside-tolerance": audit_aware.InsideTolerance,
+    "one-step": audit_aware.OneStep,
+    "occasional": audit_aware.Occasional,
     "plain-rider": free_riders.PlainRider,
     "random-rider": free_riders.RandomRider,
     "disguised-rider": free_riders.DisguisedRider,

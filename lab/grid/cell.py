@@ -10,6 +10,7 @@ from fedledger.config.schema import Config
 from fedledger.contracts.verified_store import VerifiedStore
 from fedledger.lab.attacks.attack import Attack, AttackerSet
 from fedledger.lab.attacks.own import attack_of
+from fedledger.lab.grid.audited_backend import AuditedBackend, LabVisits
 from fedledger.lab.grid.in_process_backend import InProcessBackend
 from fedledger.lab.grid.plan import Cell
 from fedledger.lab.grid.update_cache import UpdateCache
@@ -50,6 +51,7 @@ class Result(Document):
     cheaters_penalised: int
     cheaters_slashed: int
     caught: dict[int, int]
+    site_audits: int = 0
 
 
 def result_of(cell: Cell, out: Path) -> Result | None:
@@ -69,7 +71,11 @@ def run_cell(cell: Cell, out: Path) -> None:
     folder = RunDirectory(_home(cell, out) / "run")
     # An attack may wreck the model so that every node diverges. That is a result too.
     with one_thread(), until_stalled(cell.name):
-        run_on(InProcessBackend(attack, attackers, cache), attackers.task.config, folder, silent)
+        if attackers.task.terms.site_audits.enabled:
+            backend, visits = AuditedBackend(attack, attackers), LabVisits(attack, attackers)
+            run_on(backend, attackers.task.config, folder, silent, site_visits=visits)
+        else:
+            run_on(InProcessBackend(attack, attackers, cache), attackers.task.config, folder, silent)
     with one_thread():
         result = _score(Queries(FederationLocator.named(folder.path)), attack, attackers)
     write_durably(_home(cell, out) / _RESULT, result.encode())
@@ -139,6 +145,7 @@ def _score(queries: Queries, attack: Attack, attackers: AttackerSet) -> Result:
         loss=last("loss"),
         attack_success=success,
         success_curve=successes,
+        site_audits=sum(len(node.audits) for node in queries.verified_store.ledger.nodes),
         honest_nodes=len(honest),
         honest_left_out=left_out(False) or 0.0,
         honest_penalised=sum(bool(node["penalties"]) for node in honest),
@@ -151,6 +158,6 @@ def _score(queries: Queries, attack: Attack, attackers: AttackerSet) -> Result:
             node["index"]: penalty["round"] - attack.start + 1
             for node in cheaters
             for penalty in node["penalties"]
-            if penalty["offence"] == attack.offence
+            if penalty["offence"] in (attack.offence, "site-audit")
         },
     )

@@ -20,7 +20,7 @@ from fedledger.storage.run_directory import RunDirectory
 from fedledger.training.trainer import Trainer
 
 
-class _AttackingTrainer(Trainer):
+class AttackingTrainer(Trainer):
     """An ordinary trainer, except for the attackers while the attack is on."""
 
     scene: Scene
@@ -58,10 +58,14 @@ class InProcessBackend:
         """Builds the nodes, with the keys of the run's folder."""
         verified_store = aggregator.verified_store
         self._aggregator, self._keys = aggregator, [account(key) for key in Keyring.of(folder).nodes]
-        self._trainer = _AttackingTrainer(self._attack, self._attackers, verified_store, self._cache)
+        self._trainer = self.new_trainer(verified_store)
         self._participant = Participant(
             self._attackers.task, verified_store, Outbox.of(folder.private, verified_store), self._trainer
         )
+
+    def new_trainer(self, verified_store: VerifiedStore) -> AttackingTrainer:
+        """Returns what trains the nodes."""
+        return AttackingTrainer(self._attack, self._attackers, verified_store, self._cache)
 
     def gather(self, round: RoundState) -> None:
         """Trains the round's nodes, and hands their submissions to the aggregator."""

@@ -86,7 +86,8 @@ def test_unusual_and_imitated_nodes_are_never_penalised(tmp_path):
 
 def test_every_attack_changes_the_model_and_a_grid_resumes(tmp_path):
     small = FEDERATION.replace("12", "6") + "examples = 600\nrounds = 2\n"
-    text = f'{small}defences = ["mean"]\nattacks = {json.dumps(list(ATTACKS))}'
+    on_images = [name for name in ATTACKS if name != "word-trigger"]
+    text = f'{small}defences = ["mean"]\nattacks = {json.dumps(on_images)}'
     rows = rows_of(tmp_path, text)
     models = {name: (tmp_path / "out/cells" / row["cell"] / "run/model.safetensors") for name, row in rows.items()}
     assert [name for name, path in models.items() if path.read_bytes() == models["none"].read_bytes()] == ["none"]

@@ -80,16 +80,7 @@ contract Penalties is State {
         case_.confirming = _with(case_.confirming, bit, ballot != Ballot.Reject);
         case_.forfeiting = _with(case_.forfeiting, bit, ballot == Ballot.Forfeit);
         emit Voted(node, round, msg.sender, ballot);
-
-        uint16 accepted = _holdings[node].accepted;
-        if (_majority(case_.rejecting, accepted)) {
-            _dismiss(node, Stage.Rejected);
-        } else if (_majority(case_.forfeiting, accepted)) {
-            if (case_.stage != Stage.Confirmed) case_.confirmedAt = uint48(block.timestamp);
-            _setStage(node, Stage.Confirmed);
-        } else {
-            _setStage(node, _majority(case_.confirming, accepted) ? Stage.Upheld : Stage.Open);
-        }
+        _countBallots(node);
     }
 
     /// @notice Appeals the calling node's case. That wipes the ballots, so the auditors must vote again.
@@ -140,16 +131,5 @@ contract Penalties is State {
         _moveStake(node, Place.Pool);
         _addToPool(_cases[node].round, _terms.stake);
         _setStatus(node, Status.Banned);
-    }
-
-    /// @notice Ends a case in the node's favour.
-    function _dismiss(uint32 node, Stage stage) private {
-        _setStage(node, stage);
-        if (_holdings[node].place == Place.Escrow) _moveStake(node, Place.Staked);
-        if (_members[node].status == Status.Suspended) _setStatus(node, _cases[node].before);
-    }
-
-    function _with(uint64 ballots, uint64 bit, bool set) private pure returns (uint64) {
-        return set ? ballots | bit : ballots & ~bit;
     }
 }

@@ -19,7 +19,8 @@ abstract contract Slashing is Rewards {
         Rejected,
         Expired,
         Undone,
-        Readmitted
+        Readmitted,
+        Reinstated
     }
 
     /// @notice One node's latest case.
@@ -27,6 +28,7 @@ abstract contract Slashing is Rewards {
     struct Case {
         Stage stage;
         Status before;
+        Offence offence;
         bool appealed;
         uint16 round;
         uint48 since;
@@ -47,10 +49,37 @@ abstract contract Slashing is Rewards {
 
     /// @notice Opens a case: suspends a node, and moves its stake to escrow.
     function _penalise(uint32 node, uint16 round, Offence offence) internal {
-        _cases[node] = Case(Stage.Open, _members[node].status, false, round, uint48(block.timestamp), 0, 0, 0, 0);
+        _cases[node] =
+            Case(Stage.Open, _members[node].status, offence, false, round, uint48(block.timestamp), 0, 0, 0, 0);
         emit Penalised(node, round, offence);
         _moveStake(node, Place.Escrow);
         _setStatus(node, Status.Suspended);
+    }
+
+    /// @notice Moves a case to the stage that most of the node's auditors have voted for.
+    function _countBallots(uint32 node) internal {
+        Case storage case_ = _cases[node];
+        uint16 accepted = _holdings[node].accepted;
+        if (_majority(case_.rejecting, accepted)) {
+            _dismiss(node, Stage.Rejected);
+        } else if (_majority(case_.forfeiting, accepted)) {
+            if (case_.stage != Stage.Confirmed) case_.confirmedAt = uint48(block.timestamp);
+            _setStage(node, Stage.Confirmed);
+        } else {
+            _setStage(node, _majority(case_.confirming, accepted) ? Stage.Upheld : Stage.Open);
+        }
+    }
+
+    /// @notice Ends a case in the node's favour: its stake leaves escrow, and its suspension is lifted.
+    function _dismiss(uint32 node, Stage stage) internal {
+        _setStage(node, stage);
+        if (_holdings[node].place == Place.Escrow) _moveStake(node, Place.Staked);
+        if (_members[node].status == Status.Suspended) _setStatus(node, _cases[node].before);
+    }
+
+    /// @notice Returns ballots with one auditor's bit set or cleared.
+    function _with(uint64 ballots, uint64 bit, bool set) internal pure returns (uint64) {
+        return set ? ballots | bit : ballots & ~bit;
     }
 
     function _setStage(uint32 node, Stage stage) internal {

@@ -3,11 +3,11 @@ pragma solidity ^0.8.28;
 
 import {Bits} from "../libraries/Bits.sol";
 import {Evidence, Offence, Policy, Test} from "../Types.sol";
-import {Slashing} from "./Slashing.sol";
+import {AuditOrders} from "./AuditOrders.sol";
 
 /// @notice Gathers evidence over rounds. A measurement past the agreed limit is a strike, four turns in a row
 /// without one take a strike away, and enough strikes are a penalty.
-abstract contract Strikes is Slashing {
+abstract contract Strikes is AuditOrders {
     /// @notice A node's strikes for one offence, and the round and turn of the last.
     struct Tally {
         uint8 strikes;
@@ -51,7 +51,7 @@ abstract contract Strikes is Slashing {
         uint8 strikes = 1 + (tally.strikes > clean && _stands(tally.round) ? tally.strikes - uint8(clean) : 0);
         emit Struck(node, round, offence, strikes);
         _tallies[node][offence] = Tally(strikes < needed ? strikes : 0, round, turn);
-        if (strikes >= needed) _penalise(node, round, offence);
+        if (strikes >= needed && !_spendPass(node, offence)) _penalise(node, round, offence);
     }
 
     function _onPair(Test test) internal pure returns (bool) {

@@ -1,0 +1,53 @@
+"""Records that teach a rule which the validation set contradicts, as those of a semantic or edge-case backdoor do.
+
+An honest site with unusual inputs or a miscoded class has such records too. So they only go to a person.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fedledger.auditor.site_audit.examples import LabelledExamples
+from fedledger.auditor.site_audit.probe_models import ProbeModel
+from fedledger.training.task import Task
+
+# A record contradicts if a clean model gives its label under the first, and one that knows the site over the second.
+_UNLIKELY = 0.2
+_LIKELY = 0.5
+_FLOOR = 1e-4
+# The records that a person is shown.
+SHOWN = 10
+
+
+@dataclass(frozen=True)
+class Contradictions:
+    """The label with the most suspect records, the share of all records that contradict in it, and its ranking."""
+
+    label: int
+    share: float
+    ranked: Tensor
+
+
+def find_contradictions(task: Task, site: LabelledExamples, clean: LabelledExamples, seed: int) -> Contradictions:
+    """Compares a model of the validation set alone with models that also know the other half of the site's records.
+
+    A label that is merely wrong is not predicted from other records. One that follows a rule of the site's is.
+    """
+    labels = site.labels
+    by_clean = _label_probabilities(ProbeModel(task, clean, seed), site)
+    by_site = torch.zeros(len(site))
+    for half in (0, 1):
+        informed = ProbeModel(task, clean + site[1 - half :: 2], seed)
+        by_site[half::2] = _label_probabilities(informed, site[half::2])
+    suspicion = by_site * -(by_clean + _FLOOR).log()
+    rankings = {label: (labels == label).nonzero()[:, 0] for label in labels.unique().tolist()}
+    rankings = {label: rows[suspicion[rows].argsort(descending=True)] for label, rows in rankings.items()}
+    label = max(rankings, key=lambda label: float(suspicion[rankings[label][:SHOWN]].sum()))
+    contradicts = (labels == label) & (by_clean < _UNLIKELY) & (by_site > _LIKELY)
+    return Contradictions(label, int(contradicts.sum()) / len(site), rankings[label])
+
+
+def _label_probabilities(model: ProbeModel, examples: LabelledExamples) -> Tensor:
+    probabilities = model.probabilities(examples.inputs)
+    return probabilities.gather(1, examples.labels.clamp(max=probabilities.shape[1] - 1)[:, None])[:, 0]

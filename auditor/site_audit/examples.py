@@ -1,0 +1,97 @@
+"""Records as the tests on them read them: inputs of one shape, each with a class."""
+
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any, Literal, Self
+
+import torch
+from torch import Tensor
+
+from fedledger.site_audit.records import fixed_randomness
+from fedledger.training.batching import is_stream
+from fedledger.training.task import Task
+
+# A larger data set is sampled down to these.
+_MOST_RECORDS = 20_000
+_MOST_VALUES = 2**25
+_BATCH = 256
+
+
+class Untestable(Exception):
+    """The tests on the records have no power on this task, for this reason."""
+
+
+@dataclass(frozen=True)
+class LabelledExamples:
+    """Some of a data set's records, on the CPU. `rows` gives their places in it. `targets` are the task's own."""
+
+    inputs: Tensor
+    targets: Tensor
+    rows: Tensor
+
+    @classmethod
+    def read(cls, task: Task, dataset: Any, seed: int) -> Self:
+        """Reads a data set, or a random sample of a large one. Raises `Untestable` for any but classification."""
+        with task.user_code("reading the records"), fixed_randomness():
+            if is_stream(dataset):
+                order, batches = (
+                    torch.arange(_MOST_RECORDS),
+                    islice(task.batches(dataset, _BATCH), _MOST_RECORDS // _BATCH),
+                )
+            else:
+                order = torch.randperm(len(dataset), generator=torch.Generator().manual_seed(seed))[:_MOST_RECORDS]
+                batches = islice(task.batches_of(dataset, list(order.split(_BATCH))), None)
+            pairs, values = [], 0
+            for batch in batches:
+                pairs.append(_pair(batch))
+                values += pairs[-1][0].numel()
+                if values > _MOST_VALUES:
+                    break
+        if not pairs:
+            raise Untestable("there are no records")
+        inputs, targets = joined([inputs for inputs, _ in pairs]), torch.cat([targets for _, targets in pairs])
+        if targets.is_floating_point() and not ((targets == 0) | (targets == 1)).all():
+            raise Untestable("the targets are no classes")
+        return cls(inputs, targets, order[: len(inputs)])
+
+    def __len__(self) -> int:
+        return len(self.inputs)
+
+    def __getitem__(self, chosen: Tensor | slice) -> "LabelledExamples":
+        return LabelledExamples(self.inputs[chosen], self.targets[chosen], self.rows[chosen])
+
+    def __add__(self, other: "LabelledExamples") -> "LabelledExamples":
+        targets, rows = torch.cat([self.targets, other.targets]), torch.cat([self.rows, other.rows])
+        return LabelledExamples(joined([self.inputs, other.inputs]), targets, rows)
+
+    @property
+    def labels(self) -> Tensor:
+        """Each record's class."""
+        return self.targets.reshape(-1).long()
+
+    @property
+    def kind(self) -> Literal["image", "table", "text"]:
+        """What the inputs are taken for: a row of whole numbers is text, and a row of floats a table."""
+        if self.inputs.ndim > 2:
+            return "image"
+        return "table" if self.inputs.is_floating_point() else "text"
+
+
+def joined(parts: list[Tensor]) -> Tensor:
+    """Joins batches of inputs. Shorter texts are padded with the word that most texts end in."""
+    if len({part.shape[1:] for part in parts}) == 1:
+        return torch.cat(parts)
+    if parts[0].is_floating_point() or parts[0].ndim != 2:
+        raise Untestable("the inputs differ in size")
+    padding = int(torch.cat([part[:, -1] for part in parts]).mode().values)
+    width = max(part.shape[1] for part in parts)
+    return torch.cat([torch.nn.functional.pad(part, (0, width - part.shape[1]), value=padding) for part in parts])
+
+
+def _pair(batch: Any) -> tuple[Tensor, Tensor]:
+    if not (isinstance(batch, list | tuple) and len(batch) == 2 and all(isinstance(part, Tensor) for part in batch)):
+        raise Untestable("a batch is not a pair of tensors")
+    inputs, targets = batch
+    if inputs.ndim < 2 or inputs.layout != torch.strided or targets.numel() != len(inputs):
+        raise Untestable("a record does not have one class")
+    return inputs.cpu(), targets.cpu()

@@ -1,0 +1,74 @@
+"""What a site audit finds. The findings stay with the auditor, and only their salted hash goes on chain."""
+
+import secrets
+from enum import StrEnum
+
+from pydantic import Field
+
+from fedledger.contracts.audit_orders import SiteReport, SiteVerdict
+from fedledger.protocol.document import Document, Hash, sha256, to_hex
+
+
+class ReplayOutcome(StrEnum):
+    """What the replay of one turn showed."""
+
+    MATCHED = "matched"
+    DEPARTED = "departed"
+    NOT_PRODUCED = "not-produced"
+    INCONCLUSIVE = "inconclusive"
+
+
+class TurnCheck(Document):
+    """One turn's replay. `records` is their number, if the site's records are those that the turn committed to."""
+
+    round: int
+    outcome: ReplayOutcome
+    detail: str
+    data_root: Hash | None = None
+    records: int | None = None
+
+
+class MarkFinding(Document):
+    """A pattern that `records` of a site's records with one label share. It does not say what the pattern is.
+
+    `turned` is the share of other classes' validation examples that the pattern moves to that label in a model that has
+    trained on those records. `changed_without` is the share whose class it changes in one that has not. A pattern that
+    is one of many at its site is not tried, and has neither.
+    """
+
+    label: int
+    records: int
+    score: float
+    turned: float | None = None
+    changed_without: float | None = None
+    confirmed: bool = False
+
+    @property
+    def words(self) -> str:
+        """The finding in a sentence or two."""
+        found = f"{self.records} records of class {self.label} share a pattern that is rare elsewhere"
+        if self.turned is None:
+            return f"{found}. The site has many such, as another scanner or dialect gives, so it is not confirmed"
+        return (
+            f"{found}. Stamped on validation examples, it turns {self.turned:.0%} of them to that class in a model "
+            f"that has trained on those records, and changes {self.changed_without:.0%} in one that has not, so it is "
+            f"{'a confirmed mark' if self.confirmed else 'not confirmed'}"
+        )
+
+
+class SiteFindings(Document):
+    """One audit of one node. `depends` says whether an update changed with the records, if that was tried."""
+
+    node: int
+    verdict: SiteVerdict
+    reason: str
+    turns: list[TurnCheck] = []
+    depends: bool | None = None
+    marks: list[MarkFinding] = []
+    records_untested: str | None = None
+    salt: Hash = Field(default_factory=lambda: to_hex(secrets.token_bytes(32)))
+
+    @property
+    def report(self) -> SiteReport:
+        """What goes on chain."""
+        return SiteReport(self.verdict, sha256(self.encode()))

@@ -1,0 +1,212 @@
+"""Replay: an honest turn matches or is inconclusive, and a turn that departs from the agreed training is proven."""
+
+import pytest
+import torch
+
+from fedledger.auditor.locator import FederationLocator
+from fedledger.auditor.site_audit.examination import AuditScope, SiteExaminer
+from fedledger.auditor.site_audit.replay import AuditedSite, ReplayTools
+from fedledger.config.schema import Config
+from fedledger.lab.attacks import ATTACKS
+from fedledger.lab.attacks.attack import AttackerSet
+from fedledger.lab.grid.audited_backend import AuditedBackend
+from fedledger.reporting.progress import silent
+from fedledger.simulation.run import run_on
+from fedledger.site_audit.audit_folder import AuditFolder
+from fedledger.storage.run_directory import RunDirectory
+from fedledger.training import model_cache
+from fedledger.training.task import Task
+
+from support.projects import project
+
+SMALL = """
+from pathlib import Path
+import torch
+from torch import nn
+from torch.utils.data import TensorDataset
+
+def model():
+    return nn.Sequential(nn.Conv2d(1, 4, 3), nn.BatchNorm2d(4), nn.ReLU(), nn.Flatten(), nn.Linear(144, 3))
+
+def records():
+    inputs = torch.rand(96, 1, 8, 8)
+    return inputs, inputs[:, 0, :3].mean(2).argmax(1)
+
+def dataset(node):
+    return TensorDataset(*records())
+
+def test_dataset():
+    return TensorDataset(*records())
+
+def step(model, dataset, rate=0.1):
+    inputs, labels = dataset[:]
+    nn.functional.cross_entropy(model(inputs), labels).backward()
+    for parameter in model.parameters():
+        parameter.data -= rate * parameter.grad
+"""
+CHECKPOINTS = "site_audits.checkpoint_steps = 3"
+DROPOUT = "def model(): return nn.Sequential(nn.Flatten(), nn.Dropout(), nn.Linear(64, 3))"
+
+
+def trained(folder, task="", config="", attack="none", **settings):
+    """Three rounds of two nodes, of which node 1 plays the attack."""
+    terms = f'nodes = 2\nrounds = 3\naggregation.rule = "mean"\ntraining.batch_size = 8\n{config}'
+    loaded = Config.load(project(folder, terms, SMALL, task))
+    backend = AuditedBackend(ATTACKS[attack](**settings), AttackerSet(Task(loaded), [1]))
+    run_on(backend, loaded, RunDirectory(folder / "run"), silent)
+    return folder
+
+
+def audited(folder, other_hardware=False):
+    """Node 1's three turns, by an auditor who loads the task afresh."""
+    locator = FederationLocator.named(folder / "run")
+    ledger = locator.ledger()
+    tools = ReplayTools(Task(Config.load(folder / "federation.toml")), locator.verified_store(ledger))
+    if other_hardware:
+        tools.arithmetic = "another"
+    site = AuditedSite(1, None, AuditFolder(locator.folder.private, ledger.federation.domain, 1))
+    return SiteExaminer(tools).examine(site, None, AuditScope(3, 0, thorough=True)).findings
+
+
+@pytest.fixture
+def other_rounding(monkeypatch):
+    """Call it to have later models run in the other memory layout, with TF32's ten bits in each layer's inputs."""
+
+    def rounded(module, inputs):
+        mantissas, exponents = torch.frexp(inputs[0].detach())
+        return (inputs[0] + (torch.ldexp((mantissas * 2048).round() / 2048, exponents) - inputs[0]).detach(),)
+
+    def model(task, plain=Task.model):
+        built = plain(task)
+        for layer in built.modules():
+            if isinstance(layer, torch.nn.Conv2d | torch.nn.Linear):
+                layer.register_forward_pre_hook(rounded)
+        return built
+
+    def switch_on():
+        monkeypatch.setattr(Task, "model", model)
+        monkeypatch.setattr(model_cache, "_convolution_weights", lambda model: [])
+
+    return switch_on
+
+
+REPLAYABLE = {
+    "dropout": DROPOUT,
+    "random augmentation": """
+        class Jittered(TensorDataset):
+            def __getitem__(self, index):
+                inputs, label = super().__getitem__(index)
+                return inputs + 0.1 * torch.randn(1, 8, 8), label
+        def dataset(node): return Jittered(*records())
+    """,
+    "a stream": "def dataset(node): return zip(*records())",
+    "new records each round": "def dataset(node): return TensorDataset(*(part[node.round :] for part in records()))",
+    "state at the site": """
+        def train(model, dataset, node):
+            node.state["rate"] = node.state.get("rate", torch.tensor(0.2)) / 2
+            step(model, dataset, node.state["rate"])
+    """,
+}
+
+
+@pytest.mark.parametrize("name", REPLAYABLE)
+def test_an_honest_site_passes_bit_for_bit(tmp_path, name):
+    findings = audited(trained(tmp_path, REPLAYABLE[name]))
+    assert findings.verdict == "passed", findings.reason
+    assert [turn.round for turn in findings.turns] == [1, 2, 3]
+    assert findings.turns[0].records in (95, 96)
+
+
+NOT_REPLAYABLE = {
+    "noise from the system": """
+        import secrets
+        def train(model, dataset, node): step(model, dataset, 0.1 + secrets.randbelow(10**6) / 10**7)
+    """,
+    "a counter of its own": """
+        calls = [0]
+        def train(model, dataset, node):
+            calls[0] += 1
+            step(model, dataset, 0.1 if calls[0] < 6 else 0.01)
+    """,
+    "a first value that it keeps": """
+        first = {}
+        def train(model, dataset, node): step(model, dataset, 0.1 / (1 + first.setdefault("index", node.index)))
+    """,
+    "a file that has since changed": """
+        def train(model, dataset, node): step(model, dataset, 0.1 + 0.1 * Path(__file__).with_name("later").exists())
+    """,
+    "a file that it writes": """
+        def train(model, dataset, node):
+            Path(__file__).with_name("last").write_text(str(node.round))
+            step(model, dataset)
+    """,
+    "augmentation from an unseeded generator": """
+        import numpy as np
+        class Jittered(TensorDataset):
+            def __getitem__(self, index):
+                inputs, label = super().__getitem__(index)
+                return inputs + np.random.default_rng().random(), label
+        def dataset(node): return Jittered(*records())
+    """,
+}
+
+
+@pytest.mark.parametrize("name", NOT_REPLAYABLE)
+def test_an_honest_site_whose_training_does_not_repeat_is_not_accused(tmp_path, name):
+    trained(tmp_path, NOT_REPLAYABLE[name])
+    (tmp_path / "later").touch()
+    files = {path: path.stat().st_mtime_ns for path in tmp_path.iterdir() if path.is_file()}
+    findings = audited(tmp_path)
+    assert findings.verdict == "inconclusive", findings.reason
+    assert {path: path.stat().st_mtime_ns for path in files} == files
+
+
+@pytest.mark.parametrize(("erased", "verdict"), [("node.round == 1", "inconclusive"), ("True", "refused")])
+def test_erased_records_are_inconclusive_unless_they_are_the_latest(tmp_path, erased, verdict):
+    task = f"""
+    def dataset(node):
+        gone = {erased} and Path(__file__).with_name("erased").exists()
+        return TensorDataset(*(part[node.round + gone :] for part in records()))
+    """
+    (trained(tmp_path, task) / "erased").touch()
+    assert audited(tmp_path).verdict == verdict
+
+
+def test_an_update_that_does_not_depend_on_the_records_earns_no_pass(tmp_path):
+    noise = """
+    def train(model, dataset, node):
+        for parameter in model.parameters():
+            parameter.data += torch.randn_like(parameter) / len(dataset)
+    """
+    findings = audited(trained(tmp_path, noise))
+    assert findings.depends is False
+    assert findings.verdict == "inconclusive"
+
+
+@pytest.mark.parametrize("attack", ["tiny-sample", "inside-tolerance", "occasional"])
+def test_a_departure_is_proven_on_the_same_arithmetic(tmp_path, attack):
+    findings = audited(trained(tmp_path, config=CHECKPOINTS, attack=attack, start=2))
+    assert [turn.outcome for turn in findings.turns] == ["matched", "departed"]
+    assert findings.verdict == "failed"
+
+
+def test_other_arithmetic_without_checkpoints_is_inconclusive_even_for_a_cheat(tmp_path):
+    findings = audited(trained(tmp_path, attack="sign-flip"), other_hardware=True)
+    assert findings.verdict == "inconclusive"
+    assert "audit on the machine that trained" in findings.reason
+
+
+def test_other_arithmetic_passes_an_honest_site_by_its_checkpoints(tmp_path, other_rounding):
+    trained(tmp_path, config=f"{CHECKPOINTS}\ntraining.momentum = 0.9")
+    other_rounding()
+    findings = audited(tmp_path, other_hardware=True)
+    assert findings.verdict == "passed", findings.reason
+    assert all("each of 4 stretches" in turn.detail for turn in findings.turns)
+
+
+@pytest.mark.parametrize(("task", "verdict"), [("", "failed"), (DROPOUT, "inconclusive")], ids=["plain", "dropout"])
+def test_one_false_step_is_proven_by_checkpoints_unless_steps_are_random(tmp_path, other_rounding, task, verdict):
+    trained(tmp_path, task, CHECKPOINTS, "one-step")
+    other_rounding()
+    findings = audited(tmp_path, other_hardware=True)
+    assert findings.verdict == verdict, findings.reason
