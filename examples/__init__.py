@@ -1,4 +1,4 @@
-"""Projects that ship with the package. Each is a `task.py` and a `federation.toml`, and most have a README."""
+"""Projects that ship with the package. Each has a `federation.toml`, and most a `task.py` and a README."""
 
 from importlib.resources import files
 from pathlib import Path
@@ -6,7 +6,7 @@ from pathlib import Path
 from fedledger.config.loading import suggestion
 from fedledger.errors import BadInput
 
-NAMES = ("starter", "hospitals", "cifar", "segmentation", "next-word", "lora", "demo")
+NAMES = ("starter", "hospitals", "cifar", "segmentation", "next-word", "lora", "banks", "bank-and-partner", "demo")
 
 
 def copy_example(name: str, folder: Path, data: Path | None = None) -> list[str]:

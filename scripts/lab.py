@@ -57,6 +57,22 @@ def leakage(
 
 
 @app.command()
+def labels(
+    config: Annotated[Path, typer.Argument(help="A federation.toml of a table that is split by columns.")],
+    out: Annotated[Path | None, typer.Option(help="A new folder; beside the file if left out.")] = None,
+) -> None:
+    """Attack the labels from a partner's row sets or gradients, and write a table."""
+    from fedledger.lab.leakage.labels import run_label_attacks
+
+    logging.getLogger("fedledger").setLevel(logging.WARNING)
+    out = out or config.with_name(f"{config.stem}-labels")
+    with progress_bar() as progress:
+        rows = run_label_attacks(config, out, progress)
+    table(rows, list(rows[0]))
+    say(f"The table is in {out}")
+
+
+@app.command()
 def certify(
     plan: Annotated[Path, typer.Argument(help="A federation.toml, to which you may add a method.")],
     out: Out = None,

@@ -44,7 +44,7 @@ def demo(
 def init(
     folder: Annotated[Path, typer.Argument(metavar="DIR")],
     example: Annotated[
-        str, typer.Option(help="starter, hospitals, cifar, segmentation, next-word or lora.")
+        str, typer.Option(help="starter, hospitals, cifar, segmentation, next-word, lora, banks or bank-and-partner.")
     ] = "starter",
     data: Annotated[Path | None, typer.Option(help="The example's data, which its README describes.")] = None,
 ) -> None:
@@ -52,6 +52,8 @@ def init(
     from fedledger.examples import copy_example
 
     say(f"Wrote {', '.join(copy_example(example, folder, data))} in {folder}. Next, in that folder:")
+    if (folder / "split.py").is_file():
+        say("  python split.py")
     say("  fedledger run federation.toml --out run")
 
 

@@ -12,8 +12,10 @@ from fedledger.config.loading import read_settings
 from fedledger.config.methods import Method, NamedMethod, Section
 from fedledger.config.stopping import Stopping
 from fedledger.config.tables import (
+    SPLIT_NETWORK,
     TABLE_ALGORITHMS,
     LinearSettings,
+    NetworkSettings,
     TableSettings,
     TreeSettings,
     default_rounds,
@@ -154,12 +156,14 @@ class Terms(Section):
     money: Money = Field(default=Money(), description="make it a [money] table")
     stopping: Stopping | None = Field(default=None, description="make it a [stopping] table")
     params: dict[str, Any] = Field(default={}, description="make it a [params] table")
-    algorithm: Literal["fedavg", "boosted-trees", "linear", "statistics"] = Field(
-        default="fedavg", description='use "boosted-trees", "linear" or "statistics", or leave it out to train a task'
+    algorithm: Literal["fedavg", "boosted-trees", "linear", "statistics", "split-network"] = Field(
+        default="fedavg",
+        description='use "boosted-trees", "linear", "statistics" or "split-network", or leave it out for FedAvg',
     )
     table: TableSettings = Field(default=TableSettings(), description="make it a [table] table")
     trees: TreeSettings = Field(default=TreeSettings(), description="make it a [trees] table")
     linear: LinearSettings = Field(default=LinearSettings(), description="make it a [linear] table")
+    network: NetworkSettings = Field(default=NetworkSettings(), description="make it a [network] table")
 
     @model_validator(mode="before")
     @classmethod
@@ -190,7 +194,7 @@ class Terms(Section):
 
     @property
     def on_tables(self) -> bool:
-        """Whether the federation learns from CSV files, and has no task."""
+        """Whether the federation learns from CSV files, and not by averaging a task's model."""
         return self.algorithm in TABLE_ALGORITHMS
 
     @property
@@ -248,8 +252,10 @@ class ConfigFile(Terms):
     def _has_fitting_paths(self) -> Self:
         if not self.on_tables and self.task is None:
             raise ValueError('task: missing; name the task file, as in task = "task.py", or an algorithm on tables')
-        if self.on_tables and (self.task or self.start_from):
-            raise ValueError(f"{'task' if self.task else 'start_from'}: an algorithm on tables has none; remove it")
+        if self.on_tables and self.task and self.algorithm != SPLIT_NETWORK:
+            raise ValueError("task: an algorithm on tables has none, but for a split network; remove it")
+        if self.on_tables and self.start_from:
+            raise ValueError("start_from: an algorithm on tables starts from nothing; remove it")
         by_columns = self.table.split == "columns"
         if not by_columns and any(site.test for site in self.sites):
             raise ValueError('sites.test: it needs split = "columns"; by rows, name one test file in [table]')
