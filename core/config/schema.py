@@ -12,8 +12,10 @@ from fedledger.config.loading import read_settings
 from fedledger.config.methods import Method, NamedMethod, Section
 from fedledger.config.stopping import Stopping
 from fedledger.config.tables import (
+    SPLIT_NETWORK,
     TABLE_ALGORITHMS,
     LinearSettings,
+    NetworkSettings,
     TableSettings,
     TreeSettings,
     default_rounds,
@@ -105,6 +107,16 @@ class Money(Section):
     wait_seconds: int = Field(default=7 * DAY, ge=1, lt=2**32, description="use whole seconds, 1 or more")
 
 
+class SiteAuditTerms(Section):
+    """The `[site_audits]` table: whether nodes commit to their records, so that auditors can replay their turns."""
+
+    enabled: bool | None = Field(default=None, description="use true or false; on unless there is privacy or hiding")
+    turns: int = Field(default=1, ge=1, description="use the turns that each of `run`'s audits draws, such as 1")
+    checkpoint_steps: int | None = Field(
+        default=None, ge=1, description="use the steps between checkpoints, such as 5, for audits on other hardware"
+    )
+
+
 class SiteConfig(Section):
     """One `[[sites]]` table."""
 
@@ -140,15 +152,18 @@ class Terms(Section):
     training: Training = Field(default=Training(), description="make it a [training] table")
     aggregation: Aggregation = Field(default=Aggregation(), description="make it an [aggregation] table")
     privacy: Privacy | None = Field(default=None, description="make it a [privacy] table")
+    site_audits: SiteAuditTerms = Field(default=SiteAuditTerms(), description="make it a [site_audits] table")
     money: Money = Field(default=Money(), description="make it a [money] table")
     stopping: Stopping | None = Field(default=None, description="make it a [stopping] table")
     params: dict[str, Any] = Field(default={}, description="make it a [params] table")
-    algorithm: Literal["fedavg", "boosted-trees", "linear", "statistics"] = Field(
-        default="fedavg", description='use "boosted-trees", "linear" or "statistics", or leave it out to train a task'
+    algorithm: Literal["fedavg", "boosted-trees", "linear", "statistics", "split-network"] = Field(
+        default="fedavg",
+        description='use "boosted-trees", "linear", "statistics" or "split-network", or leave it out for FedAvg',
     )
     table: TableSettings = Field(default=TableSettings(), description="make it a [table] table")
     trees: TreeSettings = Field(default=TreeSettings(), description="make it a [trees] table")
     linear: LinearSettings = Field(default=LinearSettings(), description="make it a [linear] table")
+    network: NetworkSettings = Field(default=NetworkSettings(), description="make it a [network] table")
 
     @model_validator(mode="before")
     @classmethod
@@ -179,7 +194,7 @@ class Terms(Section):
 
     @property
     def on_tables(self) -> bool:
-        """Whether the federation learns from CSV files, and has no task."""
+        """Whether the federation learns from CSV files, and not by averaging a task's model."""
         return self.algorithm in TABLE_ALGORITHMS
 
     @property
@@ -201,6 +216,11 @@ class Terms(Section):
     def kept_share(self) -> float:
         """The share of the parameters that a round moves."""
         return kept_share_of(self)
+
+    @property
+    def audits_sites(self) -> bool:
+        """Whether nodes commit to their records, and auditors may replay their turns."""
+        return self.site_audits.enabled is not False and not self.capabilities.forbids_side_information
 
     @property
     def round_size(self) -> int:
@@ -232,8 +252,10 @@ class ConfigFile(Terms):
     def _has_fitting_paths(self) -> Self:
         if not self.on_tables and self.task is None:
             raise ValueError('task: missing; name the task file, as in task = "task.py", or an algorithm on tables')
-        if self.on_tables and (self.task or self.start_from):
-            raise ValueError(f"{'task' if self.task else 'start_from'}: an algorithm on tables has none; remove it")
+        if self.on_tables and self.task and self.algorithm != SPLIT_NETWORK:
+            raise ValueError("task: an algorithm on tables has none, but for a split network; remove it")
+        if self.on_tables and self.start_from:
+            raise ValueError("start_from: an algorithm on tables starts from nothing; remove it")
         by_columns = self.table.split == "columns"
         if not by_columns and any(site.test for site in self.sites):
             raise ValueError('sites.test: it needs split = "columns"; by rows, name one test file in [table]')
