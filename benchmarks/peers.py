@@ -6,6 +6,7 @@ The first run installs it. Set FEDLEDGER_PEERS to another environment's python t
 import os
 import statistics
 import subprocess
+import tempfile
 import time
 import venv
 from importlib.metadata import version
@@ -13,7 +14,15 @@ from pathlib import Path
 
 HOME = Path(__file__).resolve().parent / ".peers"
 PEERS = ("flwr[simulation]==1.42.*", "pfl==0.6.*", "byzfl==0.0.11")
-QUIET = {"FLWR_TELEMETRY_ENABLED": "0", "RAY_USAGE_STATS_ENABLED": "0", "AWS_EC2_METADATA_DISABLED": "true"}
+# Even with usage statistics off, Ray asks for cloud metadata unless its home holds this file.
+_USER_HOME = tempfile.TemporaryDirectory(prefix="fedledger-peers-")
+Path(_USER_HOME.name, "ray_bootstrap_config.yaml").write_text("{}")
+QUIET = {
+    "FLWR_TELEMETRY_ENABLED": "0",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "AWS_EC2_METADATA_DISABLED": "true",
+    "HOME": _USER_HOME.name,
+}
 
 
 def peer_python():

@@ -26,6 +26,9 @@ class Federation:
     def model_file(self, round):
         return bytes([round])
 
+    def exported_model(self, round):
+        return None
+
     def write(self, path, data):
         self.written.append(data[0])
 

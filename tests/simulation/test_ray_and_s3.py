@@ -18,6 +18,11 @@ pytestmark = pytest.mark.skipif(
 
 def isolated(script, folder, **environment):
     command = [*ISOLATED, sys.executable, "-c", script]
+    # Even with usage statistics off, Ray asks for cloud metadata unless its home holds this file.
+    home = folder / "home"
+    home.mkdir(exist_ok=True)
+    (home / "ray_bootstrap_config.yaml").write_text("{}")
+    environment["HOME"] = str(home)
     done = subprocess.run(
         command, cwd=folder, env=ENVIRONMENT | QUIET | environment, capture_output=True, text=True, timeout=400
     )
