@@ -29,6 +29,8 @@ import xgboost
 LABEL = "default"
 BANK = ["LIMIT_BAL", "SEX", "EDUCATION", "MARRIAGE", "AGE"]
 TREES = 50
+# Ray gets a network that has only loopback.
+ISOLATED = ["unshare", "--net", "--map-root-user", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
 XGBOOST = {"objective": "binary:logistic", "max_depth": 5, "eta": 0.1, "max_bin": 32, "base_score": 0.5, "nthread": 1}
 
 
@@ -189,11 +191,10 @@ def flower(folder, train, test):
     for rank, site in enumerate(row_sites(train, 3)):
         np.save(Path(folder) / f"{rank}.npy", np.column_stack([features(site["data"]), site["data"][LABEL]]))
     command = [peers.peer_python(), Path(__file__).with_name("tables_on_flower.py"), folder, json.dumps(XGBOOST)]
-    # Ray asks the clouds' metadata servers where it runs, even with usage reports off, unless it finds this file.
-    (Path(folder) / "ray_bootstrap_config.yaml").write_text("{}")
-    on_loopback = {"HOME": folder, "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-    environment = os.environ | peers.QUIET | on_loopback | {"PYTHONPATH": os.environ["FEDLEDGER_XGBOOST_PEER"]}
-    printed = subprocess.run(command, env=environment, check=True, stdout=subprocess.PIPE, text=True).stdout
+    environment = os.environ | peers.QUIET | {"PYTHONPATH": os.environ["FEDLEDGER_XGBOOST_PEER"]}
+    printed = subprocess.run(
+        [*ISOLATED, *command], env=environment, check=True, stdout=subprocess.PIPE, text=True
+    ).stdout
     wall, cpu = json.loads(printed.splitlines()[-1])
     print(f"Flower's bagging, 3 sites: {wall:.3f} s ({cpu:.3f} of CPU) a round of three trees")
 

@@ -109,6 +109,7 @@ def _foreign_key(terms: "Terms") -> str | None:
         "training": "[trees], [linear] or [network] configure the training",
         "params": "nothing reads it",
         "aggregation": "the sites' sums are always masked, so there is nothing to screen or weigh",
+        "site_audits": "an auditor cannot replay a site's sums from its file",
         "stopping": "there is no validation set",
         "nodes_per_round": every_site,
         "quorum": every_site,
