@@ -122,7 +122,7 @@ def prepared(feature, config):
         ),
         "export": (["audit", "export", run, "--out", run / "export"], None),
         "inspect": (["audit", "inspect", run, wrong], None),
-        "mend": (["audit", "mend", run, "pruning", "--out", run / "mended.safetensors"], None),
+        "mend": (["audit", "mend", run, "reverse", "--out", run / "mended.safetensors"], None),
         "prune": (["prune", run], None),
     }[feature]
 
@@ -149,6 +149,13 @@ def seconds(work, folder, clock):
     return f"{clock() - started:.1f}"
 
 
+def fedledger(arguments):
+    """Runs a command, and shows its output only if it fails."""
+    done = subprocess.run(["fedledger", *map(str, arguments)], capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(done.stdout + done.stderr)
+
+
 def childrens_cpu():
     """The CPU time of the commands that have ended."""
     return os.times().children_user + os.times().children_system
@@ -163,7 +170,7 @@ def main(features, cpu):
             for scale in (1, 10):
                 folder = Path(temporary, str(scale))
                 arguments, call = prepared(feature, project(folder, feature, scale))
-                command = partial(subprocess.run, ["fedledger", *map(str, arguments)], check=True, capture_output=True)
+                command = partial(fedledger, arguments)
                 typed.append(seconds(command, folder, childrens_cpu if cpu else time.perf_counter))
                 if call and not cpu:
                     called.append(seconds(call, folder, time.perf_counter))

@@ -7,10 +7,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
+from fedledger.config.schema import Config
+from fedledger.protocol.layout import apply_delta
 from fedledger.protocol.update import MAX_VALUE, MIN_EXPONENT, Diverged
 from fedledger.training import devices, state_dict
 from fedledger.training.resident_weights import ResidentWeights
+from fedledger.training.task import Task
+from fedledger.training.trainer import Trainer
 from fedledger.training.weight_change import Baseline
+
+from support.projects import DIGITS, project
 
 
 @pytest.fixture(params=["kernel", "device"])
@@ -112,3 +118,23 @@ def test_resident_weights_cross_to_the_device_only_when_they_must(monkeypatch):
     resident.load(weights | {"gain": np.array(3, np.float32)})
     assert sent[-1] == {"gain"}
     assert model.gain == 3
+
+
+FROZEN_STEM = """
+def model():
+    stem = nn.Sequential(nn.Unflatten(1, (1, 8, 8)), nn.Conv2d(1, 4, 3).requires_grad_(False))
+    return nn.Sequential(stem, nn.Conv2d(4, 4, 3), nn.BatchNorm2d(4), nn.Flatten(), nn.Linear(64, 10))
+"""
+
+
+def test_whole_turns_give_the_same_updates_on_both_paths(tmp_path, monkeypatch):
+    task = Task(Config.load(project(tmp_path, "nodes = 20\nrounds = 2", DIGITS, FROZEN_STEM)))
+    layout, first, frozen = state_dict.split(task.model())
+    second = apply_delta(layout, first, np.full(layout.size, 0.01))
+    found = {}
+    for on_device in (False, True):
+        monkeypatch.setattr(devices, "keeps_weights", lambda device, on_device=on_device: on_device)
+        trainer = Trainer(task, layout, frozen)
+        updates = [trainer.train(node, None, 1, weights) for weights in (first, second) for node in (0, 1)]
+        found[on_device] = [update.values.tobytes() + update.exponents.tobytes() for update in updates]
+    assert found[True] == found[False]
