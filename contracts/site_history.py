@@ -7,7 +7,6 @@ same sequence of states from the chain.
 
 import logging
 from collections.abc import Iterator
-from itertools import pairwise
 from pathlib import Path
 
 import safetensors
@@ -22,11 +21,6 @@ from fedledger.training.site_state import TurnStart
 log = logging.getLogger(__name__)
 
 _RECEIVED = (UpdateStatus.UNUSED, UpdateStatus.EXCLUDED, UpdateStatus.INCLUDED)
-
-
-def counted_turns(ledger: Ledger, node: int, before_round: int) -> list[int]:
-    """Lists the rounds, oldest first, whose turns make up a node's state at the start of a round."""
-    return list(_turns_through(ledger, node, ledger.rounds[before_round - 1].parent))[::-1]
 
 
 def turn_start(verified_store: VerifiedStore, node: int, previous_round: int, state: bytes) -> TurnStart:
@@ -82,12 +76,6 @@ class SiteHistory:
         except safetensors.SafetensorError as error:
             raise Malformed(f"{path} is damaged ({error}); restore it, or delete it to use the state before") from None
         return state
-
-    def restarts(self, node: int) -> list[int]:
-        """Lists the counted turns that left a state, although the state of the turn before is not on disk."""
-        turns = list(_turns_through(self._ledger, node, self._ledger.tip))[::-1]
-        stored = {round for round in turns if self._path(node, round).is_file()}
-        return [round for before, round in pairwise(turns) if round in stored and before not in stored]
 
     def _keeps_state(self, round: int) -> bool:
         return self._verified_store.agreement_at(round).terms.training.keeps_state

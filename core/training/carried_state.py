@@ -50,7 +50,9 @@ class CarriedState:
         if not any((self.local_layers, self.scaffold, self.personal, self.loop.own, self.loop.optimizer)):
             return b""
         loops = {"loop": self.loop.stored(), "personal_loop": self.personal_loop.stored()}
-        return encode_state(vars(self) | loops, "the site's state")
+        # A site audit compares these bytes, and weights that were read from a file come in no fixed order.
+        by_name = {part: dict(sorted(getattr(self, part).items())) for part in ("local_layers", "scaffold", "personal")}
+        return encode_state(by_name | loops, "the site's state")
 
     def personal_model(self, shared: Weights) -> Weights:
         """Returns the site's own model: Ditto's, or else the shared one with the site's local layers."""

@@ -11,7 +11,7 @@ from fedledger.aggregator.round_computation import RoundComputation
 from fedledger.auditor import VerificationFailed
 from fedledger.auditor.locator import FederationLocator
 from fedledger.config.schema import Config
-from fedledger.contracts.site_history import SiteHistory, counted_turns, turn_start
+from fedledger.contracts.site_history import SiteHistory, turn_start
 from fedledger.errors import BadInput
 from fedledger.lab import run_federation
 from fedledger.node.outbox import Outbox
@@ -22,7 +22,7 @@ from fedledger.training.task import Task
 from fedledger.training.trainer import Trainer
 
 from support.deployment import TINY, deployment
-from support.projects import LINEAR, project, run_here
+from support.projects import DIGITS, LINEAR, command, project, run_here
 
 REMEMBERS = """
 def train(model, dataset, node):
@@ -95,7 +95,6 @@ def test_a_site_that_loses_its_state_says_so_and_goes_on(tmp_path, warnings):
         live.train()
         assert "2.safetensors is missing, so node 0 goes on with no state" in warnings.text
         assert live.ledger.line[-1].nodes(UpdateStatus.INCLUDED) == [0, 1, 2]
-        assert SiteHistory(tmp_path / "node-0", live.aggregator.verified_store).restarts(0) == [3]
 
 
 def test_a_site_with_a_damaged_state_abstains_until_the_file_is_deleted(tmp_path):
@@ -131,7 +130,7 @@ def test_workers_give_the_same_model_and_an_auditor_rebuilds_every_state_from_th
 
     store = store_of(pooled.folder)
     trainer, start = Trainer(Task(Config.load(config)), store.layout, store.frozen), TurnStart()
-    turns = counted_turns(store.ledger, 0, 5)
+    turns = store.turns(0)
     assert len(turns) >= 2
     for round in turns:
         turn = trainer.turn_from(start, 0, None, round, store.model(store.parent(round)), None)
@@ -139,6 +138,14 @@ def test_workers_give_the_same_model_and_an_auditor_rebuilds_every_state_from_th
         assert turn.state == SiteHistory(pooled.folder / "private", store).read(0, round)
         start = turn_start(store, 0, round, turn.state)
     assert start.outcome is not None
+
+
+def test_an_honest_site_passes_a_site_audit_under_every_method(tmp_path):
+    methods = ALL_METHODS.replace('"bias"', '"2.bias"')
+    run = run_here(project(tmp_path, f"nodes = 3\nrounds = 4\n{methods}", DIGITS))
+    said = command("audit", "site", run.folder, 1).stdout
+    assert said.count("matched: the replay gives the signed update") == 4
+    assert "Node 1, passed" in said
 
 
 def test_local_layers_and_personal_models_work_under_masking_and_stay_out_of_the_store(tmp_path):

@@ -102,7 +102,8 @@ def test_dataset_cannot_write_to_the_state(tmp_path):
 def test_a_turn_is_a_function_of_its_state_on_any_trainer(tmp_path, nodes_between):
     settings = 'momentum = 0.9\nkeep_optimizer = true\nscaffold = true\nditto = 0.1\nlocal_layers = ["BatchNorm*"]'
     sites = Sites(tmp_path, settings, DIGITS, NORMALISED, nodes=4).train(2)
-    start, weights = TurnStart(sites.states[3], sites.weights), sites.weights
+    # A model's file gives its tensors in no fixed order.
+    start, weights = TurnStart(sites.states[3], sites.weights), dict(reversed(sites.weights.items()))
     trainer, original = Trainer(sites.task, sites.layout, sites.frozen), sites.train().results[3]
     for node in range(nodes_between):
         trainer.turn(node, None, 1, weights, None)
