@@ -25,6 +25,7 @@ KEY_BITS = 3072
 _SLOT_BITS = 64
 # A plaintext has a third of the key's bits. The rest of those stay empty, so that a forged sum is out of range.
 _SLOTS = 12
+_LOW_PART = 2**9
 
 
 def heu() -> ModuleType:
@@ -116,8 +117,11 @@ class EncryptedAnswers:
         evaluator = self._kit.evaluator()
         if isinstance(matrix, DenseMatrix):
             filled = np.ones((1, matrix.shape[1]), bool)
-            weights = self._kit.array(np.ascontiguousarray(matrix.values.T))
-            sums = [evaluator.matmul(weights, block) for block in self._blocks]
+            members, factors, columns = _buckets(matrix)
+            buckets = (evaluator.batch_select_sum(block, members) for block in self._blocks)
+            sums = [
+                evaluator.batch_select_sum(evaluator.mul(own, self._kit.array(factors)), columns) for own in buckets
+            ]
         else:
             filled, members = _members(matrix, groups)
             sums = [evaluator.batch_select_sum(block, members) for block in self._blocks]
@@ -140,6 +144,24 @@ def _members(matrix: OneHotBins, groups: RowGroups) -> tuple[Array, list[list[in
     return (counts > 0).reshape(groups.count, width), [
         ordered[first:stop] for first, stop in itertools.pairwise(bounds)
     ]
+
+
+def _buckets(matrix: DenseMatrix) -> tuple[list[list[int]], Array, list[list[int]]]:
+    """Returns groups of rows, the factor of each group's sum, and the groups that add up to each column's product.
+
+    Adding ciphertexts is far cheaper than multiplying one. So each entry is cut into a low and a high part, and the
+    rows that share a part are added first.
+    """
+    members: list[list[int]] = []
+    factors, columns = [], []
+    for column in matrix.values.T:
+        first = len(members)
+        for part in (column % _LOW_PART, column - column % _LOW_PART):
+            values, counts = np.unique(part, return_counts=True)
+            members += [rows.tolist() for rows in np.split(np.argsort(part), np.cumsum(counts)[:-1])]
+            factors.append(values)
+        columns.append(list(range(first, len(members))))
+    return members, np.concatenate(factors), columns
 
 
 def _ciphertexts(parcel: Weights, block: int) -> Any:
