@@ -170,7 +170,8 @@ class Aggregator:
             # Its files are still served to members and auditors.
             return
         require_current(ledger.federation.protocol, "going on with it")
-        if not ledger.rounds:
+        # The size of a table's transcripts is not known before its first round.
+        if not ledger.rounds and not self.verified_store.agreement.terms.on_tables:
             storage_estimate.announce(self.computation_at(1).scheme, self.verified_store.frozen, self.folder)
         if ledger.halted and ledger.open_round:
             # Only a new round clears the reason by itself, and the nodes must answer this one.

@@ -172,7 +172,7 @@ class Queries:
             found = model_hash(layout, weights)
         except Malformed as error:
             raise Failure(f"{path} is no model of this federation: {error}") from None
-        changing = {tensor.name for tensor in layout.tensors}
+        changing = {tensor.name for tensor in layout.tensors} or weights.keys()
         if same_bits({name: array for name, array in weights.items() if name not in changing}, verified_store.frozen):
             if found == ledger.model_hash(0):
                 return {"round": 0, "model_hash": found}

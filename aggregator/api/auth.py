@@ -44,8 +44,11 @@ class Authenticator:
         if not access.is_official(self._ledger, caller):
             raise HTTPException(403, "only the aggregator and the auditors may read this")
 
-    def caller(self, request: Request, in_good_standing: bool = True) -> str:
-        """Returns the address of the member that signed a request, and refuses a stranger or a replay."""
+    def caller(self, request: Request, in_good_standing: bool = True, fresh: bool = True) -> str:
+        """Returns the address of the member that signed a request, and refuses a stranger or a replay.
+
+        Unless `fresh`, a member's standing is taken as the aggregator last read it from the chain.
+        """
         ledger = self._ledger
         match = _AUTHORIZATION.fullmatch(request.headers.get("authorization", ""))
         if not match:
@@ -60,7 +63,8 @@ class Authenticator:
             ledger.refresh()
         if self._known(caller):
             self._count(caller, match[2], now)
-            ledger.refresh()
+            if fresh:
+                ledger.refresh()
         node = ledger.node_at.get(caller)
         if not self._known(caller) or (node and in_good_standing and not ledger.may_read_models(node)):
             raise HTTPException(403, "the signer is no member of this federation")

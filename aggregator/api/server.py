@@ -218,7 +218,9 @@ class Server:
         return Response(status_code=204)
 
     def _party(self, request: Request) -> int:
-        caller, ledger = self._authenticator.caller(request), self._ledger
+        # On tables a round has many steps, and reading the chain for each would take most of its time.
+        fresh = not self._aggregator.verified_store.agreement.terms.on_tables
+        caller, ledger = self._authenticator.caller(request, fresh=fresh), self._ledger
         node = ledger.node_at.get(caller)
         if node:
             return node.index

@@ -26,6 +26,7 @@ from fedledger.storage.atomic import occupied, write_durably
 from fedledger.storage.store import MODEL
 
 BOM = "model.cdx.json"
+_TABLE_MODEL = "model.json"
 ENVELOPE = "model.intoto.json"
 PAYLOAD_TYPE = "application/vnd.in-toto+json"
 PREDICATE_TYPE = "urn:fedledger:provenance:1"
@@ -58,6 +59,9 @@ def export(verified_store: VerifiedStore, key: LocalAccount, round: int, verdict
     files = {MODEL: verified_store.model_file(round)}
     bom = bill_of_materials(provenance, MODEL, sha256(files[MODEL])[2:], verified_store.record(round).metrics)
     files[BOM] = json.dumps(bom, indent=1).encode()
+    exported = verified_store.exported_model(round)
+    if exported:
+        files[_TABLE_MODEL] = exported
     statement = {
         "_type": "https://in-toto.io/Statement/v1",
         "subject": [{"name": name, "digest": {"sha256": sha256(data)[2:]}} for name, data in files.items()],
@@ -87,7 +91,7 @@ def check(folder: Path) -> Provenance:
         raise Failure(f"{ENVELOPE} is not a signed export ({type(error).__name__})") from None
     if voucher != provenance.signer.address:
         raise Failure(f"{provenance.signer.address} did not sign this export")
-    for name in (MODEL, BOM):
+    for name in (MODEL, BOM, *([_TABLE_MODEL] if (folder / _TABLE_MODEL).is_file() else [])):
         if digests.get(name) != sha256((folder / name).read_bytes())[2:]:
             raise Failure(f"{name} is not the file that was signed")
     if model_hash(provenance.layout, read_weights(folder / MODEL)) != chain.model_root:

@@ -73,6 +73,14 @@ def test_predict_scores_each_row_by_its_identifier(finished):
     assert scored.id.tolist() == TEST.id.tolist()
 
 
+def test_an_export_signs_the_model_file_too(finished, tmp_path):
+    command("audit", "export", finished[0] / "run", "--out", tmp_path / "export")
+    assert query("model", finished[0] / "run", tmp_path / "export/model.safetensors")["round"] == 2
+    command("audit", "check", tmp_path / "export")
+    (tmp_path / "export/model.json").write_text("{}")
+    assert "model.json is not the file" in command("audit", "check", tmp_path / "export", status=1).output
+
+
 def test_fetch_gives_the_exported_model(finished, tmp_path):
     command("fetch", finished[0] / "run", "--out", tmp_path / "model.json")
     assert (tmp_path / "model.json").read_bytes() == (finished[0] / "run/model.json").read_bytes()
