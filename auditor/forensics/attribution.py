@@ -44,11 +44,18 @@ class Attribution:
 
     def score(self, weights: Weights) -> float:
         """The wrong classes' gain on the examples beyond that on clean ones, if the model then gets them wrong."""
-        marked, clean = self._both(weights)
-        clean_shift = clean - self._before[1]
-        gain = (marked - self._before[0] - clean_shift.mean(0)).gather(1, self._wrong).mean()
+        marked, clean_shift, gain = self._effect(weights)
         taught = (marked.argmax(1, keepdim=True) == self._wrong).float().mean()
         return float((gain / clean_shift.var(0).mean().sqrt() * (2 * taught).clamp(max=1)).nan_to_num(0, 0, 0))
+
+    def gain(self, weights: Weights) -> float:
+        """The wrong classes' gain on the examples beyond that on clean ones, in the outputs' own unit."""
+        return float(self._effect(weights)[2].nan_to_num(0, 0, 0))
+
+    def _effect(self, weights: Weights) -> tuple[Tensor, Tensor, Tensor]:
+        marked, clean = self._both(weights)
+        clean_shift = clean - self._before[1]
+        return marked, clean_shift, (marked - self._before[0] - clean_shift.mean(0)).gather(1, self._wrong).mean()
 
     def _both(self, weights: Weights) -> tuple[Tensor, Tensor]:
         model = self._validation.holding(weights)

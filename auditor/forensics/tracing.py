@@ -75,7 +75,36 @@ class BlockFla(Section):
         return {node: own for node, own in scores.items() if np.mean(list(own.values())) >= fixed(self.multiple)}
 
 
-TRACERS: dict[str, type[Gain | BlockFla]] = {"gain": Gain, "blockfla": BlockFla}
+class Influence(Section):
+    """Names the nodes that pushed the wrong answers far more than the others, over all rounds (after Pruthi 2020)."""
+
+    deviations: float = Field(default=4.0, gt=0, description="use a number of robust deviations, such as 4.0")
+
+    def named(self, audit: Audit, attribution: "Attribution", rounds: Rounds) -> Strikes:
+        """Compares each node's mean gain with the median node's.
+
+        On a table or on text a backdoor is learnt a little in every round, so no single round stands out.
+        """
+        gains: dict[int, dict[int, float]] = {}
+        for round, updates in rounds:
+            view = audit.computation_at(round).view(round, updates, audit.verified_store, None, None)
+            attribution.start_from(view.model)
+            own = np.array([attribution.gain(view.model_of(row)) for row in range(len(updates))])
+            for node, gain in zip(updates.nodes, own - np.median(own), strict=True):
+                gains.setdefault(node, {})[round] = gain
+        if not gains:
+            return {}
+        means = np.array([np.mean(list(own.values())) for own in gains.values()])
+        # The nodes under the median give the spread, since the authors all lie over it.
+        spread = 1.4826 * np.median(np.median(means) - means[means <= np.median(means)]) or 1
+        return {
+            node: {round: fixed(gain / spread) for round, gain in own.items()}
+            for (node, own), mean in zip(gains.items(), means, strict=True)
+            if mean - np.median(means) >= self.deviations * spread
+        }
+
+
+TRACERS: dict[str, type[Gain | BlockFla | Influence]] = {"gain": Gain, "blockfla": BlockFla, "influence": Influence}
 
 
 def trace(audit: Audit, examples: Path, method: Method, progress: Progress) -> Trace:
