@@ -249,6 +249,8 @@ def _audited_node(named: "FederationLocator", ledger: "Ledger", name: str) -> in
     from fedledger.protocol.versions import require_current
 
     require_current(ledger.federation.protocol, "auditing a site")
+    auditor = auditor_key(named).address
+    ledger.require_auditor(auditor)
     terms = named.required_archive(ledger).agreement.terms
     if not terms.audits_sites:
         raise BadInput(
@@ -256,7 +258,6 @@ def _audited_node(named: "FederationLocator", ledger: "Ledger", name: str) -> in
         )
     for node in ledger.nodes:
         if name == terms.site_name(node.index) or name.lower() in (str(node.index), node.address.lower()):
-            auditor = auditor_key(named).address
             if auditor not in ledger.appointments[node.accepted_at(ledger.block)].auditors:
                 raise BadInput(f"node {node.index} has not accepted {auditor} as an auditor, so it may not audit it")
             return node.index
@@ -274,6 +275,7 @@ def _visit(
 ) -> tuple["ReplayTools", "AuditedSite"]:
     """Loads the auditor's own copy of the task, and finds the site's data and folder."""
     from fedledger.auditor.audit import Audit
+    from fedledger.auditor.site_audit.examination import training_turns
     from fedledger.auditor.site_audit.replay import AuditedSite, ReplayTools
     from fedledger.site_audit.audit_folder import AuditFolder
     from fedledger.training.task import Task
@@ -281,7 +283,7 @@ def _visit(
     given, store = named.config(config), named.required_archive(ledger)
     if given is None:
         raise BadInput("a site audit runs the agreed task; give your own copy of the config with --config")
-    turns = ledger.nodes[index].standing_turns
+    turns = training_turns(store, index)
     agreed = given if config and ledger.amendments else Audit(named, ledger, given).config_at(turns[-1] if turns else 0)
     if not ledger.amendments:
         store.agreement.require(agreed)
@@ -296,9 +298,10 @@ def _visit(
 
 def _committed_records(tools: "ReplayTools", audited: "AuditedSite") -> Any:
     """The data set of a node's last turn, once a replay has shown that it is the committed one."""
+    from fedledger.auditor.site_audit.examination import training_turns
     from fedledger.auditor.site_audit.replay import SiteReplay
 
-    turns, replay = tools.store.ledger.nodes[audited.index].standing_turns, SiteReplay(tools, audited)
+    turns, replay = training_turns(tools.store, audited.index), SiteReplay(tools, audited)
     if not turns:
         raise BadInput(f"node {audited.index} has had no turn, so it has committed to no records")
     check = replay.check(turns[-1])

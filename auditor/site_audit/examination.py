@@ -10,6 +10,7 @@ from fedledger.auditor.site_audit.record_tests import RecordResults, RecordTests
 from fedledger.auditor.site_audit.replay import AuditedSite, ReplayTools, SiteReplay
 from fedledger.contracts.audit_orders import AuditOrder, SiteVerdict
 from fedledger.contracts.indexer import NodeState
+from fedledger.contracts.verified_store import VerifiedStore
 from fedledger.errors import BadInput, TaskFault
 from fedledger.protocol.abstention import Abstention
 from fedledger.protocol.round_record import Offence
@@ -57,10 +58,14 @@ class SiteExaminer:
     def examine(self, site: AuditedSite, order: AuditOrder | None, scope: AuditScope) -> Examination:
         """Audits a site. A thorough audit also draws from the turns that came after its order."""
         node, replay = self._tools.store.ledger.nodes[site.index], SiteReplay(self._tools, site)
-        turns = [turn for turn in node.standing_turns if scope.thorough or not order or turn <= order.through]
+        turns = [
+            turn
+            for turn in training_turns(self._tools.store, site.index)
+            if scope.thorough or not order or turn <= order.through
+        ]
         if not turns:
             return Examination(
-                SiteFindings(node=site.index, verdict=SiteVerdict.INCONCLUSIVE, reason="it has had no turn")
+                SiteFindings(node=site.index, verdict=SiteVerdict.INCONCLUSIVE, reason="it has trained in no round")
             )
         offence = order.offence if order else None
         checks: list[TurnCheck] = []
@@ -128,6 +133,12 @@ class SiteExaminer:
             else:
                 marks += found
         return results, marks, untested
+
+
+def training_turns(store: VerifiedStore, node: int) -> list[int]:
+    """A node's standing turns, less those of rounds that only evaluated the model."""
+    turns = store.ledger.nodes[node].standing_turns
+    return [turn for turn in turns if not store.agreement_at(turn).terms.training.evaluate_only]
 
 
 def _accused_turns(node: NodeState, turns: list[int], order: AuditOrder) -> set[int]:

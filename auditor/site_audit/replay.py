@@ -270,6 +270,9 @@ class SiteReplay:
     def _judge_difference(self, turn: _SignedTurn, first: TurnResult) -> tuple[ReplayOutcome, str]:
         """The records are the committed ones, and the replay is not what the node signed."""
         tools = self._tools
+        if _same_bits(first.update, turn.update) and _examples(first) == turn.examples:
+            # A state may hold the time, or a dict in any order, and still be the agreed training's.
+            raise _Undecided("the replay gives the signed update, but leaves another state at the site than was signed")
         second, _ = self._first_replay(turn)
         repeats = _same_bits(first.update, second.update) and first.state == second.state
         if repeats and turn.claim.arithmetic == tools.arithmetic:
@@ -320,6 +323,13 @@ class SiteReplay:
         code = self._tools.code
         if self._tools.has_hidden_state:
             raise _Undecided("the replay differs, but training keeps state in the task's variables; use node.state")
+        # A node reads its records again when a file under its data path changes. It cannot see changes elsewhere.
+        in_folder = self._site.data is not None and self._site.data.is_dir()
+        if code.fetches_from_network or (code.fetches_from_files and not in_folder):
+            raise _Undecided(
+                "the replay differs, but the data set fetches records from outside the site's data folder, where they "
+                "may have changed since the node committed to them"
+            )
         if code.reads or code.writes:
             raise _Undecided(
                 f"the replay differs, but training uses {code.reads or code.writes}, so it may depend on more than the "
@@ -329,11 +339,10 @@ class SiteReplay:
     def _difference(self, turn: _SignedTurn, result: TurnResult) -> str:
         if _examples(result) != turn.examples:
             return f"the replay counts {_examples(result)} examples, where the node signed {turn.examples}"
-        if _same_bits(result.update, turn.update):
-            return "the replay leaves another state at the site than the node signed"
         layout = self._store.agreement.layout
         own, signed = (update.parameters(layout).astype(np.float64) for update in (result.update, turn.update))
-        return f"the signed update lies {np.linalg.norm(own - signed) / np.linalg.norm(own):.3g} of its length away"
+        distance = np.linalg.norm(own - signed) / (np.linalg.norm(own) or 1)
+        return f"the signed update lies {distance:.3g} of the replay's length away from it"
 
 
 def _examples(result: TurnResult) -> int | None:

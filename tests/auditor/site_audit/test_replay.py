@@ -132,6 +132,13 @@ NOT_REPLAYABLE = {
         first = {}
         def train(model, dataset, node): step(model, dataset, 0.1 / (1 + first.setdefault("index", node.index)))
     """,
+    "a state that differs between processes": """
+        import secrets
+        SESSION = secrets.randbelow(10**9)
+        def train(model, dataset, node):
+            node.state["session"] = torch.tensor(SESSION)
+            step(model, dataset)
+    """,
     "a file that has since changed": """
         def train(model, dataset, node): step(model, dataset, 0.1 + 0.1 * Path(__file__).with_name("later").exists())
     """,
@@ -139,6 +146,18 @@ NOT_REPLAYABLE = {
         def train(model, dataset, node):
             Path(__file__).with_name("last").write_text(str(node.round))
             step(model, dataset)
+    """,
+    "records from a source that changed and was restored": """
+        steps = Path(__file__).with_name("steps")
+        class Fetched(TensorDataset):
+            def __getitem__(self, index):
+                inputs, label = super().__getitem__(index)
+                return inputs + (steps.exists() and not steps.with_name("later").exists()), label
+        def dataset(node): return Fetched(*records())
+        def evaluate(model, dataset):
+            if model[1].num_batches_tracked:
+                steps.touch()
+            return {}
     """,
     "augmentation from an unseeded generator": """
         import numpy as np
