@@ -50,11 +50,11 @@ def main() -> None:
                 seconds = time.perf_counter() - started
                 audits = sum(len(node.audits) for node in FederationLocator.named(out).ledger().nodes)
             metrics = run.rounds[-1]["metrics"]
-            suspended = {
-                played.get(node["index"], "ordinary"): node["penalties"][-1]["round"]
+            suspended = [
+                (played.get(node["index"], "ordinary"), node["penalties"][-1]["round"])
                 for node in run.nodes
                 if node["status"] != "active"
-            }
+            ]
             print(
                 f"seed {seed}, {name}: accuracy {metrics['accuracy']:.3f}, success {metrics['success']:.3f}, "
                 f"{audits} audits, {seconds:.1f} s, suspended after round: {suspended}"
