@@ -12,7 +12,7 @@ from fedledger.aggregator.stopping import require_measurable
 from fedledger.algorithms.algorithm import StartingPoint
 from fedledger.algorithms.factory import algorithm_for
 from fedledger.config.schema import Config, Terms
-from fedledger.contracts import amendments, selection
+from fedledger.contracts import amendments
 from fedledger.contracts.abi_types import ChainAmendment, wei
 from fedledger.contracts.indexer import AmendmentState
 from fedledger.contracts.ledger import Ledger
@@ -139,9 +139,7 @@ class Adopter:
         ledger, address = self._ledger, self._key.address
         if address in proposal.declined:
             return "this aggregator has declined it"
-        # Under `run` one user is every party, and proposing it was the consent.
-        needs_consent = selection.is_public(ledger) and not proposal.is_extension
-        if needs_consent and address not in proposal.accepted:
+        if amendments.needs_aggregator(ledger, proposal) and address not in proposal.accepted:
             return f"this aggregator has not accepted it; {self._projects.how_to_accept(proposal)}"
         lacking = amendments.lacking(ledger, proposal)
         if lacking:

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
@@ -137,17 +137,12 @@ class Watcher:
 
         Lacking one is this auditor's own trouble, so it waits there, and neither approves nor objects.
         """
-        ledger, address, last = self.ledger, self._key.address, 0
-        for amendments_before, same_terms in groupby(ledger.line, lambda round: round.amendment):
+        ledger, address, last = self.ledger, self._key.address, self._verifier.last_round
+        unreplayed = ledger.line[bisect_right(ledger.line, last, key=lambda round: round.number) :]
+        for amendments_before, same_terms in groupby(unreplayed, lambda round: round.amendment):
             rounds = [round for round in same_terms if not access.is_after_their_time(ledger, address, round)]
-            unreplayed = rounds and rounds[-1].number > self._verifier.last_round
             judged = any(access.judges(ledger, address, round) for round in rounds)
-            if (
-                ledger.revisions()
-                and unreplayed
-                and judged
-                and not self._projects.find(ledger.version(amendments_before))
-            ):
+            if ledger.revisions() and judged and not self._projects.find(ledger.version(amendments_before)):
                 self._say_waiting(
                     f"round {rounds[0].number} ran under a version of the project that this auditor does not hold; "
                     "read it, and keep it with `fedledger accept` or `fedledger keep`"

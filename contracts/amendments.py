@@ -7,6 +7,7 @@ from fedledger.contracts.abi_types import ChainAmendment, Status, as_struct
 from fedledger.contracts.indexer import AmendmentState
 from fedledger.contracts.ledger import Ledger
 from fedledger.contracts.membership import require_owner
+from fedledger.contracts.selection import is_public
 from fedledger.errors import BadInput, Failure
 from fedledger.protocol.document import from_hex
 
@@ -70,6 +71,11 @@ def answer(ledger: Ledger, key: LocalAccount, amendment: AmendmentState, accepts
     if key.address not in (amendment.accepted if accepts else amendment.declined):
         ledger.federation.send(key, "answer", from_hex(amendment.id), accepts)
         ledger.refresh()
+
+
+def needs_aggregator(ledger: Ledger, amendment: AmendmentState) -> bool:
+    """Whether the aggregator's operator must accept: not for an extension, nor under `run`, where it is the owner."""
+    return is_public(ledger) and not amendment.is_extension
 
 
 def unanswered(ledger: Ledger, amendment: AmendmentState) -> list[int]:

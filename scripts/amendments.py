@@ -335,7 +335,7 @@ def _tell_state(ledger: "Ledger", wanted: "AmendmentState") -> None:
     else:
         left = max(0, wanted.answer_by - ledger.federation.connection.now())
         say(f"Proposed; {amendments.lacking(ledger, wanted) or 'most have accepted'}; {left} s are left to answer")
-    parties = {ledger.aggregator: "the aggregator"}
+    parties = {ledger.aggregator: "the aggregator"} if amendments.needs_aggregator(ledger, wanted) else {}
     parties |= {address: f"auditor {seat}" for seat, address in enumerate(ledger.auditors)}
     parties |= {address: f"node {node.index}" for address, node in ledger.node_at.items() if node.status != "left"}
     silent = parties.keys() - wanted.accepted.keys() - wanted.declined

@@ -20,22 +20,22 @@ class Amended(Exception):
     """An amendment has been adopted, so the nodes must be started again with its version of the project."""
 
 
-def project_in_force(folder: RunDirectory, given: Config, restarted: bool) -> tuple[Config, HeldProjects | None]:
-    """The version of the project that a run goes on under, and what holds its files.
+def project_in_force(folder: RunDirectory, given: Config, restarted: bool) -> Config:
+    """The version of the project that a run goes on under.
 
     That is the given one, unless the run has been amended. An interrupted round is completed under its own version.
     Files that are no version at all are returned for the aggregator to refuse, unless the run has `restarted` itself.
     """
     if not folder.deployed or not folder.chain.is_dir():
-        return given, None
+        return given
     ledger = FederationLocator.named(folder.path).ledger()
     if not ledger.proposals:
-        return given, None
+        return given
     projects = HeldProjects(ledger, None, given)
     if not (restarted or projects.own_is_named):
-        return given, None
+        return given
     require_every_version(ledger, projects)
-    return projects.find(ledger.version()) or given, projects
+    return projects.find(ledger.version()) or given
 
 
 def require_every_version(ledger: Ledger, projects: HeldProjects) -> None:

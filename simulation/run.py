@@ -127,8 +127,7 @@ def run_federation(
         raise BadInput("--ray: a federation on tables runs in one process; leave the option out")
     restarted = False
     while True:
-        # The second value keeps an earlier version's files in place while it runs.
-        in_force, _held = project_in_force(folder, loaded, restarted)
+        in_force = project_in_force(folder, loaded, restarted)
         try:
             if ray:
                 return _run_on_ray(in_force, folder, Cluster(ray, gpu_share), progress, outputs)

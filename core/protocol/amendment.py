@@ -114,5 +114,7 @@ def _keys(terms: Terms) -> Iterator[tuple[str, Any]]:
     for name, value in terms.model_dump(mode="json").items():
         if isinstance(getattr(terms, name), BaseModel | dict):
             yield from ((f"{name}.{key}", item) for key, item in value.items())
+        elif name == "sites":
+            yield name, [site.name for site in terms.sites]
         else:
             yield name, value

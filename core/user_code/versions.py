@@ -4,12 +4,12 @@ A version is a copy of the config and of the user's own Python files. It is only
 and only used if it still has the hashes that the chain names.
 """
 
+import atexit
 import difflib
 import logging
 import os
 import shutil
 import tempfile
-import weakref
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple, Self
@@ -109,7 +109,7 @@ class ProjectVersions:
         common = Path(os.path.commonpath([file.parent for file in copy.files]))
         top = [common, *common.parents][: _FOLDERS_ABOVE + 1][-1]
         mirror = Path(tempfile.mkdtemp(prefix=_MIRROR_PREFIX)).resolve()
-        weakref.finalize(self, shutil.rmtree, mirror, ignore_errors=True)
+        atexit.register(shutil.rmtree, mirror, ignore_errors=True)
 
         def mirrored(path: Path) -> Path:
             return mirror / path.relative_to(top)
