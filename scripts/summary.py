@@ -25,6 +25,10 @@ def summarise(run: "Run") -> None:
         say(f"Model:     each site holds a part; `fedledger predict {shlex.quote(str(run.folder))} FILE...` joins them")
     else:
         say(f"Model:     {run.folder / ('model.json' if run.terms.on_tables else 'model.safetensors')}")
+    if run.terms.training.local_layers:
+        say("           It lacks the sites' local layers; `fedledger fetch --personal` gives a site's whole model")
+    if (run.folder / "repaired.safetensors").is_file():
+        say(f"Repaired:  {run.folder / 'repaired.safetensors'}, without the sites whose records carry a mark")
     say(f"Report:    {run.folder / 'report.html'}")
     say(f"Log:       {run.folder / 'private' / AGGREGATOR_LOG}")
 
@@ -36,6 +40,10 @@ def _learning(run: "Run") -> None:
     skipped = sum(not row["included"] for row in standing)
     rounds = f"{len(standing) - skipped}" + (f" and {skipped} skipped" if skipped else "")
     say(f"Rounds:    {rounds}, {run.overview.metrics or _why_no_metrics(run)}")
+    for amendment in run.amendments:
+        say(f"Amended:   {amendment}")
+    if run.ended_early:
+        say(f"Ended:     {run.ended_early}; `fedledger fetch --best` gives the best round's model")
     if run.overview.improved is False:
         say(f"WARNING:   {NO_BETTER}")
 
