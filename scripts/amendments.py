@@ -88,7 +88,7 @@ def extend(
         if named.url:
             say(f"The run will have {proposal.changes.rounds} rounds; start the nodes and the auditors again")
             return
-        _adopt_under_run(named, ledger, proposal, training=False)
+        _adopt_under_run(named, ledger, proposal)
     say(f"The run now has {ledger.terms.rounds} rounds; start the nodes, or `fedledger run`, again")
 
 
@@ -241,13 +241,16 @@ def _follow_up(named: "FederationLocator", ledger: "Ledger", proposal: "Amendmen
         if named.kit:
             say("`fedledger provision CONFIG --project-only --out DIR` copies those files without the sites' paths")
         return
-    _adopt_under_run(named, ledger, proposal, training)
-    first = "the next round" if ledger.proposal else f"round {len(ledger.rounds) + 1}"
-    then = "the run goes on" if training else "`fedledger run` goes on under it"
-    say(f"Every party has accepted amendment {proposal.id}. It holds from {first}, and {then}")
+    if training:
+        # The run signs for the other parties itself, so that no two processes use one key.
+        say(f"Proposed amendment {proposal.id}. Every party accepts it after this round, and the run goes on")
+        return
+    _adopt_under_run(named, ledger, proposal)
+    first = "the round after the open one" if ledger.proposal else f"round {len(ledger.rounds) + 1}"
+    say(f"Every party has accepted amendment {proposal.id}. It holds from {first}; `fedledger run` goes on under it")
 
 
-def _adopt_under_run(named: "FederationLocator", ledger: "Ledger", proposal: "AmendmentState", training: bool) -> None:
+def _adopt_under_run(named: "FederationLocator", ledger: "Ledger", proposal: "AmendmentState") -> None:
     from fedledger.aggregator.amendments import Adopter
     from fedledger.contracts.verified_store import VerifiedStore
     from fedledger.simulation.amending import consent_for_all
@@ -255,9 +258,8 @@ def _adopt_under_run(named: "FederationLocator", ledger: "Ledger", proposal: "Am
 
     assert named.folder
     consent_for_all(ledger, named.folder, proposal)
-    if not training:
-        store, aggregator = named.folder.store, role_key(named.folder, "aggregator")
-        Adopter(VerifiedStore(ledger, store), store, _projects(named, ledger), aggregator).adopt_if_due()
+    store, aggregator = named.folder.store, role_key(named.folder, "aggregator")
+    Adopter(VerifiedStore(ledger, store), store, _projects(named, ledger), aggregator).adopt_if_due()
 
 
 def _party(

@@ -189,11 +189,20 @@ def run_on(
             corrupt(aggregator)
         aggregator.post_bond()
         backend.start(aggregator, folder, url)
+        site_auditor = None
         if site_visits:
             held.callback(site_visits.stop)
             site_visits.start(aggregator, folder, url)
             auditor = account(Keyring.of(folder).auditor)
-            aggregator.between_rounds = SiteAuditor(aggregator, auditor, site_visits).between_rounds
+            site_auditor = SiteAuditor(aggregator, auditor, site_visits)
+
+        def act_as_the_other_parties() -> None:
+            if site_auditor:
+                site_auditor.between_rounds()
+            if aggregator.ledger.proposal:
+                consent_for_all(aggregator.ledger, folder, aggregator.ledger.proposal)
+
+        aggregator.between_rounds = act_as_the_other_parties
         background_auditor = fork_server and BackgroundAuditor(fork_server, folder.path, config.path)
         if background_auditor:
             held.callback(background_auditor.stop)
@@ -267,9 +276,8 @@ def _prepare(config: Config, folder: RunDirectory, outputs: OutputOptions, held:
     keys = keys.with_nodes(folder, ledger.terms.nodes)
     federation.admit(owner, [address_for(from_hex(key)) for key in keys.nodes[len(ledger.nodes) :]], staked=True)
     ledger.refresh()
-    for amendment in (*ledger.amendments[-1:], ledger.proposal):
-        if amendment:
-            consent_for_all(ledger, folder, amendment)
+    if ledger.amendments:
+        consent_for_all(ledger, folder, ledger.amendments[-1])
     for node in ledger.nodes:
         # One user is every party here, so the nodes consent to any new officials at once.
         if node.status is Status.ACTIVE and node.accepted_at(ledger.block) < ledger.appointment:
