@@ -61,7 +61,7 @@ def trace(
     run: Run,
     examples: Annotated[Path, typer.Argument(help="A safetensors file with inputs, and their true labels.")],
     charge: Annotated[bool, typer.Option("--charge", help="Put the named nodes to the contract.")] = False,
-    by: Annotated[str, typer.Option("--method", help="gain or blockfla; or a table with settings.")] = "gain",
+    by: Annotated[str, typer.Option("--method", help="gain, influence or blockfla; or a table.")] = "gain",
     config: OwnConfig = None,
     address: AddressIfUrl = None,
     key: KeyIfUrl = None,
