@@ -2,7 +2,7 @@
 
     python benchmarks/whole_rounds.py [--quick] [large] [device] [silo]
 
-`--quick` runs a few rounds of each, and takes under four minutes. Each side's code is in `rounds/`.
+`--quick` runs a few rounds of each. Each side's code is in `rounds/`.
 """
 
 import argparse
