@@ -25,9 +25,9 @@ PEERS = {
 }
 # Our rounds, the others' rounds, and the peers.
 QUICK = {
-    "large": (12, 4, ["Flower", "pfl"]),
-    "device": (16, 6, ["Flower", "pfl", "pfl, channels-last"]),
-    "silo": (4, 3, ["Flower", "pfl"]),
+    "large": (8, 3, ["Flower", "pfl"]),
+    "device": (10, 5, ["Flower", "pfl", "pfl, channels-last"]),
+    "silo": (3, 3, ["Flower", "pfl"]),
 }
 
 
