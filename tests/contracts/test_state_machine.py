@@ -87,7 +87,7 @@ class Parties(RuleBasedStateMachine):
         reverting=st.sampled_from([False, False, True]),
         cheat=st.booleans(),
         privacy=st.sampled_from([None, {"mode": "local", "epsilon": 8.0}, None]),
-        first_amendment=st.sampled_from([AMENDMENTS[1], None, AMENDMENTS[2], None]),
+        first_amendment=st.sampled_from([AMENDMENTS[0], None, AMENDMENTS[1], AMENDMENTS[2]]),
     )
     def deploy(self, rounds, reverting, cheat, privacy, first_amendment):
         self.consortium = consortium = Consortium(self.network, nodes=5, admitted=False, rounds=rounds, privacy=privacy)
@@ -393,6 +393,8 @@ class Parties(RuleBasedStateMachine):
         consortium = self.consortium
         if consortium is None:
             return
+        if consortium.ledger.terms.round_seconds > DEADLINE:
+            SEEN["endless rounds"] += self.attempt(consortium.open, [])
         for _ in range(2):
             consortium.wait(DEADLINE + WAIT)
             for node in HONEST_NODES:
@@ -429,3 +431,4 @@ def test_no_honest_party_loses_money_and_none_stays_in_the_contract(network):
     assert SEEN["steps"] > RUNS
     assert SEEN["emptied"]
     assert SEEN["amendments"]
+    assert SEEN["endless rounds"]
