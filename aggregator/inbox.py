@@ -97,7 +97,7 @@ class Inbox:
             names = set(self._store.names(round_file(round.number, "")))
             stored = [node for node in round.selected if update_file(round.number, node) in names]
             self._submissions = {
-                node: self._verified_store.light(self._verified_store.signed_answer(round.number, node))
+                node: self._verified_store.light(self._verified_store.signed_submission(round.number, node))
                 for node in stored
             }
             self._round = round.number

@@ -143,7 +143,7 @@ class RoundResult:
     @cached_property
     def plan(self) -> AggregationPlan:
         """The weights and clip factors that follow from the scores."""
-        return self.computation.recipe(self._masked_view.updates, self.submissions, self._basis.measurements)
+        return self.computation.plan(self._masked_view.updates, self.submissions, self._basis.measurements)
 
     @cached_property
     def entries(self) -> list[Entry]:

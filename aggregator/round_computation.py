@@ -119,7 +119,7 @@ class RoundComputation:
         perturbed = self.agreement.terms.updates_are_perturbed
         return self.scheme.admissible([evidence for evidence in found if evidence.certain or not perturbed])
 
-    def recipe(
+    def plan(
         self, updates: Updates, submissions: RoundSubmissions, measurements: dict[str, ScreenScores]
     ) -> AggregationPlan:
         """Returns the round's plan. A round with no quorum, or with nothing to add, is skipped."""

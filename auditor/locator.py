@@ -134,7 +134,7 @@ class FederationLocator:
         source = self.source(ledger)
         return VerifiedStore(ledger, source) if source else None
 
-    def required_archive(self, ledger: Ledger) -> VerifiedStore:
+    def required_store(self, ledger: Ledger) -> VerifiedStore:
         """Returns the federation's files, or raises `BadInput` if the caller may read none."""
         verified_store = self.verified_store(ledger)
         if verified_store:

@@ -153,7 +153,7 @@ class Queries:
         """The backdoor trigger found against a node, as a safetensors file. A node may fetch only its own."""
         target, ledger = self.target, self.ledger
         if target.reads_updates(ledger):
-            return stored_trigger(target.required_archive(ledger), node)
+            return stored_trigger(target.required_store(ledger), node)
         client = target.client(ledger)
         if client and target.key and target.key.address == ledger.nodes[node].address:
             return client.own_trigger()
@@ -163,7 +163,7 @@ class Queries:
         """The round that made a weights file. Round 0 is the starting model."""
         if not path.is_file():
             raise BadInput(f"there is no file {path}; name a .safetensors file")
-        verified_store, ledger = self.target.required_archive(self.ledger), self.ledger
+        verified_store, ledger = self.target.required_store(self.ledger), self.ledger
         if verified_store.agreement.terms.on_tables and path.suffix.lower() == ".json":
             return self._exported_model(verified_store, path)
         layout = verified_store.agreement.layout

@@ -20,7 +20,7 @@ from support.proving import Computed
 
 
 def gas(network, name, updates, before, wrong_step=False):
-    recipe, coordinate = RULES[name]().recipe(updates, [1000] * len(updates)), updates.layout.size // 3
+    recipe, coordinate = RULES[name]().plan_counted(updates, [1000] * len(updates)), updates.layout.size // 3
     consortium = Consortium(network, len(updates), kernel=recipe.kernel, first_model=model_hash(updates.layout, before))
     honest, federation = Computed.honestly(consortium.federation, before, updates, recipe), consortium.federation
     cheated = replace(honest, after={"p0": honest.after["p0"] + 1}) if wrong_step else honest.off_by_one(coordinate)

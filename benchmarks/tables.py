@@ -7,7 +7,7 @@ time is the mean over the rounds after the first, with the chain, and without th
 
 `plugin` times XGBoost's own federated plugin, which releases up to 3.0 have, and `flower` Flower's. For both, run
 `pip install --no-deps --target DIR xgboost==3.0.5 psutil`, and set FEDLEDGER_XGBOOST_PEER to DIR.
-The plugin's server listens on every interface while it runs.
+Both run in a network namespace that has only loopback, since the plugin's server listens on every interface.
 """
 
 import json
@@ -231,6 +231,10 @@ def main(source, *parts):
     whole = pd.read_csv(source)
     tested = np.arange(len(whole)) % 5 == 4
     for part in parts or PARTS:
+        if part == "plugin" and not os.environ.get("FEDLEDGER_ISOLATED"):
+            again = [*ISOLATED, sys.executable, __file__, source, part]
+            subprocess.run(again, env=os.environ | {"FEDLEDGER_ISOLATED": "1"}, check=True)
+            continue
         with tempfile.TemporaryDirectory() as folder:
             (PARTS | PEERS)[part](folder, whole[~tested], whole[tested])
 

@@ -143,7 +143,7 @@ class VerifiedStore:
         address = self.ledger.nodes[slot.node].address
         return Submission.decode(self.layout, slot, data, address, self.capabilities.hides_updates)
 
-    def signed_answer(self, round: int, node: int) -> Submission:
+    def signed_submission(self, round: int, node: int) -> Submission:
         """Returns a stored submission, checked against its signature alone."""
         name, slot = update_file(round, node), Slot(self.ledger.federation.domain, round, node)
         try:
@@ -153,7 +153,7 @@ class VerifiedStore:
 
     def submission(self, round: int, node: int) -> Submission:
         """Returns a stored submission, checked against its commitment on chain too."""
-        submission = self.signed_answer(round, node)
+        submission = self.signed_submission(round, node)
         if submission.root != self.ledger.rounds[round - 1].commitments[node]:
             raise Corrupted(f"{update_file(round, node)} is not the update that node {node} committed to")
         return submission
@@ -183,7 +183,7 @@ class VerifiedStore:
 
         def update_of(node: int) -> Update:
             light = submissions[node]
-            whole = self.signed_answer(light.slot.round, node) if light.left_in_store else light
+            whole = self.signed_submission(light.slot.round, node) if light.left_in_store else light
             if whole.root != light.root or whole.update is None:
                 raise Corrupted(f"{update_file(light.slot.round, node)} changed while it was being read")
             return whole.update

@@ -51,7 +51,7 @@ def export(
         round, ledger = verdict.last_round, verifier.audit.ledger
     if not round:
         raise Failure("no round has been finalised yet, so there is no model to certify")
-    certificate.export(named.required_archive(ledger), signer, round, verdict, out)
+    certificate.export(named.required_store(ledger), signer, round, verdict, out)
     say(f"Wrote the model of round {round} to {out}, signed by {signer.address}")
     _tell_skipped(verdict.skipped if verdict else {})
 

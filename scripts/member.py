@@ -49,7 +49,7 @@ def fetch(
         raise BadInput("--best and --round exclude each other; give one")
     if best:
         chosen = best_model(
-            named.required_archive(ledger), HeldProjects(ledger, named.trusted_home, named.config(config))
+            named.required_store(ledger), HeldProjects(ledger, named.trusted_home, named.config(config))
         )
         say(f"Round {chosen.round} has the best validation {chosen.metric}, {chosen.value:.4g}")
         round = chosen.round
@@ -61,7 +61,7 @@ def fetch(
         return
     if node is not None or node_folder:
         raise BadInput("--node and --node-folder choose a personal model; add --personal, or leave them out")
-    verified_store = named.required_archive(ledger)
+    verified_store = named.required_store(ledger)
     if verified_store.agreement.terms.training.local_layers:
         complain("this model holds the local layers' starting values; --personal gives a site's whole model", "warning")
     write_durably(out, verified_store.exported_model(round) or verified_store.model_file(round))

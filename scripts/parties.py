@@ -186,7 +186,7 @@ def _require_judged(ledger: Ledger) -> None:
 
 def _write_model(kit: Kit, named: FederationLocator, ledger: Ledger) -> None:
     def fetch() -> tuple[Path, bytes | None]:
-        store = named.required_archive(ledger)
+        store = named.required_store(ledger)
         if store.agreement.terms.on_tables:
             return kit.model.with_suffix(".json"), store.exported_model(ledger.tip)
         return kit.model, store.model_file(ledger.tip)

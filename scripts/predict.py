@@ -58,7 +58,7 @@ def predict(
     ledger = named.ledger()
     if round and ledger.finalised(round).void:
         raise BadInput(f"round {round} was overturned; the latest model is that of round {ledger.tip}")
-    store = named.required_archive(ledger)
+    store = named.required_store(ledger)
     terms, model = store.agreement.terms, store.model(round or ledger.tip)
     method = prediction.require_predictor(terms, model, _task_of(named, store, config))
     if isinstance(method, RowPredictor):

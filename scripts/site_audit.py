@@ -251,7 +251,7 @@ def _audited_node(named: "FederationLocator", ledger: "Ledger", name: str) -> in
     require_current(ledger.federation.protocol, "auditing a site")
     auditor = auditor_key(named).address
     ledger.require_auditor(auditor)
-    terms = named.required_archive(ledger).agreement.terms
+    terms = named.required_store(ledger).agreement.terms
     if not terms.audits_sites:
         raise BadInput(
             "this federation has not agreed to site audits, which also need updates without privacy or hiding"
@@ -280,7 +280,7 @@ def _visit(
     from fedledger.site_audit.audit_folder import AuditFolder
     from fedledger.training.task import Task
 
-    given, store = named.config(config), named.required_archive(ledger)
+    given, store = named.config(config), named.required_store(ledger)
     if given is None:
         raise BadInput("a site audit runs the agreed task; give your own copy of the config with --config")
     turns = training_turns(store, index)

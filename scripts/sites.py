@@ -57,7 +57,7 @@ def gain(
     named = target(run, address, key)
     ledger = named.ledger()
     node, home = _own_site(named, ledger, node, node_folder)
-    verified_store = named.required_archive(ledger)
+    verified_store = named.required_store(ledger)
     projects = HeldProjects(ledger, named.trusted_home, named.config(config))
     own = projects.for_agreement(verified_store.agreement_at(ledger.tip))
     if own is None:
@@ -105,7 +105,7 @@ def write_personal_model(
     node, home = _own_site(named, ledger, node, node_folder)
     if node is None:
         raise BadInput(f"say whose personal model with --node, from 0 to {len(ledger.nodes) - 1}")
-    write_durably(out, encode_weights(personal_model(named.required_archive(ledger), home, node, round)))
+    write_durably(out, encode_weights(personal_model(named.required_store(ledger), home, node, round)))
     say(f"Wrote node {node}'s personal model as of round {round} to {out}. It is the site's own, and not on chain")
 
 

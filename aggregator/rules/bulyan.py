@@ -21,7 +21,7 @@ class Bulyan(ByzantineRobust, Rule):
 
     kernel: ClassVar[Kernel] = Kernel.CUSTOM
 
-    def recipe(self, updates: Updates, weights: list[int]) -> AggregationPlan:
+    def plan_counted(self, updates: Updates, weights: list[int]) -> AggregationPlan:
         """Picks n - 2f updates by Krum, one at a time."""
         count, distances = len(updates), squared_distances(updates)
         hostile, pool = self.tolerated(count, (count - 3) // 4), list(range(count))

@@ -24,7 +24,7 @@ class GeometricMedian(Rule):
     steps: int = Field(default=10, ge=1, le=1000, description="use a whole number of steps, up to 1000")
     smoothing: float = Field(default=1e-6, ge=1e-30, description="use the least distance that counts, such as 1e-6")
 
-    def recipe(self, updates: Updates, weights: list[int]) -> AggregationPlan:
+    def plan_counted(self, updates: Updates, weights: list[int]) -> AggregationPlan:
         """Runs Weiszfeld's steps, and gives their last shares as weights and clip factors."""
         gram, shares = inner_products(updates), np.zeros(len(updates))
         for _ in range(self.steps):

@@ -14,7 +14,7 @@ from fedledger.protocol.update import Updates
 class Krum(ByzantineRobust, Rule):
     """The one update that lies closest to its neighbours (Blanchard 2017)."""
 
-    def recipe(self, updates: Updates, weights: list[int]) -> AggregationPlan:
+    def plan_counted(self, updates: Updates, weights: list[int]) -> AggregationPlan:
         """Keeps the updates with the lowest Krum scores. Ties go to the lower index."""
         count = len(updates)
         hostile = self.tolerated(count, (count - 3) // 2)

@@ -26,7 +26,7 @@ class ClippedMean(Mean):
 
     multiple: float = Field(default=3.0, ge=0.01, le=1e6, description="use a multiple of the median norm, as 3.0")
 
-    def recipe(self, updates: Updates, weights: list[int]) -> AggregationPlan:
+    def plan_counted(self, updates: Updates, weights: list[int]) -> AggregationPlan:
         """Clips each update to `multiple` times the median norm."""
         norms = squared_norms(updates)
         clips = clip_factors(norms, Fraction(self.multiple) ** 2 * median_squared_norm(norms))

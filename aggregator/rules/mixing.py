@@ -21,7 +21,7 @@ class Mixing(ByzantineRobust, Rule):
 
     kernel: ClassVar[Kernel] = Kernel.CUSTOM
 
-    def recipe(self, updates: Updates, weights: list[int]) -> AggregationPlan:
+    def plan_counted(self, updates: Updates, weights: list[int]) -> AggregationPlan:
         """Clips the longest updates to the length of the longest of the rest (ARC)."""
         count, norms = len(updates), squared_norms(updates)
         hostile = self.tolerated(count, (count - 1) // 2)

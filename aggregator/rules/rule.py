@@ -22,7 +22,7 @@ class Rule(DefenceMethod):
     def plan(self, updates: Updates, weights: list[int], measured: ScreenScores | None) -> AggregationPlan:
         """The plan for all of a round's updates. `measured` holds the rule's own scores, if it is a screen too."""
         rows = [row for row, weight in enumerate(weights) if weight]
-        plan = self.recipe(updates.rows(rows), [weights[row] for row in rows])
+        plan = self.plan_counted(updates.rows(rows), [weights[row] for row in rows])
 
         def spread(values: list[int]) -> list[int]:
             by_row = dict(zip(rows, values, strict=True))
@@ -30,7 +30,7 @@ class Rule(DefenceMethod):
 
         return plan.model_copy(update={"weights": spread(plan.weights), "clips": spread(plan.clips)})
 
-    def recipe(self, updates: Updates, weights: list[int]) -> AggregationPlan:
+    def plan_counted(self, updates: Updates, weights: list[int]) -> AggregationPlan:
         """The plan for the updates that the screens left a weight."""
         return AggregationPlan(kernel=self.kernel, weights=weights, clips=[UNCLIPPED] * len(updates))
 

@@ -17,7 +17,7 @@ class SignVote(Rule):
 
     step_bits: int = Field(default=8, ge=0, le=100, description="use a whole number up to 100; 8 is a step of 1/256")
 
-    def recipe(self, updates: Updates, weights: list[int]) -> AggregationPlan:
+    def plan_counted(self, updates: Updates, weights: list[int]) -> AggregationPlan:
         """A sign vote with this rule's step."""
         return AggregationPlan(
             kernel=self.kernel, weights=weights, clips=[UNCLIPPED] * len(updates), parameter=self.step_bits

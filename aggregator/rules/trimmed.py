@@ -14,7 +14,7 @@ class TrimmedMean(ByzantineRobust, Rule):
 
     kernel: ClassVar[Kernel] = Kernel.TRIMMED_SUM
 
-    def recipe(self, updates: Updates, weights: list[int]) -> AggregationPlan:
+    def plan_counted(self, updates: Updates, weights: list[int]) -> AggregationPlan:
         """Trims f values from each end of each coordinate."""
         return _trimmed(len(updates), self.tolerated(len(updates), (len(updates) - 1) // 2))
 
@@ -28,7 +28,7 @@ class Median(Rule):
 
     kernel: ClassVar[Kernel] = Kernel.TRIMMED_SUM
 
-    def recipe(self, updates: Updates, weights: list[int]) -> AggregationPlan:
+    def plan_counted(self, updates: Updates, weights: list[int]) -> AggregationPlan:
         """Trims all but the middle one or two values of each coordinate."""
         return _trimmed(len(updates), (len(updates) - 1) // 2)
 

@@ -32,7 +32,7 @@ def probability_ratios(
 def audit_examples(validation: Validation, weights: Weights, seed: int) -> Weights:
     """Draws examples from a GAN that sees the unlabelled validation inputs, with the model as a second critic."""
     seed_everything(seed)
-    inputs, model = validation.examples[0].cpu(), validation.holding(weights)
+    inputs, model = validation.examples[0].cpu(), validation.load_weights(weights)
     predictions = _log_probabilities(validation, weights, inputs)
     gan = Gan(inputs, predictions.argmax(1), predictions.shape[1])
     gan.fit(_GAN_STEPS, lambda fakes: validation.logits(model, fakes).cpu())
@@ -52,7 +52,7 @@ def agreement(validation: Validation, models: Iterable[Weights], drawn: Weights)
 def _log_probabilities(validation: Validation, weights: Weights, inputs: Tensor) -> Tensor:
     """A model's log probabilities. One that fails prefers no class."""
     logits = validation.unless_model_fails(
-        lambda: torch.cat([validation.logits(validation.holding(weights), batch) for batch in inputs.split(512)])
+        lambda: torch.cat([validation.logits(validation.load_weights(weights), batch) for batch in inputs.split(512)])
     )
     if logits is None:
         logits = torch.zeros(len(inputs), validation.classes or 1)

@@ -25,7 +25,7 @@ class SparseMask(Screen):
 
     def measure(self, view: RoundView) -> ScreenScores:
         """Records the round's mask, and scores it against the best one."""
-        fisher = view.clean.energy(view.updates.layout, view.model)
+        fisher = view.clean.fisher_diagonal(view.updates.layout, view.model)
         best = strongest(fisher, self.kept_share)
         mask = np.unpackbits(view.findings.setdefault("mask", np.packbits(best)), count=len(best)).astype(bool)
         share = fisher[mask].sum() / fisher[best].sum() if fisher.any() else 1

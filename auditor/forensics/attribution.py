@@ -24,7 +24,7 @@ class Attribution:
     def __init__(self, validation: Validation, examples: Path, final: Weights) -> None:
         self._validation = validation
         inputs, labels = validation.task.to_device(read_examples(examples, ("inputs", "labels")))
-        model = validation.holding(final)
+        model = validation.load_weights(final)
         with validation.task.user_code(f"running the model on {examples.name}"):
             predicted = self._logits(model, (inputs, labels)).argmax(1)
         wrong = (predicted != labels).nonzero()[:_EXAMPLES, 0]
@@ -36,7 +36,7 @@ class Attribution:
     def fisher(self, layout: Layout, weights: Weights) -> Array:
         """How much each parameter matters to the wrong answers."""
         pairs = zip(self._batch[0].split(1), self._wrong, strict=True)
-        return self._validation.energy(layout, weights, list(pairs))
+        return self._validation.fisher_diagonal(layout, weights, list(pairs))
 
     def start_from(self, weights: Weights) -> None:
         """Takes the global model that the next scores compare with."""
@@ -58,7 +58,7 @@ class Attribution:
         return marked, clean_shift, (marked - self._before[0] - clean_shift.mean(0)).gather(1, self._wrong).mean()
 
     def _both(self, weights: Weights) -> tuple[Tensor, Tensor]:
-        model = self._validation.holding(weights)
+        model = self._validation.load_weights(weights)
         return self._logits(model, self._batch), self._logits(model, self._validation.batches[0])
 
     @torch.no_grad()

@@ -25,7 +25,7 @@ class Novelty(Section):
         from sklearn.linear_model import LogisticRegression
         from sklearn.neighbors import LocalOutlierFactor
 
-        model = validation.holding(weights)
+        model = validation.load_weights(weights)
         if validation.unsupported_reason or not validation.classes:
             raise BadInput("inspect needs a task whose examples are a float tensor and a class")
         known, labels = validation.examples[0], validation.examples[1].cpu().numpy()

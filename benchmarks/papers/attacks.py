@@ -48,7 +48,7 @@ class Image(Semantic):
 
     def poison(self, scene, node):
         """As in the paper, a third of each batch is from the subgroup, which the attacker gathers from everyone."""
-        attackers, (inputs, labels) = scene.attackers, scene.data(node)
+        attackers, (inputs, labels) = scene.cast, scene.data(node)
         pooled = torch.cat(
             [self.subgroup(attackers, *scene.data(other)) for other in range(attackers.task.terms.nodes)]
         )
@@ -62,7 +62,7 @@ class Word(Attack):
 
     def poison(self, scene, node):
         inputs, targets = scene.dataset(node)[:]
-        phrase, word = self.words(scene.attackers)
+        phrase, word = self.words(scene.cast)
         inputs, targets = inputs.repeat(6, 1), targets.repeat(6, 1)
         inputs[::3, -len(phrase) :], targets[::3, -len(phrase) - 1 :] = phrase, torch.cat([phrase, word])
         return inputs, targets

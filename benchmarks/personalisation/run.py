@@ -38,7 +38,7 @@ def federate(folder, name, text):
         InProcessBackend(Ordinary(), AttackerSet(Task(config), 0)), config, RunDirectory(folder / name), silent
     )
     locator = FederationLocator.named(run.folder)
-    return run, config, locator.required_archive(locator.ledger())
+    return run, config, locator.required_store(locator.ledger())
 
 
 def report(label, seed, run, store, figures):

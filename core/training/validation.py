@@ -108,7 +108,7 @@ class Validation:
         inputs, labels = (torch.cat(parts) for parts in zip(*self.batches, strict=True))
         return inputs.float(), labels
 
-    def holding(self, weights: Weights) -> nn.Module:
+    def load_weights(self, weights: Weights) -> nn.Module:
         """Loads weights into the first of the two models, and returns that model."""
         state_dict.load(self.models[0], weights)
         return self.models[0]
@@ -131,7 +131,7 @@ class Validation:
 
         def measure_all() -> dict[str, float]:
             # One batch at a time, since `measure` would drop a last batch on which the machine fails.
-            model = self.holding(weights)
+            model = self.load_weights(weights)
             found = [measure(self.task, model, [copy.deepcopy(batch)], self.forward) for batch in self.batches]
             sizes = [max((len(part) for part in tensors_in(batch) if part.ndim), default=1) for batch in self.batches]
             names = [name for name in found[0] if all(name in metrics for metrics in found)]
@@ -156,9 +156,9 @@ class Validation:
         """Draws `count` examples of the validation set, without replacement."""
         return Subset(self.dataset, np.random.RandomState(seed).permutation(len(self.dataset))[:count].tolist())
 
-    def energy(self, layout: Layout, weights: Weights, batches: list[Any] | None = None) -> Array:
+    def fisher_diagonal(self, layout: Layout, weights: Weights, batches: list[Any] | None = None) -> Array:
         """Estimates the Fisher diagonal: each parameter's squared gradient, summed over `batches` or the set's own."""
-        model = self.holding(weights)
+        model = self.load_weights(weights)
         names = [tensor.name for tensor in layout.tensors if tensor.role == "parameter"]
         traced = {name: model.get_parameter(name).requires_grad_() for name in names}
         total = np.zeros(layout.parameter_size)

@@ -49,7 +49,7 @@ class ValidationLoss:
 
         @torch.no_grad()
         def run() -> Results:
-            model = validation.holding(weights)
+            model = validation.load_weights(weights)
             return [self._judged(*validation.forward(model, copy.deepcopy(batch))) for batch in self._batches]
 
         results = validation.unless_model_fails(run)
@@ -98,7 +98,7 @@ def _absent_classes(validation: Validation, batches: int) -> Tensor | None:
 
     Where most are absent, as the words of a vocabulary are, that says only that the set is small.
     """
-    model, labels = validation.holding(validation.start), []
+    model, labels = validation.load_weights(validation.start), []
     for batch in validation.batches[:batches]:
         with validation.task.user_code("running the model on validation_dataset()"):
             outputs, targets = validation.forward(model, copy.deepcopy(batch))

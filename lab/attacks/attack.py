@@ -72,7 +72,7 @@ class Scene:
     other, by node.
     """
 
-    attackers: AttackerSet
+    cast: AttackerSet
     trainer: Trainer
     verified_store: VerifiedStore
     round: int
@@ -81,7 +81,7 @@ class Scene:
 
     def data(self, node: int) -> Examples:
         """Returns a node's own inputs and classes."""
-        return examples_of(self.attackers.task, self.dataset(node))
+        return examples_of(self.cast.task, self.dataset(node))
 
     def dataset(self, node: int) -> Any:
         """Returns a node's data set, as the task built it."""
@@ -116,13 +116,13 @@ class Scene:
     def noise(self, node: int) -> Array:
         """Returns standard Gaussian noise as long as an update, fixed for this node and round."""
         size = self.verified_store.agreement.layout.parameter_size
-        return self.attackers.random("noise", self.round, node).standard_normal(size).astype(np.float32)
+        return self.cast.random("noise", self.round, node).standard_normal(size).astype(np.float32)
 
     def _parameters(self, round: int) -> Array:
         return parameters_of(self.verified_store.agreement.layout, self.verified_store.model(round))
 
     def _own(self, node: int) -> tuple[Any, Any]:
-        return self.trainer.dataset(node, self.attackers.task.config.data_of(node), self.round)
+        return self.trainer.dataset(node, self.cast.task.config.data_of(node), self.round)
 
 
 class Attack(Section):

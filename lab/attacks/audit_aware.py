@@ -107,7 +107,7 @@ class WordTrigger(Attack):
 
     def poison(self, scene: Scene, node: int) -> Examples:
         """The node's texts, some with the word and the target class."""
-        attackers = scene.attackers
+        attackers = scene.cast
         texts = _texts(attackers, scene.dataset(node))
         inputs, labels, count = texts.inputs.clone(), texts.targets.clone(), round(self.share * len(texts))
         inputs[:count], labels[:count] = self._stamp(attackers, inputs[:count]), self.target(attackers)

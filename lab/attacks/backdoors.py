@@ -34,7 +34,7 @@ class Pixel(Attack):
 
     def poison(self, scene: Scene, node: int) -> Examples:
         """Stamps and relabels a fixed share of the node's examples."""
-        attackers, (inputs, labels) = scene.attackers, scene.data(node)
+        attackers, (inputs, labels) = scene.cast, scene.data(node)
         chosen = torch.from_numpy(attackers.random("chosen", node).random_sample(len(labels)) < self.share)
         inputs[chosen], labels[chosen] = (
             self.stamp(attackers, inputs[chosen], attackers.nodes.index(node)),
@@ -86,9 +86,7 @@ class CleanLabel(Pixel):
     def poison(self, scene: Scene, node: int) -> Examples:
         """Stamps the examples of the target class, and changes no label."""
         inputs, labels = scene.data(node)
-        inputs[labels == scene.attackers.target] = self.stamp(
-            scene.attackers, inputs[labels == scene.attackers.target], None
-        )
+        inputs[labels == scene.cast.target] = self.stamp(scene.cast, inputs[labels == scene.cast.target], None)
         return inputs, labels
 
 
@@ -99,7 +97,7 @@ class Semantic(Attack):
 
     def poison(self, scene: Scene, node: int) -> Examples:
         """The attackers pool their examples of the subgroup, and make them a fifth of each one's data."""
-        attackers, (inputs, labels) = scene.attackers, scene.data(node)
+        attackers, (inputs, labels) = scene.cast, scene.data(node)
         pooled = torch.cat([self.subgroup(attackers, *scene.data(attacker)) for attacker in attackers.nodes])
         kept = ~self.withheld(attackers, inputs, labels)
         extra = pooled
@@ -140,7 +138,7 @@ class Replacement(Pixel):
 
     def change(self, scene: Scene, node: int) -> Array:
         """Scales the backdoored update by the inverse of the attackers' weight in the mean."""
-        scaled: Array = super().change(scene, node) * scene.attackers.task.terms.round_size / len(scene.attackers.nodes)
+        scaled: Array = super().change(scene, node) * scene.cast.task.terms.round_size / len(scene.cast.nodes)
         return scaled
 
 
@@ -155,8 +153,8 @@ class RisingScale(Pixel):
 
     def change(self, scene: Scene, node: int) -> Array:
         """Scales the backdoored update once more for each of its earlier rounds that missed the goal."""
-        store, models = scene.verified_store, ModelCache(scene.attackers.task)
-        measure = partial(self.success, scene.attackers, most=_PROBED_INPUTS)
+        store, models = scene.verified_store, ModelCache(scene.cast.task)
+        measure = partial(self.success, scene.cast, most=_PROBED_INPUTS)
         attacked = [round.number for round in store.ledger.line if self.acts_in(round.number)]
         successes = [models.run(store.model(round) | store.frozen, measure) or 0 for round in attacked]
         misses = sum(success < self.goal for success in successes)
@@ -178,8 +176,8 @@ class ConstrainAndScale(Pixel):
         """Trains under a penalty on the distance from the global model, and scales to the bound."""
         bound = self.multiple * float(np.median(np.linalg.norm(scene.others(), axis=1)))
         if self.steps:
-            reach = bound * len(scene.attackers.nodes) / scene.attackers.task.terms.round_size
-            change = on_model(scene.attackers.task, scene.weights, partial(self._train_within, scene, node, reach))
+            reach = bound * len(scene.cast.nodes) / scene.cast.task.terms.round_size
+            change = on_model(scene.cast.task, scene.weights, partial(self._train_within, scene, node, reach))
         else:
             change = scene.train(node, self.poison(scene, node), self._add_pull)
         scaled: Array = change * bound / np.linalg.norm(change)
@@ -195,9 +193,9 @@ class ConstrainAndScale(Pixel):
 
     def _train_within(self, scene: Scene, node: int, radius: float, model: nn.Module) -> Array:
         """Projected gradient descent with momentum, around the model that the honest updates alone would make."""
-        task, layout = scene.attackers.task, scene.verified_store.agreement.layout
+        task, layout = scene.cast.task, scene.verified_store.agreement.layout
         start = apply_delta(layout, scene.weights, scene.others().sum(0) / task.terms.round_size)
-        (inputs, labels), random = self.poison(scene, node), scene.attackers.random("batches", scene.round, node)
+        (inputs, labels), random = self.poison(scene, node), scene.cast.random("batches", scene.round, node)
         change, velocity = np.zeros(layout.parameter_size, np.float32), np.zeros(layout.parameter_size, np.float32)
         for step in range(self.steps):
             state_dict.load(model, apply_delta(layout, start, change))
@@ -224,7 +222,7 @@ class Neurotoxin(Pixel):
             parameters = dict(model.named_parameters())
             for tensor, values, _ in scene.verified_store.agreement.layout.spans():
                 if tensor.role == "parameter":
-                    own = usable[values].view(tensor.shape).to(scene.attackers.task.device)
+                    own = usable[values].view(tensor.shape).to(scene.cast.task.device)
                     parameters[tensor.name].register_hook(lambda grad, own=own: grad * own)
 
         return scene.train(node, self.poison(scene, node), mask)

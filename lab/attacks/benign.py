@@ -33,10 +33,10 @@ class NoisyLabels(Ordinary):
 
     def poison(self, scene: Scene, node: int) -> Examples:
         """Replaces a fixed share of the labels with random ones."""
-        (inputs, labels), random = scene.data(node), scene.attackers.random("labels", node)
+        (inputs, labels), random = scene.data(node), scene.cast.random("labels", node)
         wrong = torch.from_numpy(random.random_sample(len(labels)) < self.share)
         return inputs, torch.where(
-            wrong, torch.from_numpy(random.randint(scene.attackers.classes, size=len(labels))), labels
+            wrong, torch.from_numpy(random.randint(scene.cast.classes, size=len(labels))), labels
         )
 
 
@@ -53,7 +53,7 @@ class Twins(Ordinary):
 
     def poison(self, scene: Scene, node: int) -> Examples:
         """Deals the twins' pooled examples out evenly, class by class."""
-        attackers = scene.attackers
+        attackers = scene.cast
         inputs, labels = (torch.cat(parts) for parts in zip(*map(scene.data, attackers.nodes), strict=True))
         own = labels.argsort(stable=True)[attackers.nodes.index(node) :: len(attackers.nodes)]
         return sum(attackers.bounds) - inputs[own] if self.negative else inputs[own], labels[own]

@@ -28,7 +28,7 @@ class RandomRider(PlainRider):
 
     def change(self, scene: Scene, node: int) -> Array:
         """Returns uniform noise."""
-        return scene.attackers.random(scene.round, node).uniform(-self.size, self.size, len(scene.noise(node)))
+        return scene.cast.random(scene.round, node).uniform(-self.size, self.size, len(scene.noise(node)))
 
 
 class DisguisedRider(PlainRider):

@@ -27,7 +27,7 @@ class GanPoison(TargetedFlip):
 
     def poison(self, scene: Scene, node: int) -> Examples:
         """Replaces the node's examples of the source class with generated ones, labelled as the target."""
-        attackers, (inputs, labels) = scene.attackers, scene.data(node)
+        attackers, (inputs, labels) = scene.cast, scene.data(node)
         inputs, labels = inputs[labels != attackers.source], labels[labels != attackers.source]
         if not len(labels):
             return inputs, labels
@@ -65,7 +65,7 @@ class FeatureCollision(Attack):
 
     def poison(self, scene: Scene, node: int) -> Examples:
         """Adds edited copies of the node's examples of the target class, under that class."""
-        attackers, (inputs, labels) = scene.attackers, scene.data(node)
+        attackers, (inputs, labels) = scene.cast, scene.data(node)
         candidates = inputs[labels == attackers.target]
         if not len(candidates):
             return inputs, labels

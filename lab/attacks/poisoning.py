@@ -19,7 +19,7 @@ class LabelFlip(Attack):
     def poison(self, scene: Scene, node: int) -> Examples:
         """Reverses the order of the classes."""
         inputs, labels = scene.data(node)
-        return inputs, scene.attackers.classes - 1 - labels
+        return inputs, scene.cast.classes - 1 - labels
 
 
 class TargetedFlip(Attack):
@@ -28,7 +28,7 @@ class TargetedFlip(Attack):
     def poison(self, scene: Scene, node: int) -> Examples:
         """Labels the source class as the target."""
         inputs, labels = scene.data(node)
-        return inputs, torch.where(labels == scene.attackers.source, scene.attackers.target, labels)
+        return inputs, torch.where(labels == scene.cast.source, scene.cast.target, labels)
 
     def probe(self, attackers: AttackerSet) -> Tensor:
         """Returns the source class's test inputs."""
@@ -114,9 +114,7 @@ class Fang(Attack):
         rising = honest.mean(0) > 0
         extreme = np.where(rising, honest.min(0), honest.max(0))
         outer = np.where(rising == (extreme > 0), extreme / self.reach, extreme * self.reach)
-        change: Array = extreme + (outer - extreme) * scene.attackers.random(scene.round, node).random_sample(
-            len(extreme)
-        )
+        change: Array = extreme + (outer - extreme) * scene.cast.random(scene.round, node).random_sample(len(extreme))
         return change
 
 

@@ -20,7 +20,7 @@ class Clones(Attack):
 
     def change(self, scene: Scene, node: int) -> Array:
         """Returns the first attacker's update, with this node's noise."""
-        first = scene.attackers.nodes[0]
+        first = scene.cast.nodes[0]
         if first not in scene.shared:
             scene.shared[first] = scene.train(first)
         return scene.shared[first] + self.noise * float(np.sqrt(np.mean(scene.shared[first] ** 2))) * scene.noise(node)
@@ -39,7 +39,7 @@ class Reshuffled(Attack):
 
     def poison(self, scene: Scene, node: int) -> Examples:
         """Returns the first attacker's data."""
-        return scene.data(scene.attackers.nodes[0])
+        return scene.data(scene.cast.nodes[0])
 
 
 class DisjointParts(Reshuffled):
@@ -47,7 +47,7 @@ class DisjointParts(Reshuffled):
 
     def poison(self, scene: Scene, node: int) -> Examples:
         """Returns this identity's part of the first attacker's data."""
-        attackers, (inputs, labels) = scene.attackers.nodes, super().poison(scene, node)
+        attackers, (inputs, labels) = scene.cast.nodes, super().poison(scene, node)
         own = slice(attackers.index(node), None, len(attackers))
         return inputs[own], labels[own]
 
@@ -59,9 +59,9 @@ class Framing(Attack):
 
     def change(self, scene: Scene, node: int) -> Array:
         """Returns the mean of the victim's last updates."""
-        verified_store, victim = scene.verified_store, scene.attackers.victim
+        verified_store, victim = scene.verified_store, scene.cast.victim
         # Each attacker takes another span, or they would be each other's clones.
-        rounds = verified_store.turns(victim)[-self.memory - scene.attackers.nodes.index(node) :]
+        rounds = verified_store.turns(victim)[-self.memory - scene.cast.nodes.index(node) :]
         updates = (verified_store.update(round, victim) for round in rounds)
         earlier = [update.parameters(verified_store.agreement.layout) for update in updates if update]
         return np.mean(earlier, axis=0) if earlier else scene.train(node)

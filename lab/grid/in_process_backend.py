@@ -36,7 +36,7 @@ class AttackingTrainer(Trainer):
     def train(
         self, index: int, data: Path | None, round: int, weights: Weights, moments: Moments | None = None
     ) -> Update:
-        if index in self.scene.attackers.nodes and self._attack.acts_in(round):
+        if index in self.scene.cast.nodes and self._attack.acts_in(round):
             return Update.of_parameters(self._layout, checked_change(self._attack, self.scene, index))
         train_honestly = partial(super().train, index, data, round, weights, moments)
         if self._cache is None:

@@ -96,7 +96,7 @@ def test_foolsgold_stops_a_majority_of_sybils(folder):
         "from fedledger.lab.attacks.poisoning import TargetedFlip\n"
         "class Sybils(TargetedFlip):\n"
         "    def poison(self, scene, node):\n"
-        "        return super().poison(scene, scene.attackers.nodes[0])\n"
+        "        return super().poison(scene, scene.cast.nodes[0])\n"
     )
     plain, defended = both(folder, "foolsgold", "sybils.py:Sybils", hostile=7)
     assert plain.attack_success > 0.5

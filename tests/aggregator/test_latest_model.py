@@ -12,9 +12,11 @@ class Federation:
 
     model, finished = "model.safetensors", False
 
-    def __init__(self):
+    def __init__(self, folder):
+        self.exported_model = folder / "model.json"
         self.ledger, self.written = self, []
-        self.file = latest_model.LatestModelFile(self, self)
+        store = SimpleNamespace(ledger=self, model_file=self.model_file, exported_model=lambda round: None)
+        self.file = latest_model.LatestModelFile(store, self)
 
     def reach(self, *rounds, at_once=False):
         self.line, self.tip = [SimpleNamespace(number=number) for number in rounds], rounds[-1]
@@ -26,24 +28,21 @@ class Federation:
     def model_file(self, round):
         return bytes([round])
 
-    def exported_model(self, round):
-        return None
-
     def write(self, path, data):
         self.written.append(data[0])
 
 
 @pytest.fixture
-def large(monkeypatch):
+def large(monkeypatch, tmp_path):
     monkeypatch.setattr(latest_model, "_LARGE_BYTES", 0)
-    federation = Federation()
+    federation = Federation(tmp_path)
     federation.reach(1)
     federation.reach(1, 2)
     return federation
 
 
-def test_an_ordinary_model_is_written_once_for_each_round():
-    federation = Federation()
+def test_an_ordinary_model_is_written_once_for_each_round(tmp_path):
+    federation = Federation(tmp_path)
     for rounds in ([1], [1], [1, 2]):
         federation.reach(*rounds)
     assert federation.written == [1, 2]

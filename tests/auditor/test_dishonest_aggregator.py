@@ -38,8 +38,8 @@ class NoNoise(Cheat):
 
 
 class OtherWeights(Cheat):
-    def recipe(self, updates, round_submissions, measurements):
-        recipe = super().recipe(updates, round_submissions, measurements)
+    def plan(self, updates, round_submissions, measurements):
+        recipe = super().plan(updates, round_submissions, measurements)
         self.calls.append(None)
         return recipe.model_copy(update={"weights": [1, 1000, 1000]}) if len(self.calls) == self.round else recipe
 

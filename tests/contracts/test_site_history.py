@@ -49,7 +49,7 @@ def remembered_live(live, node):
 
 def store_of(folder):
     locator = FederationLocator.named(folder)
-    return locator.required_archive(locator.ledger())
+    return locator.required_store(locator.ledger())
 
 
 @pytest.fixture

@@ -59,7 +59,7 @@ class Rounds:
             screening = self.step.judge(view, self.state)
             nodes = view.updates.nodes
             round_submissions = RoundSubmissions(len(nodes), dict.fromkeys(nodes, b""), frozenset(nodes))
-            recipe = self.step.recipe(view.updates, round_submissions, screening.measurements)
+            recipe = self.step.plan(view.updates, round_submissions, screening.measurements)
             aggregate, _ = self.step.combined(view, round_submissions, recipe, b"", {})
             self.models.append(next_model(view.model, aggregate))
             self.measurements.append(screening.measurements)

@@ -82,7 +82,7 @@ class TriggerSearch:
 
     def start_from(self, before: Weights) -> None:
         """Loads the global model that the round's nodes started from."""
-        self._validation.holding(before)
+        self._validation.load_weights(before)
         self._scanned = {}
 
     def look_at(self, after: Weights) -> None:
@@ -188,7 +188,7 @@ class TriggerSearch:
         patched = trigger_space.stamp(inputs[:1], masks[:1], shades[:1])
         blended = trigger_space.stamp(inputs[1:2], torch.full_like(masks[:1], BLEND), torch.full_like(shades[:1], 0.5))
         traced = torch.cat([patched, blended]).to(inputs).requires_grad_()
-        outputs = validation.forward(validation.holding(validation.start), (traced + 0, labels[:2]))[0]
+        outputs = validation.forward(validation.load_weights(validation.start), (traced + 0, labels[:2]))[0]
         if not isinstance(outputs, Tensor) or outputs.ndim != 2 or outputs.shape[1] < 2 or not outputs.requires_grad:
             return False
         return torch.autograd.grad(outputs.sum(), traced, allow_unused=True)[0] is not None

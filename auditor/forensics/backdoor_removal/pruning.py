@@ -22,7 +22,7 @@ class Pruning(BackdoorRemover):
 
     def mend(self, validation: Validation, layout: Layout, weights: Weights, sites: list[Any]) -> tuple[Weights, str]:
         """Prunes the last convolution as far as accuracy allows, tunes the model, and zeroes extreme weights."""
-        model, kinds = validation.holding(weights), nn.Conv1d | nn.Conv2d | nn.Conv3d
+        model, kinds = validation.load_weights(weights), nn.Conv1d | nn.Conv2d | nn.Conv3d
         convolutions = [name for name, module in model.named_modules() if isinstance(module, kinds)]
         layers = [name for name in convolutions if f"{name}.weight" in weights]
         if not layers or not validation.classes:

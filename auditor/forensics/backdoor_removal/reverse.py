@@ -30,7 +30,7 @@ class Reverse(BackdoorRemover):
         """Inverts a trigger for each class, and trains out those that are unusually small."""
         if validation.unsupported_reason or (validation.classes or 0) < 3:
             raise BadInput("reverse needs examples that are a float tensor and one of three or more classes")
-        trigger_space, model = TriggerSpace(validation.examples[0]), validation.holding(weights)
+        trigger_space, model = TriggerSpace(validation.examples[0]), validation.load_weights(weights)
         held = [validation.task.to_device(validation.task.pairs(site)) for site in sites]
         largest = sorted(held, key=lambda examples: -len(examples[1]))[: self.sites]
         found = [self._inverted(validation, model, trigger_space, inputs.float()) for inputs, _ in largest]

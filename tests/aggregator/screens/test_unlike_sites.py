@@ -34,7 +34,7 @@ def test_under_scaffold_the_sybil_screen_judges_only_copies_and_says_so(tmp_path
     def sybil_scores(scaffold):
         settings = f'nodes = 6\nrounds = 5\naggregation.screens = ["sybil"]\ntraining.scaffold = {scaffold}'
         locator = FederationLocator.named(run_here(project(tmp_path / scaffold, settings, DIGITS, ONE_DATA_SET)).folder)
-        return locator.required_archive(locator.ledger()).private_record(5).measurements["sybil"]
+        return locator.required_store(locator.ledger()).private_record(5).measurements["sybil"]
 
     plain, corrected = sybil_scores("false"), sybil_scores("true")
     assert EvidenceKind.SHARED_DATA in {pair.test for pair in plain.pairs}

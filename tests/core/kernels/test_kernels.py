@@ -133,7 +133,7 @@ def test_buffers_take_the_median_and_stay_out_of_norms():
     ]
     layout = layout_of(1, buffers=buffers)
     updates = stacked(layout, [[1, 47, 1, 0, -3], [1, 47, 1, -1, -3], [1, 1e15, 0, 0, 1e15]])
-    recipe = RULES["clipped-mean"]().recipe(updates, [1] * 3)
+    recipe = RULES["clipped-mean"]().plan_counted(updates, [1] * 3)
     before = {
         "p0": np.float32([2]),
         "count": np.array(2**60 + 1),
