@@ -16,6 +16,8 @@ from fedledger.training.lora import freeze_random_factors
 from fedledger.training.losses import DefaultLoss, Kind
 from fedledger.training.models import Unsharer, make_train_return_self
 from fedledger.training.randomness import seed_everything, seed_for
+from fedledger.training.threads import one_thread
+from fedledger.user_code.import_guard import import_guard
 from fedledger.user_code.loading import code_hash, load_module, users_code
 from fedledger.user_code.sources import Sources
 
@@ -32,8 +34,11 @@ class Task:
         self.terms = config.terms
         self.device = chosen_device()
         # A task may draw random numbers as it is imported, to split its data say. All parties must draw the same.
+        # So may the modules that it imports, which must therefore run again if this process has loaded them before.
+        import_guard().unload()
         seed_everything(seed_for(self.terms.seed, "import"))
-        self.module = load_module(config.task)
+        with one_thread():
+            self.module = load_module(config.task)
         self._code = code_hash([config.task])
         for name, signature in _REQUIRED.items():
             if not self.has(name):
@@ -109,7 +114,9 @@ class Task:
     def site_examples(self, name: str, node: Any) -> Any:
         """Calls `dataset` or `holdout`. Both get one seed, so that they agree on any random split of the records."""
         seed_everything(seed_for(self.terms.seed, "dataset", node.index))
-        return self.call(name, node)
+        # A mean over many values rounds by the number of threads, and an auditor must get the same records.
+        with one_thread():
+            return self.call(name, node)
 
     def forward(self, model: nn.Module, batch: Any) -> tuple[Any, Any]:
         """Runs a model on a batch, and returns its outputs and the targets."""

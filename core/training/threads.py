@@ -1,9 +1,12 @@
-"""How many threads torch uses."""
+"""How many threads torch, BLAS and OpenMP use."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import lru_cache
 
 import torch
+from threadpoolctl import ThreadpoolController
 
 from fedledger.protocol.layout import Weights
 
@@ -12,13 +15,20 @@ _SMALL_MODEL = 1_000_000
 
 @contextmanager
 def one_thread() -> Iterator[None]:
-    """Holds torch to one thread, on which its results do not depend on the number of cores."""
+    """Holds torch, BLAS and OpenMP to one thread, on which results do not depend on the number of cores."""
     before = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)
+    with _pools(len(sys.modules)).limit(limits=1):
+        torch.set_num_threads(1)
+        try:
+            yield
+        finally:
+            torch.set_num_threads(before)
+
+
+@lru_cache(maxsize=1)
+def _pools(modules: int) -> ThreadpoolController:
+    """The loaded libraries' thread pools. Finding them is slow, so it is done again only after an import."""
+    return ThreadpoolController()
 
 
 def threads_for(weights: Weights) -> AbstractContextManager[None]:

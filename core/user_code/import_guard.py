@@ -33,7 +33,7 @@ class ImportGuard:
         edited = any(self._texts.get(file, text) != text for file, text in texts.items())
         loaded = [_file_of(sys.modules.get(name)) for name in names.values() if name != "__main__"]
         if edited or any(file in self._texts and file not in texts for file in loaded):
-            self._unload()
+            self.unload()
         self._texts |= texts
         self._followed |= {file.resolve() for file in sources.followed}
         self._roots |= {root.resolve() for root in sources.roots}
@@ -71,7 +71,8 @@ class ImportGuard:
         outside = [frame for frame in frames if not str(frame.f_globals.get("__name__")).startswith(_IMPORT_MACHINERY)]
         return [_resolved(frame.f_code.co_filename) for frame in outside]
 
-    def _unload(self) -> None:
+    def unload(self) -> None:
+        """Drops the user's modules, so that the next import runs each again, as in a new process."""
         packages = {
             name.partition(".")[0] for name, module in list(sys.modules.items()) if _file_of(module) in self._texts
         }
