@@ -5,7 +5,7 @@ import random
 from dataclasses import dataclass, field
 
 from fedledger.auditor.site_audit.examples import Untestable
-from fedledger.auditor.site_audit.findings import MarkFinding, ReplayOutcome, SiteFindings, TurnCheck
+from fedledger.auditor.site_audit.findings import MarkFinding, ReplayOutcome, SiteFindings, TurnCheck, without_records
 from fedledger.auditor.site_audit.record_tests import RecordResults, RecordTests
 from fedledger.auditor.site_audit.replay import AuditedSite, ReplayTools, SiteReplay
 from fedledger.contracts.audit_orders import AuditOrder, SiteVerdict
@@ -96,12 +96,12 @@ class SiteExaminer:
         self, node: NodeState, turns: list[int], order: AuditOrder | None, scope: AuditScope, replay: SiteReplay
     ) -> list[int]:
         """Every accused turn, and a draw from those since the last audit that passed."""
+        accused = _accused_turns(node, turns, order) if order else set()
         last = replay.claim(turns[-1]) if scope.thorough else None
         if last and (last.state_before or last.state_after):
             # A state that was forged in one turn carries into all later ones, which would each replay.
-            return [turn for turn in turns if self._tools.is_agreed_in(turn)] or turns[-1:]
+            return [turn for turn in turns if turn in accused or self._tools.is_agreed_in(turn)] or turns[-1:]
         passed = [earlier.through for earlier in node.audits if earlier.decision is SiteVerdict.PASSED]
-        accused = _accused_turns(node, turns, order) if order and order.offence else set()
         since = 0 if scope.thorough else max(passed, default=0)
         unchecked = [turn for turn in turns if turn > since and turn not in accused]
         random.Random(scope.seed).shuffle(unchecked)
@@ -124,7 +124,10 @@ class SiteExaminer:
                 try:
                     results.append(self._tests.run(replay.dataset(round), scope.seed % 2**31, scope.thorough))
                     self._tested[root] = [finding for _, finding in results[-1].marks]
-                except (Untestable, TaskFault, BadInput, Abstention) as trouble:
+                except (TaskFault, BadInput, Abstention) as error:
+                    log.info("the records of round %d were not tested: %s", round, error)
+                    self._tested[root] = without_records(error)
+                except Untestable as trouble:
                     log.debug("the records of round %d were not tested: %s", round, trouble)
                     self._tested[root] = str(trouble)
             found = self._tested[root]
@@ -142,7 +145,12 @@ def training_turns(store: VerifiedStore, node: int) -> list[int]:
 
 
 def _accused_turns(node: NodeState, turns: list[int], order: AuditOrder) -> set[int]:
-    """The turns of the latest count of strikes for the order's offence or, for a case without strikes, its round."""
+    """The turns of the latest count of strikes for the order's offence or, after a failed audit, all of them."""
+    if _has_unanswered_failure(node):
+        # The chain does not say which turn failed, and it may be a drawn one from before any strike or case.
+        return set(turns)
+    if not order.offence:
+        return set()
     accused = set()
     for strike in reversed(node.strikes):
         if strike.offence is order.offence and strike.round <= order.through:
@@ -150,10 +158,20 @@ def _accused_turns(node: NodeState, turns: list[int], order: AuditOrder) -> set[
             if strike.total == 1:
                 break
     if node.penalties and node.penalties[-1].offence is order.offence and not node.penalties[-1].grounds:
-        # An audit that failed does not say on chain which turn did, so its appeal covers every turn that it could.
+        # A case without strikes names no turns, so it covers all since the case before.
         since = max((earlier.round for earlier in node.penalties[:-1]), default=0)
         accused |= {turn for turn in turns if turn > since}
     return accused & set(turns)
+
+
+def _has_unanswered_failure(node: NodeState) -> bool:
+    """Whether any auditor has reported a failed replay since the node last passed an audit."""
+    for order in reversed(node.audits):
+        if order.decision is SiteVerdict.PASSED:
+            return False
+        if any(report.verdict is SiteVerdict.FAILED for report in order.reports.values()):
+            return True
+    return False
 
 
 def _verdict(

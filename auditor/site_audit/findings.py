@@ -6,6 +6,8 @@ from enum import StrEnum
 from pydantic import Field
 
 from fedledger.contracts.audit_orders import SiteReport, SiteVerdict
+from fedledger.errors import Failure
+from fedledger.protocol.abstention import cause_of
 from fedledger.protocol.document import Document, Hash, sha256, to_hex
 
 
@@ -72,3 +74,8 @@ class SiteFindings(Document):
     def report(self) -> SiteReport:
         """What goes on chain."""
         return SiteReport(self.verdict, sha256(self.encode()))
+
+
+def without_records(error: Failure) -> str:
+    """An error's cause and type, for the findings. Its text may quote a record, and so must stay at the site."""
+    return f"{cause_of(error).sentence} ({type(error.__cause__ or error).__name__})"

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from fedledger.auditor.site_audit.findings import ReplayOutcome, TurnCheck
+from fedledger.auditor.site_audit.findings import ReplayOutcome, TurnCheck, without_records
 from fedledger.auditor.site_audit.hidden_state import task_variables
 from fedledger.auditor.site_audit.stretches import TOLERANCE, OwnCheckpoints, StretchFollower
 from fedledger.auditor.site_audit.substitution import Substitution
@@ -234,12 +234,12 @@ class SiteReplay:
         try:
             with self._trainer.observed_by(observer):
                 return self._trainer.turn_from(turn.start, site.index, site.data, round, weights, pooled)
-        except UnreadableData as error:
-            raise _Undecided(f"the records cannot be read: {error}", ReplayOutcome.NOT_PRODUCED) from None
         except Unreachable:
             raise
         except Failure as error:
-            raise _Undecided(f"the replay gave no update: {error}") from None
+            log.info("round %d: the replay gave no update: %s", round, error)
+            outcome = ReplayOutcome.NOT_PRODUCED if isinstance(error, UnreadableData) else ReplayOutcome.INCONCLUSIVE
+            raise _Undecided(f"the replay gave no update: {without_records(error)}", outcome) from None
 
     def _pooled_features(self, round: int) -> Moments | None:
         """Those of the first earlier round that pooled any."""
@@ -256,6 +256,11 @@ class SiteReplay:
         """Tells records that the site did not produce from a task whose records have no steady root."""
         if isinstance(commitment, str):
             return _Undecided(f"the replay differs, and the task's records cannot be committed to: {commitment}")
+        if self._salt and turn.claim.arithmetic not in (self._tools.arithmetic, NO_HASH):
+            return _Undecided(
+                "the records do not give the turn's root, but this machine's arithmetic is not the node's, and may "
+                "round them differently; audit on the machine that trained"
+            )
         if turn.claim.data_root is None:
             return _Undecided("the replay differs, and the update names no records", ReplayOutcome.NOT_PRODUCED)
         if not self._salt:

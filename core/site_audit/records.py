@@ -1,6 +1,7 @@
 """A salted Merkle root over a node's records. Without the salt it reveals nothing of them, not even their number."""
 
 import hashlib
+import logging
 import math
 import random
 import time
@@ -20,6 +21,8 @@ from fedledger.training.batching import batches_of, is_stream
 from fedledger.training.randomness import seed_everything
 from fedledger.training.task import Task
 
+log = logging.getLogger(__name__)
+
 RECORDS_PER_LEAF = 1024
 # Tensors are read this many bytes at a time, so that a memory map of large records is never held whole.
 _BYTES_AT_ONCE = 2**24
@@ -30,7 +33,7 @@ OWN_STREAM = "train() reads a stream in its own way; give the data set a length 
 
 
 class NotCommittable(Exception):
-    """The records have no root, for this reason."""
+    """The records have no root, for this reason. It goes into an audit's findings, so it quotes no record."""
 
 
 @dataclass(frozen=True)
@@ -87,7 +90,9 @@ def commit_records(dataset: Any, salt: bytes, seconds: float = math.inf) -> Reco
         raise
     except Exception as error:
         # The user's own loop may skip a record that cannot be read, so this must not end the turn.
-        raise NotCommittable(f"reading record {done} raised {type(error).__name__}: {error}") from error
+        reason = f"reading record {done} raised {type(error).__name__}"
+        log.info("%s: %s", reason, error)
+        raise NotCommittable(reason) from error
     return RecordsCommitment(tree.root(), count)
 
 
@@ -195,7 +200,8 @@ def _bytes_of(tensor: torch.Tensor) -> memoryview:
             flat = flat.clone(memory_format=torch.contiguous_format)
         return flat.view(torch.uint8).numpy().data
     except (RuntimeError, TypeError) as error:
-        raise NotCommittable(f"a record holds a tensor whose values cannot be read: {error}") from error
+        log.debug("%s", error)
+        raise NotCommittable(f"a record holds a tensor whose values cannot be read ({type(error).__name__})") from error
 
 
 def _in_order(dataset: Any) -> Iterator[tuple[Any, int]]:

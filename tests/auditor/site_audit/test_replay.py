@@ -1,5 +1,8 @@
 """Replay: an honest turn matches or is inconclusive, and a turn that departs from the agreed training is proven."""
 
+import logging
+import textwrap
+
 import pytest
 import torch
 
@@ -7,9 +10,12 @@ from fedledger.auditor.locator import FederationLocator
 from fedledger.auditor.site_audit.examination import AuditScope, SiteExaminer
 from fedledger.auditor.site_audit.replay import AuditedSite, ReplayTools
 from fedledger.config.schema import Config
+from fedledger.contracts.audit_orders import AuditOrder, Ground, SiteReport, SiteVerdict
 from fedledger.lab.attacks import ATTACKS
 from fedledger.lab.attacks.attack import AttackerSet
 from fedledger.lab.grid.audited_backend import AuditedBackend
+from fedledger.protocol.document import NO_HASH
+from fedledger.protocol.round_record import Offence
 from fedledger.reporting.progress import silent
 from fedledger.simulation.run import run_on
 from fedledger.site_audit.audit_folder import AuditFolder
@@ -57,15 +63,18 @@ def trained(folder, task="", config="", attack="none", **settings):
     return folder
 
 
-def audited(folder, other_hardware=False):
-    """Node 1's three turns, by an auditor who loads the task afresh."""
+def audited(folder, other_hardware=False, orders=(), draws=3):
+    """Node 1's turns, by an auditor who loads the task afresh. Any `orders` stand for the chain's."""
     locator = FederationLocator.named(folder / "run")
     ledger = locator.ledger()
     tools = ReplayTools(Task(Config.load(folder / "federation.toml")), locator.verified_store(ledger))
     if other_hardware:
         tools.arithmetic = "another"
+    if orders:
+        ledger.nodes[1].audits[:] = orders
     site = AuditedSite(1, None, AuditFolder(locator.folder.private, ledger.federation.domain, 1))
-    return SiteExaminer(tools).examine(site, None, AuditScope(3, 0, thorough=True)).findings
+    scope = AuditScope(draws, 0, thorough=True)
+    return SiteExaminer(tools).examine(site, orders[-1] if orders else None, scope).findings
 
 
 @pytest.fixture
@@ -229,3 +238,61 @@ def test_one_false_step_is_proven_by_checkpoints_unless_steps_are_random(tmp_pat
     other_rounding()
     findings = audited(tmp_path, other_hardware=True)
     assert findings.verdict == verdict, findings.reason
+
+
+def failed_and_appealed():
+    failed = AuditOrder(1, Ground.DRAWN, None, 3, {"an auditor": SiteReport(SiteVerdict.FAILED, NO_HASH)})
+    return [failed, AuditOrder(2, Ground.APPEALED, Offence.SITE_AUDIT, 3)]
+
+
+def test_every_turn_is_replayed_after_a_failed_audit_until_one_passes(tmp_path):
+    trained(tmp_path)
+    failed, appeal = failed_and_appealed()
+    assert [turn.round for turn in audited(tmp_path, orders=[failed, appeal], draws=1).turns] == [1, 2, 3]
+    appeal.decision = SiteVerdict.PASSED
+    assert len(audited(tmp_path, orders=[failed, appeal, AuditOrder(3, Ground.CLOSING, None, 3)], draws=1).turns) == 1
+
+
+def test_an_accused_turn_under_other_terms_keeps_a_task_with_state_from_passing(tmp_path, monkeypatch):
+    trained(tmp_path, REPLAYABLE["state at the site"])
+    monkeypatch.setattr(ReplayTools, "is_agreed_in", lambda tools, round: round > 1)
+    assert audited(tmp_path).verdict == "passed"
+    assert audited(tmp_path, orders=failed_and_appealed()).verdict == "inconclusive"
+
+
+def test_records_that_differ_under_other_arithmetic_are_not_refused(tmp_path):
+    task = """
+    def dataset(node):
+        inputs, labels = records()
+        return TensorDataset(inputs + 1e-4 * Path(__file__).with_name("elsewhere").exists(), labels)
+    """
+    (trained(tmp_path, task) / "elsewhere").touch()
+    assert audited(tmp_path, other_hardware=True).verdict == "inconclusive"
+
+
+QUOTES_A_RECORD = {
+    "dataset": "def dataset(node): return read() or TensorDataset(*records())",
+    "train": "def train(model, dataset, node): read() or step(model, dataset)",
+    "a record": """
+        class Rows(TensorDataset):
+            def __getitem__(self, index): return (index == 95 and read()) or super().__getitem__(index)
+        def dataset(node): return Rows(*records())
+        def train(model, dataset, node): step(model, dataset, 0.1 + Path(__file__).with_name("cell").exists())
+    """,
+    "the tests on the records": "def validation_dataset(): return read() or TensorDataset(*records())",
+}
+
+
+@pytest.mark.parametrize("name", QUOTES_A_RECORD)
+def test_the_text_of_an_exception_is_logged_and_stays_out_of_the_findings(tmp_path, caplog, name):
+    read = """
+def read():
+    cell = Path(__file__).with_name("cell")
+    return cell.exists() and float(cell.read_text())
+"""
+    (trained(tmp_path, read + textwrap.dedent(QUOTES_A_RECORD[name])) / "cell").write_text("a diagnosis")
+    with caplog.at_level(logging.INFO, "fedledger"):
+        findings = audited(tmp_path).encode()
+    assert b"a diagnosis" not in findings
+    assert b"ValueError" in findings
+    assert "a diagnosis" in caplog.text
