@@ -27,7 +27,7 @@ from fedledger.user_code.versions import ProjectVersion
 log = logging.getLogger(__name__)
 
 # The ways in which the chain may move on between reading a proposal and adopting it.
-_OVERTAKEN = ("NoSuchAmendment", "AmendmentNotAccepted", "NoRoundLeft", "BudgetSpent")
+_OVERTAKEN = ("NoSuchAmendment", "AmendmentNotAccepted", "NoRoundLeft", "BudgetSpent", "FundingReclaimed")
 
 
 @dataclass(frozen=True)
@@ -131,6 +131,7 @@ class Adopter:
         adopted = len(ledger.amendments)
         ledger.attempt(self._key, "adopt", from_hex(proposal.id), refusals=_OVERTAKEN)
         if len(ledger.amendments) == adopted:
+            self._log_once(f"amendment {proposal.id} is not adopted: the contract has refused it for now")
             return False
         log.info("amendment %s is in force from round %d", proposal.id, len(ledger.rounds) + 1)
         return True

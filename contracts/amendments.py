@@ -4,10 +4,11 @@ from eth_account.signers.local import LocalAccount
 
 from fedledger.config.schema import MAX_ROUNDS
 from fedledger.contracts.abi_types import ChainAmendment, Status, as_struct
+from fedledger.contracts.federation import Reverted
 from fedledger.contracts.indexer import AmendmentState
 from fedledger.contracts.ledger import Ledger
 from fedledger.contracts.membership import require_owner
-from fedledger.contracts.selection import is_public
+from fedledger.contracts.selection import consenting, is_public
 from fedledger.errors import BadInput, Failure
 from fedledger.protocol.document import from_hex
 
@@ -21,7 +22,16 @@ def propose(
     if earlier and (earlier.changes, earlier.funding) == (changes, funding):
         return earlier
     _require_possible(ledger, changes.rounds)
-    ledger.federation.send(owner, "propose", as_struct(changes), answer_seconds, from_hex(grid or ""), value=funding)
+    arguments = as_struct(changes), answer_seconds, from_hex(grid or "")
+    try:
+        ledger.federation.send(owner, "propose", *arguments, value=funding)
+    except Reverted as refusal:
+        if refusal.error != "FundingReclaimed":
+            raise
+        raise Failure(
+            "the run ended with its rewards unearned, and they went back to the owner; open it again with "
+            "`fedledger extend --rewards`, and amend it after that"
+        ) from None
     return _proposed(ledger)
 
 
@@ -96,6 +106,8 @@ def lacking(ledger: Ledger, proposal: AmendmentState) -> str | None:
         accepting = sum(party in proposal.accepted for party in parties)
         if 2 * accepting <= len(parties):
             return f"{accepting} of {len(parties)} {name} have accepted, and more than half must"
+    if not proposal.is_extension and 2 * len(consenting(ledger, ledger.block)) <= len(active):
+        return "most nodes have not accepted the present officials; each does so with --accept-auditors"
     return None
 
 

@@ -4,12 +4,13 @@ import pytest
 
 from fedledger.contracts import payouts
 from fedledger.contracts.abi_types import ChainTerms, wei
+from fedledger.contracts.amendments import lacking
 from fedledger.contracts.federation import Reverted
 from fedledger.contracts.membership import admit_node
 from fedledger.errors import BadInput, Failure, Unreachable
 from fedledger.protocol.round_record import Evidence, EvidenceKind, Kernel
 
-from support.chain import AGGREGATOR, AUDITORS, NODES, OWNER, STAKE, STRANGER, WAIT, WINDOW, Consortium
+from support.chain import AGGREGATOR, AUDITORS, NODES, OWNER, PUPPETS, STAKE, STRANGER, WAIT, WINDOW, Consortium
 
 FUNDING = wei(1)
 MOST = (*NODES[:3], *AUDITORS[:2])
@@ -162,3 +163,37 @@ def test_a_sites_index_does_not_depend_on_the_order_of_admission(network):
     consortium.propose(nodes=4)
     with pytest.raises(Unreachable, match="not adopted yet"):
         admit_node(ledger, OWNER, NODES[3].address, index=3)
+
+
+def test_auditors_whom_the_nodes_have_not_accepted_cannot_carry_an_amendment(consortium):
+    consortium.propose()
+    for seat, puppet in enumerate(PUPPETS[:2]):
+        consortium.send(OWNER, "seatAuditor", seat, puppet.address)
+    with refused("AmendmentNotAccepted"):
+        consortium.adopt([*NODES[:4], *PUPPETS[:2]])
+    consortium.ledger.refresh()
+    assert "present officials" in lacking(consortium.ledger, consortium.ledger.proposal)
+
+
+def test_a_run_that_is_stopped_before_round_1_and_amended_still_pays_the_agreed_pool(network):
+    consortium = Consortium(network, rounds=1)
+    consortium.send(OWNER, "stop")
+    consortium.propose()
+    consortium.adopt(MOST)
+    consortium.round()
+    consortium.wait(WAIT + WINDOW)
+    assert payouts.collect(consortium.ledger, OWNER) == 0
+    for node in NODES[:4]:
+        payouts.withdraw(consortium.ledger, node)
+    assert sum(node.withdrawn_reward for node in consortium.ledger.nodes) == FUNDING
+
+
+def test_terms_cannot_promise_a_pool_that_the_owner_has_taken_back(consortium):
+    consortium.send(OWNER, "stop")
+    consortium.propose()
+    consortium.wait(WAIT + WINDOW)
+    assert payouts.collect(consortium.ledger, OWNER) == FUNDING
+    with refused("FundingReclaimed"):
+        consortium.adopt(MOST)
+    with refused("FundingReclaimed"):
+        consortium.propose()

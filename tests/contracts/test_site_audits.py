@@ -145,3 +145,11 @@ def test_a_private_run_has_no_audits(network):
     consortium = Consortium(network, privacy={"mode": "central", "epsilon": 8.0})
     consortium.round()
     assert audits_due(consortium.ledger, range(4)) == {}
+
+
+def test_a_failed_verdict_that_was_taken_back_is_no_ballot_to_forfeit(consortium):
+    strike_out(consortium)
+    audit(consortium, FAILED)
+    audit(consortium, SiteVerdict.INCONCLUSIVE, FAILED)
+    assert standing(consortium) == ("suspended", "escrow", "upheld")
+    assert consortium.ledger.nodes[1].penalties[-1].ballots[AUDITORS[0].address] is Ballot.CONFIRM

@@ -22,7 +22,8 @@ from hypothesis.stateful import (
 )
 
 from fedledger.contracts import payouts
-from fedledger.contracts.abi_types import FULL_REPUTATION, ChainTerms
+from fedledger.contracts.abi_types import FULL_REPUTATION, ChainTerms, ordinal
+from fedledger.contracts.audit_orders import SiteVerdict
 from fedledger.contracts.federation import Reverted
 from fedledger.contracts.membership import conclude, undo_void_rounds
 from fedledger.errors import Failure
@@ -269,6 +270,20 @@ class Parties(RuleBasedStateMachine):
         for judge in judges:
             if not (unjust and judge.address in HONEST_JUDGES):
                 self.attempt(self.consortium.send, judge, function, *arguments)
+
+    @rule(judges=SOME_JUDGES, verdict=st.sampled_from([SiteVerdict.FAILED, *SiteVerdict]))
+    def audit_the_sites(self, judges, verdict):
+        """An honest auditor's replay of an honest node never fails, though a mark or a refusal may be reported."""
+        consortium, ledger = self.consortium, self.consortium.ledger
+        self.attempt(consortium.send, STRANGER, "orderAudits", [0, 1, 2])
+        ledger.refresh()
+        ordered = [node for node in ledger.nodes[:3] if node.audits]
+        for node in ordered:
+            for judge in judges:
+                spared = judge.address in HONEST_JUDGES and node.index in HONEST_NODES
+                own = SiteVerdict.PASSED if spared and verdict is SiteVerdict.FAILED else verdict
+                report = node.index, node.audits[-1].number, ordinal(own), bytes(32)
+                SEEN["site verdicts"] += self.attempt(consortium.send, judge, "reportAudits", [report])
 
     @rule(seconds=st.sampled_from([0, WINDOW, WAIT]), silent=st.booleans())
     def conclude_cases_after(self, seconds, silent):

@@ -22,6 +22,7 @@ contract Amendments is State {
     error NoRoundLeft();
     error NoActiveNode();
     error AmendmentNotAccepted();
+    error FundingReclaimed();
 
     /// @notice Proposes new terms, code or sites, in the place of any earlier proposal. What is sent joins the reward
     /// of the rounds to come. Training goes on meanwhile.
@@ -35,6 +36,7 @@ contract Amendments is State {
         counted
     {
         require(amendment.config != 0, NotAmendable());
+        _requireFundingKept();
         _propose(amendment, answerSeconds, validationGrid);
     }
 
@@ -70,14 +72,20 @@ contract Amendments is State {
     /// @notice Puts the proposal in force from the next round, as the aggregator's own consent. What earlier rounds
     /// have earned is set apart first. A finished run is opened again.
     /// @dev Requires that no round is open, and that most active nodes and, unless it is an extension, most auditors
-    /// have accepted. Emits `AmendmentAdopted` and, for an extension, `Extended`.
+    /// of a panel that most nodes have accepted, have accepted it. Emits `AmendmentAdopted` and, for an extension,
+    /// `Extended`.
     function adopt(bytes32 id) external onlyAggregator counted {
         Proposal memory proposal = _proposal;
         require(id != 0 && id == proposal.id, NoSuchAmendment());
         require(_progress.phase != Phase.Open, WrongPhase(_progress.phase, _progress.round));
         _requireRoundLeft(proposal.rounds);
         require(2 * proposal.acceptingNodes > _activeNodes, AmendmentNotAccepted());
-        require(proposal.extension || _majority(proposal.acceptingAuditors, _appointments), AmendmentNotAccepted());
+        if (!proposal.extension) {
+            // Auditors whom the nodes have not accepted could be the owner's own, seated only to outvote the others.
+            require(2 * _consentingNodes > _activeNodes, AmendmentNotAccepted());
+            require(_majority(proposal.acceptingAuditors, _appointments), AmendmentNotAccepted());
+            _requireFundingKept();
+        }
         _fundRoundsToCome(proposal.funding);
         (_progress.phase, _progress.stopped) = (Phase.Between, false);
         (_terms.roundSeconds, _terms.nodes) = (proposal.roundSeconds, proposal.nodes);
@@ -138,7 +146,9 @@ contract Amendments is State {
     /// alone. Rounds and nodes cannot change there, so nothing can be diluted.
     function _fundRoundsToCome(uint256 funding) private {
         uint256 count = _periods.length;
-        if (_progress.phase == Phase.Finished || _periods[count - 1].closed) _startPeriod(0);
+        Period storage last = _periods[count - 1];
+        // A run that was stopped before anything was earned goes on with the funding that it had.
+        if (last.closed || (_progress.phase == Phase.Finished && last.points > 0)) _startPeriod(0);
         else if (_terms.kernel != Kernel.NoisySum) _splitPeriod();
         // Only a new period's wait begins now, or amendments could put off the rewards of one that goes on.
         if (_periods.length > count) _progress.lastActive = uint48(block.timestamp);
@@ -146,6 +156,13 @@ contract Amendments is State {
         period.funding += funding;
         period.total += funding;
         period.unpaid += funding;
+    }
+
+    /// @dev Amended terms state the rewards since the start, which is untrue once the owner has taken some back. An
+    /// extension states its own.
+    function _requireFundingKept() private view {
+        Period storage last = _periods[_periods.length - 1];
+        require(last.equalAmong == 0 || last.funding == 0, FundingReclaimed());
     }
 
     /// @dev Under privacy a new seat would be a new budget, which a site could take under another key.

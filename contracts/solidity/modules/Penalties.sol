@@ -9,13 +9,6 @@ import {Evidence, Offence, Place, SealedEvidence, Signature, Status} from "../Ty
 /// @notice The module that decides on slashing a node's stake. It opens cases between rounds, and takes the votes and
 /// appeals of all cases. No measurement forfeits a stake by itself.
 contract Penalties is State {
-    enum Ballot {
-        Reject,
-        Confirm,
-        Forfeit
-    }
-
-    event Voted(uint32 indexed node, uint16 round, address auditor, Ballot ballot);
     event Appealed(uint32 indexed node, string grounds);
     event Charged(uint32 indexed node, address auditor, bytes32 traceHash);
 

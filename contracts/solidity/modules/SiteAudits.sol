@@ -98,6 +98,7 @@ contract SiteAudits is State {
         require(order.number == report.order && _isOpen(order), NoSuchOrder());
         require(_panels[accepted] & bit != 0, NotAcceptedByNode());
         bool accuses = verdict >= SiteVerdict.Failed;
+        if (verdict != SiteVerdict.Failed && order.failing & bit != 0) _withdrawForfeit(node, bit);
         order.reported |= bit;
         order.passing = _with(order.passing, bit, verdict == SiteVerdict.Passed);
         order.accusing = _with(order.accusing, bit, accuses);
@@ -110,6 +111,16 @@ contract SiteAudits is State {
         } else if (accuses) {
             _accuse(node, verdict, bit);
         }
+    }
+
+    /// @dev An auditor who takes back a failed replay no longer votes to slash the stake.
+    function _withdrawForfeit(uint32 node, uint64 bit) private {
+        Case storage case_ = _cases[node];
+        bool takesVotes = _holdings[node].place == Place.Escrow && block.timestamp < _caseDeadline(case_);
+        if (!takesVotes || case_.forfeiting & bit == 0) return;
+        case_.forfeiting &= ~bit;
+        emit Voted(node, case_.round, msg.sender, Ballot.Confirm);
+        _countBallots(node);
     }
 
     /// @dev Only an order for cause clears anything, and only the offence that it was for.

@@ -23,6 +23,13 @@ abstract contract Slashing is Rewards {
         Reinstated
     }
 
+    /// @notice An auditor's vote on a case. `Confirm` keeps the node out, and only `Forfeit` slashes its stake.
+    enum Ballot {
+        Reject,
+        Confirm,
+        Forfeit
+    }
+
     /// @notice One node's latest case.
     /// @dev `since` is when the case was opened or appealed. Each ballot field has one bit for each auditor.
     struct Case {
@@ -42,6 +49,7 @@ abstract contract Slashing is Rewards {
     mapping(uint32 node => mapping(uint16 round => uint64 auditors)) internal _charges;
 
     event Penalised(uint32 indexed node, uint16 round, Offence offence);
+    event Voted(uint32 indexed node, uint16 round, address auditor, Ballot ballot);
     event CaseMoved(uint32 indexed node, Stage stage);
 
     error NoSuchCase();
