@@ -280,7 +280,10 @@ class Audit:
         except TaskFault as error:
             if not self.ledger.revisions():
                 raise
-            raise BadInput(f"this auditor cannot load its copy of the amended project: {error}") from error
+            raise BadInput(
+                f"this auditor cannot load its copy of the amended project: {error}. A site's kit lacks the "
+                "evaluation files, so verify on an auditor's kit"
+            ) from error
 
     @cached_property
     def pruned(self) -> Pruned:

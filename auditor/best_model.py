@@ -9,7 +9,7 @@ from fedledger.algorithms.factory import algorithm_for, load_project
 from fedledger.config.stopping import Stopping
 from fedledger.contracts.projects import HeldProjects
 from fedledger.contracts.verified_store import VerifiedStore
-from fedledger.errors import BadInput, Failure
+from fedledger.errors import BadInput, Failure, TaskFault
 
 
 @dataclass(frozen=True)
@@ -40,8 +40,15 @@ def best_model(verified_store: VerifiedStore, projects: HeldProjects) -> BestMod
             )
         latest.require(config)
         project = load_project(config)
-        own = validation_evaluator(project, verified_store.frozen)
-        if not algorithm_for(latest.terms).holds_agreed_validation(project, latest):
+        try:
+            own = validation_evaluator(project, verified_store.frozen)
+            agreed = algorithm_for(latest.terms).holds_agreed_validation(project, latest)
+        except TaskFault as error:
+            raise BadInput(
+                f"--best must measure some rounds on the validation set, which cannot be read here ({error}). A site's "
+                "kit has none, so ask the owner or an auditor for the best round, and give it with --round"
+            ) from None
+        if not agreed:
             raise BadInput("validation_dataset() does not give the agreed validation set; restore its data")
         return own
 

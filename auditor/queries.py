@@ -22,6 +22,7 @@ from fedledger.protocol.round_record import ONE, Kernel, UpdateStatus
 from fedledger.protocol.versions import PROTOCOL
 from fedledger.reporting.absence import Absence, Reason, grouped
 from fedledger.reporting.rows import Row
+from fedledger.storage.kit import KitRole
 
 log = logging.getLogger(__name__)
 
@@ -216,8 +217,12 @@ class Queries:
         return self.ledger.federation.members(0, len(self.ledger.nodes))
 
     def name(self, node: NodeState) -> str | None:
-        """The site's name, if the agreement has one and the caller may read it."""
-        return self.verified_store.agreement.terms.site_name(node.index) if self.verified_store else None
+        """The site's name, if the agreement has one and the caller may read it. A kit always knows its own."""
+        if self.verified_store:
+            return self.verified_store.agreement.terms.site_name(node.index)
+        kit = self.target.kit
+        own = kit is not None and kit.settings.role is KitRole.SITE and kit.settings.index == node.index
+        return kit.settings.name if kit and own else None
 
     def _round(self, round: RoundState) -> Row:
         assert round.outcome

@@ -65,7 +65,7 @@ def awaited(ledger: Ledger) -> str | None:
             "`fedledger node --accept-auditors`"
         )
     if 2 * len(ledger.signed_off.intersection(ledger.auditors)) >= len(ledger.auditors):
-        return "the auditors stopped watching when the run finished; they must start `fedledger audit watch` again"
+        return "the auditors stopped watching when the run finished; they must start their kit or `audit watch` again"
     return None
 
 

@@ -119,11 +119,11 @@ class PublicStatus:
         ledger = self._ledger
         proposed = f"amendment {ledger.proposal.id} is proposed; see `fedledger amendment`" if ledger.proposal else None
         if ledger.finished:
-            return RunPhase.FINISHED, proposed
+            return RunPhase.FINISHED, proposed or ("stopped by the owner" if ledger.stopped else None)
         if ledger.halted:
             return RunPhase.HALTED, ledger.halted
         if ledger.open_round:
-            return RunPhase.TRAINING, proposed
+            return RunPhase.TRAINING, "the owner stops the run after this round" if ledger.stopped else proposed
         if not ledger.bonded:
             return RunPhase.WAITING, "the aggregator must start, and post its bond"
         active = sum(node.status is Status.ACTIVE for node in ledger.nodes)

@@ -75,13 +75,16 @@ class NodeService:
         self._poller = _poller_for(config.terms.deadline_seconds)
 
     def run(self) -> None:
-        """Takes part until the federation has finished."""
+        """Takes part until the federation has finished, or this node has left it."""
         with exclusive(self._folder), logged_to(self._folder / NODE_LOG):
             while True:
                 self.step()
                 if retry_until_reachable(self._is_done):
                     break
                 self._poller.wait(self._ledger.changes)
+            if not self._ledger.finished:
+                log.info("this node has left the federation; if it is admitted again, start it again")
+                return
             log.info("the federation has finished")
             node = self._ledger.node_at.get(self._key.address)
             if node and not any(node.index in round.nodes(UpdateStatus.INCLUDED) for round in self._ledger.line):
@@ -98,7 +101,13 @@ class NodeService:
                 log.info("waiting: %s", self._waiting_for)
 
     def _is_done(self) -> bool:
+        if self._has_left():
+            return True
         return bool(self._ledger.finished) and not amendments.may_reopen(self._ledger, self._key.address)
+
+    def _has_left(self) -> bool:
+        node = self._ledger.node_at.get(self._key.address)
+        return node is not None and node.status is Status.LEFT
 
     def _first_remembered_round(self) -> int:
         """The first round of which this folder would hold any answer.
@@ -117,7 +126,7 @@ class NodeService:
         if self._key.address in ledger.node_at:
             self._feedback.catch_up(ledger.node_at[self._key.address], self._client if self._url else None)
             self._hear_of_amendments()
-        if ledger.finished:
+        if ledger.finished or self._has_left():
             return
         node = self._standing()
         if node is None or node.status is Status.ADMITTED:

@@ -18,7 +18,7 @@ from fedledger.scripts.options import (
     require_new,
     target,
 )
-from fedledger.scripts.sites import NodeFolder, write_personal_model
+from fedledger.scripts.sites import NodeFolder, save_personal_model, write_personal_model
 
 app = commands()
 
@@ -74,6 +74,7 @@ def withdraw(
     address: AddressIfUrl = None,
     key: KeyIfUrl = None,
     node: NodeIfFolder = None,
+    node_folder: NodeFolder = None,
 ) -> None:
     """Leave, and collect the stake and any reward that is due; or collect a bond, a prize or unearned funding."""
     from fedledger.contracts import payouts
@@ -90,6 +91,7 @@ def withdraw(
             say("The bond is due once the run is over and no round can be challenged; run this again then")
         if signer.address not in ledger.node_at:
             return
+        save_personal_model(named, ledger, node_folder)
         paid = payouts.withdraw(ledger, signer)
         say(f"Withdrew {ether(paid.stake)} of stake and {ether(paid.reward)} of rewards")
         if paid.stake_waits:
@@ -98,7 +100,10 @@ def withdraw(
                 f"{ledger.federation.terms.wait_seconds} s; run this again then"
             )
         if paid.reward_waits:
-            say("Rewards are due once the run is over and no round can be challenged; run this again then")
+            say(
+                "Rewards are due once the run is over or has been amended, and the rounds until then are approved "
+                f"and past their {ledger.federation.terms.challenge_seconds} s for challenges; run this again then"
+            )
 
 
 @app.command()

@@ -18,6 +18,7 @@ from fedledger.auditor.verdict import VerificationFailed
 from fedledger.config.deployment import AGGREGATOR_PORT, Endpoint
 from fedledger.config.schema import Config
 from fedledger.contracts import funding
+from fedledger.contracts.abi_types import Status
 from fedledger.contracts.connection import Connection
 from fedledger.contracts.embedded.chain import EmbeddedChain
 from fedledger.contracts.embedded.rpc import Rpc
@@ -29,6 +30,7 @@ from fedledger.scripts.console import progress_bar, say
 from fedledger.scripts.options import password
 from fedledger.scripts.output import tell_verdict
 from fedledger.scripts.services import run_aggregator, run_node
+from fedledger.scripts.sites import save_personal_model
 from fedledger.storage.atomic import write_durably
 from fedledger.storage.kit import Kit, KitRole
 from fedledger.storage.run_directory import exclusive
@@ -158,14 +160,20 @@ def _run_auditor(kit: Kit, named: FederationLocator, key: LocalAccount, config: 
 
 def _run_site(kit: Kit, named: FederationLocator, ledger: Ledger, accept_auditors: bool) -> None:
     """Trains until the run has finished and the auditors have judged it, and then writes the model."""
+    assert named.key
+    address = named.key.address
     while True:
         run_node(named, kit.config, kit.data, kit.settings.relay, accept_auditors)
         accept_auditors = False
+        retry_until_reachable(ledger.refresh)
+        if ledger.node_at[address].status is Status.LEFT:
+            say("This site has left the federation")
+            return
         retry_until_reachable(lambda: _require_judged(ledger))
         if ledger.finished:
             break
-    assert named.key
-    if not ledger.may_read_models(ledger.node_at[named.key.address]):
+    save_personal_model(named, ledger)
+    if not ledger.may_read_models(ledger.node_at[address]):
         say("This site was not active when the run finished, so it gets no model")
     elif approved_through(ledger) == ledger.tip:
         say(f"The auditors have replayed and approved the run, up to round {ledger.tip}")

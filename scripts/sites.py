@@ -8,7 +8,7 @@ import typer
 
 from fedledger.errors import BadInput, Failure
 from fedledger.reporting.rows import Row, counted
-from fedledger.scripts.console import commands, progress_bar, say
+from fedledger.scripts.console import commands, complain, progress_bar, say
 from fedledger.scripts.options import (
     AddressIfUrl,
     ConfigFile,
@@ -107,6 +107,26 @@ def write_personal_model(
         raise BadInput(f"say whose personal model with --node, from 0 to {len(ledger.nodes) - 1}")
     write_durably(out, encode_weights(personal_model(named.required_store(ledger), home, node, round)))
     say(f"Wrote node {node}'s personal model as of round {round} to {out}. It is the site's own, and not on chain")
+
+
+def save_personal_model(named: "FederationLocator", ledger: "Ledger", node_folder: Path | None = None) -> None:
+    """Saves a deployed site's personal model, if it has one, while it may still read what that is built on.
+
+    Trouble here is only a warning, since it must not hold up a withdrawal.
+    """
+    from fedledger.node.personal_copy import keep_personal_model
+
+    node = ledger.node_at.get(named.key.address) if named.key else None
+    home = node_folder or named.home
+    if named.url is None or node is None or home is None or not ledger.may_read_models(node):
+        return
+    try:
+        path = keep_personal_model(named.required_store(ledger), home, node, named.kit.path if named.kit else home)
+    except Failure as error:
+        complain(f"if this site has a personal model, it could not be saved: {error}", "warning")
+        return
+    if path:
+        say(f"Personal model: {path}")
 
 
 def _own_site(

@@ -121,7 +121,7 @@ def _enrolling(kit: Kit) -> FederationStatus:
     elif officials:
         waiting_for = f"{officials} must enrol"
     else:
-        waiting_for = "the owner must deploy the federation and admit each party; the log of `fedledger start` has more"
+        waiting_for = "the owner must deploy the federation, or add this site by an amendment; the party's log has more"
     return FederationStatus(as_of=datetime.now(UTC), phase=RunPhase.ENROLLING, waiting_for=waiting_for, sites=sites)
 
 

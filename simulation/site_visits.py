@@ -118,6 +118,7 @@ def main(pipe: Pipe, config: str, folder: str, url: str) -> None:
             site = AuditedSite(node, loaded.data_of(node), AuditFolder(run.private, ledger.federation.domain, node))
             findings = examiner.examine(site, ledger.nodes[node].audits[-1], scope).findings
         except (Failure, OSError) as error:
+            # Under `run` every record is the user's own, so the cause may be given in full.
             findings = _undone(node, f"the audit could not be done: {error}")
         pipe.send_bytes(findings.encode())
 

@@ -26,6 +26,8 @@ from fedledger.protocol.document import Document, sha256
 
 MAX_NODES = 100_000
 MAX_NODES_PER_ROUND = 1_000
+# Site audits are on by default up to here. With more nodes, each has few turns, and its audits cost more than those.
+MAX_AUDITED_NODES = 100
 # Round numbers have 16 bits, and an overturned round uses one up.
 MAX_ROUNDS = 60_000
 DAY = 24 * 3600
@@ -110,7 +112,9 @@ class Money(Section):
 class SiteAuditTerms(Section):
     """The `[site_audits]` table: whether nodes commit to their records, so that auditors can replay their turns."""
 
-    enabled: bool | None = Field(default=None, description="use true or false; on unless there is privacy or hiding")
+    enabled: bool | None = Field(
+        default=None, description=f"use true or false; on up to {MAX_AUDITED_NODES} nodes, without privacy or hiding"
+    )
     turns: int = Field(default=1, ge=1, description="use the turns that each of `run`'s audits draws, such as 1")
     checkpoint_steps: int | None = Field(
         default=None, ge=1, description="use the steps between checkpoints, such as 5, for audits on other hardware"
@@ -220,7 +224,9 @@ class Terms(Section):
     @property
     def audits_sites(self) -> bool:
         """Whether nodes commit to their records, and auditors may replay their turns."""
-        return self.site_audits.enabled is not False and not self.capabilities.forbids_side_information
+        enabled = self.site_audits.enabled
+        wanted = self.nodes <= MAX_AUDITED_NODES if enabled is None else enabled
+        return wanted and not self.capabilities.forbids_side_information
 
     @property
     def round_size(self) -> int:

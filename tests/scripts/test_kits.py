@@ -78,6 +78,8 @@ def test_one_command_for_each_party_gives_a_verified_model(tmp_path):
         assert "loss" in finished["metrics"]
         assert "Withdrew 1 ether of stake" in command("withdraw", kits / "north").stdout
         assert [site["state"] for site in status(kits / "south")["sites"]] == ["left", "active"]
+        assert "has left" in command("start", kits / "north").stdout
+        assert query("node", kits / "north", "North")["status"] == "left"
         assert "is node 0" in command("admit", "North", "--key", kits / "owner").stdout
         assert status(kits / "south")["sites"][0]["state"] == "admitted"
         command("extend", kits / "owner", 1)

@@ -130,6 +130,8 @@ def test_a_deployed_site_gets_its_own_results_and_no_other_sites(tmp_path):
         )
         as_owner = ("fetch", *federation, "--key", tmp_path / "owner", "--personal", "--out", tmp_path / "other")
         assert "is no node here" in command(*as_owner, status=2).stderr
+        assert "Personal model" in command("withdraw", *own).stdout
+    assert (tmp_path / "node-1/personal.safetensors").read_bytes() == (tmp_path / "own.safetensors").read_bytes()
     assert row["site"] == "South"
     assert rows("evaluate", live.config.path, tmp_path / "own.safetensors", "--node", 1)[0]["value"] == row["personal"]
 

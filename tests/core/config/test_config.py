@@ -1,6 +1,6 @@
 import pytest
 
-from fedledger.config.schema import Config
+from fedledger.config.schema import Config, Terms
 from fedledger.user_code.loading import code_hash
 
 from support.projects import DIGITS, command, project
@@ -89,3 +89,11 @@ def test_data_paths_are_relative_to_the_config_and_no_part_of_the_agreement(tmp_
     )
     assert first.data == [tmp_path / "x" / "x.csv"]
     assert first.terms == second.terms
+
+
+@pytest.mark.parametrize(
+    ("nodes", "table", "audited"),
+    [(100, {}, True), (101, {}, False), (101, {"enabled": True}, True), (3, {"enabled": False}, False)],
+)
+def test_site_audits_are_on_by_default_only_in_small_federations(nodes, table, audited):
+    assert Terms.model_validate({"nodes": nodes, "rounds": 1, "site_audits": table}).audits_sites is audited
