@@ -12,7 +12,8 @@ SOURCE = FOLDER / "data" / "credit-default.csv"
 BANK = ["LIMIT_BAL", "SEX", "EDUCATION", "MARRIAGE", "AGE", "default"]
 
 
-def write(name, columns, rows):
+def write(name: str, columns: list[str], rows: list[dict[str, str]]) -> None:
+    """Writes some columns of some rows as `name`.csv."""
     with (FOLDER / f"{name}.csv").open("w", newline="", encoding="utf-8") as file:
         writer = csv.DictWriter(file, columns, extrasaction="ignore")
         writer.writeheader()

@@ -7,7 +7,8 @@ FOLDER = Path(__file__).parent
 SOURCE = FOLDER / "data" / "credit-default.csv"
 
 
-def owner_of(number, client):
+def owner_of(number: int, client: dict[str, str]) -> str:
+    """The name of the file that a client goes to."""
     if number % 5 == 0:
         return "test"
     if int(client["AGE"]) < 30:
