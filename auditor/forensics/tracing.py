@@ -75,7 +75,7 @@ class BlockFla(Section):
         return {node: own for node, own in scores.items() if np.mean(list(own.values())) >= fixed(self.multiple)}
 
 
-class Influence(Section):
+class InfluenceTrace(Section):
     """Names the nodes that pushed the wrong answers far more than the others, over all rounds (after Pruthi 2020)."""
 
     deviations: float = Field(default=4.0, gt=0, description="use a number of robust deviations, such as 4.0")
@@ -104,7 +104,11 @@ class Influence(Section):
         }
 
 
-TRACERS: dict[str, type[Gain | BlockFla | Influence]] = {"gain": Gain, "blockfla": BlockFla, "influence": Influence}
+TRACERS: dict[str, type[Gain | BlockFla | InfluenceTrace]] = {
+    "gain": Gain,
+    "blockfla": BlockFla,
+    "influence": Influence,
+}
 
 
 def trace(audit: Audit, examples: Path, method: Method, progress: Progress) -> Trace:
