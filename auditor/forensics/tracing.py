@@ -107,7 +107,7 @@ class InfluenceTrace(Section):
 TRACERS: dict[str, type[Gain | BlockFla | InfluenceTrace]] = {
     "gain": Gain,
     "blockfla": BlockFla,
-    "influence": Influence,
+    "influence": InfluenceTrace,
 }
 
 
