@@ -74,7 +74,7 @@ def ours(mode):
 
     layout = Layout(tensors=(Tensor(name="w", shape=(SIZE,), dtype="float32", role="parameter"),))
     grid, keys = (
-        FixedPointEncoder.after(layout, *[{"w": UPDATES[0]}] * 2, NODES),
+        FixedPointEncoder.after(layout, {"w": UPDATES[0]}, {"w": UPDATES[0]}, NODES),
         [Account.create() for _ in range(NODES)],
     )
     graph = SecAggGraph(Domain(1, keys[0].address), 1, {node: key.address for node, key in enumerate(keys)}, b"", NODES)

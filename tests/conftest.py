@@ -26,10 +26,26 @@ SLOW_IMPORTS = {
     "run_state_machine_as_test",
     "subprocess",
 }
+# So does a test whose id holds one of these. The contracts' tests run on the embedded chain too.
+SLOW_IDS = (
+    "anvil",
+    "aggregator/api/",
+    "aggregator/provisioning/",
+    "tables/columns/",
+    "tables/rows/",
+    "test_fed_dsd",
+    "test_real_node",
+    "test_referee",
+    "test_state_codec",
+    "tests/examples/",
+    "tests/lab/",
+    "tests/simulation/",
+)
 
 
 def pytest_itemcollected(item):
-    if SLOW_IMPORTS & vars(item.module).keys() or "demo" in item.fixturenames:
+    slow_id = any(part in item.nodeid for part in SLOW_IDS)
+    if slow_id or SLOW_IMPORTS & vars(item.module).keys() or "demo" in item.fixturenames:
         item.add_marker(pytest.mark.slow)
 
 
