@@ -27,7 +27,7 @@ PEERS = {
 QUICK = {
     "large": (8, 3, ["Flower", "pfl"]),
     "device": (10, 5, ["Flower", "pfl", "pfl, channels-last"]),
-    "silo": (3, 3, ["Flower", "pfl"]),
+    "silo": (20, 3, ["Flower", "pfl", "pfl, channels-last"]),
 }
 
 
