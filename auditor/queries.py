@@ -221,8 +221,9 @@ class Queries:
         if self.verified_store:
             return self.verified_store.agreement.terms.site_name(node.index)
         kit = self.target.kit
-        own = kit is not None and kit.settings.role is KitRole.SITE and kit.settings.index == node.index
-        return kit.settings.name if kit and own else None
+        if kit and kit.settings.role is KitRole.SITE and kit.settings.index == node.index:
+            return kit.settings.name
+        return None
 
     def _round(self, round: RoundState) -> Row:
         assert round.outcome

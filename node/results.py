@@ -146,4 +146,4 @@ def _at_each_site(
 
 def _is_personalised(verified_store: VerifiedStore, round: int) -> bool:
     training = (verified_store.agreement_at(round) if round else verified_store.agreement).terms.training
-    return bool(training.local_layers) or training.ditto is not None
+    return training.has_personal_models

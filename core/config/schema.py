@@ -26,7 +26,7 @@ from fedledger.protocol.document import Document, sha256
 
 MAX_NODES = 100_000
 MAX_NODES_PER_ROUND = 1_000
-# Site audits are on by default up to here. With more nodes, each has few turns, and its audits cost more than those.
+# Site audits are on by default up to this many nodes. In a larger federation they take longer than the training.
 MAX_AUDITED_NODES = 100
 # Round numbers have 16 bits, and an overturned round uses one up.
 MAX_ROUNDS = 60_000
@@ -59,6 +59,11 @@ class Training(Section):
         """The keys that are set and keep state at each site. A task's own `train` may keep some as well."""
         keys = ("local_layers", "ditto", "scaffold", "keep_optimizer")
         return [key for key in keys if getattr(self, key) != Training.model_fields[key].default]
+
+    @property
+    def has_personal_models(self) -> bool:
+        """Whether each site ends with a model of its own, through local layers or Ditto."""
+        return bool(self.local_layers) or self.ditto is not None
 
     @property
     def keeps_state(self) -> bool:
